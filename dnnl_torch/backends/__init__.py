@@ -1,0 +1,1 @@
+"""Implementations: each says why it declines a descriptor, or turns it into a plan."""

@@ -1,0 +1,2 @@
+def usable_families() -> tuple[str, ...]:
+    return ()

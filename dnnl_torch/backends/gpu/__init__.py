@@ -1,0 +1,1 @@
+"""Plans for the Triton kernels. Triton is imported when the first one is made."""

@@ -1,0 +1,1 @@
+"""Plain PyTorch: the specification, and the last resort on every device."""

@@ -1,0 +1,1 @@
+"""Types, descriptors and dispatch. Nothing here imports the rest of the package."""

@@ -1,0 +1,95 @@
+"""The names of the eltwise and binary algorithms, and the parameters that each takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .errors import InvalidArguments
+
+REQUIRED = math.nan
+"""Stands for the default of a parameter that has none."""
+
+
+class Eltwise(NamedTuple):
+    """Defaults of alpha and beta, with None for one that the algorithm does not use."""
+
+    alpha: float | None = None
+    beta: float | None = None
+    from_dst: bool = False  # The derivative can be had from the output.
+
+
+ELTWISE = {
+    "abs": Eltwise(),
+    "clip": Eltwise(REQUIRED, REQUIRED),
+    "clip_v2": Eltwise(REQUIRED, REQUIRED, from_dst=True),
+    "elu": Eltwise(1.0, from_dst=True),
+    "exp": Eltwise(from_dst=True),
+    "gelu_erf": Eltwise(),
+    "gelu_tanh": Eltwise(),
+    "hardsigmoid": Eltwise(1 / 6, 0.5),
+    "hardswish": Eltwise(1 / 6, 0.5),
+    "linear": Eltwise(1.0, 0.0),
+    "log": Eltwise(),
+    "logistic": Eltwise(from_dst=True),
+    "mish": Eltwise(),
+    "pow": Eltwise(REQUIRED, REQUIRED),
+    "relu": Eltwise(0.0, from_dst=True),
+    "round": Eltwise(),
+    "soft_relu": Eltwise(1.0),
+    "sqrt": Eltwise(from_dst=True),
+    "square": Eltwise(),
+    "swish": Eltwise(1.0),
+    "tanh": Eltwise(from_dst=True),
+}
+
+# PyTorch's name: oneDNN's, and the default of alpha if it differs.
+ALIASES = {
+    "gelu": ("gelu_erf", None),
+    "leaky_relu": ("relu", 0.01),
+    "sigmoid": ("logistic", None),
+    "silu": ("swish", None),
+    "softplus": ("soft_relu", None),
+}
+
+ARITHMETIC = ("add", "sub", "mul", "div", "min", "max")
+COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
+BINARY = (*ARITHMETIC, *COMPARISONS, "select")
+
+
+def _known(alg: object, prefix: str, names: Iterable[str]) -> str:
+    name = alg.strip().lower().removeprefix(f"{prefix}_") if isinstance(alg, str) else ""
+    if name not in names:
+        raise InvalidArguments(f"alg is {alg!r}; the {prefix} algorithms are {', '.join(sorted(names))}")
+    return name
+
+
+def _parameter(alg: str, name: str, given: float | None, default: float | None) -> float:
+    if given is not None and not isinstance(given, (int, float)):
+        raise InvalidArguments(f"{name} is {given!r}; expected a number")
+    if default is None:
+        if given:
+            raise InvalidArguments(f"{name} is {given}; {alg} does not use it")
+        return 0.0
+    value = default if given is None else float(given)
+    if math.isnan(value):
+        raise InvalidArguments(f"{name} is {given}; {alg} needs a number for it")
+    return value
+
+
+def eltwise_algorithm(alg: str, alpha: float | None = None, beta: float | None = None) -> tuple[str, float, float]:
+    """oneDNN's name for `alg`, with alpha and beta checked and filled in."""
+    name = _known(alg, "eltwise", [*ELTWISE, *ALIASES])
+    name, alias_alpha = ALIASES.get(name, (name, None))
+    alpha = _parameter(name, "alpha", alpha, alias_alpha or ELTWISE[name].alpha)
+    beta = _parameter(name, "beta", beta, ELTWISE[name].beta)
+    if name in ("clip", "clip_v2") and beta < alpha:
+        raise InvalidArguments(f"beta is {beta}; {name} needs it to be at least alpha, {alpha}")
+    if name == "soft_relu" and alpha == 0:
+        raise InvalidArguments("alpha is 0; soft_relu divides by it")
+    return name, alpha, beta
+
+
+def binary_algorithm(alg: str) -> str:
+    return _known(alg, "binary", BINARY)

@@ -1,0 +1,1 @@
+"""Public functions, with their operators, fake kernels and gradients."""

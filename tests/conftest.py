@@ -1,0 +1,47 @@
+"""Fixtures that carry every test to every implementation that this machine can run."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import dnnl_torch as dt
+from tests.targets import DEVICES, TARGETS
+
+
+def pytest_configure(config):
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+        torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    """Runs the test once for each family and device, under `using`. A call that the family declines skips it."""
+    with dt.using(request.param.family):
+        yield request.param
+    dt.synchronize()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Runs the test once for each device, with dispatch left to choose."""
+    yield torch.device(request.param)
+    dt.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except dt.Unimplemented as declined:
+        if "target" not in item.fixturenames or item.funcargs["target"].family == "ref":
+            raise
+        pytest.skip(str(declined))  # Tables beside the tests pin what each family must accept.
