@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Run this checkout on an emulated riscv64 machine. Each command first sets the machine up, once, and cross-builds
+# the extension in place, beside the host's.
+#   test [CPU] [PYTEST ARGS]   the tests; with no arguments, those of the RVV and portable kernels
+#   python [CPU] ARGS          Python, with the checkout on its path
+#   count [CPU] ARGS           the same on one thread, counting instructions as rv64-env.sh describes
+#   build                      only set up and build
+# CPU: --vlen 128|256|512|1024 (default 256), --no-v, --ext zvfh,zvfbfmin,zvfbfwma
+set -euo pipefail
+checkout=$(dirname "$(dirname "$(realpath "$0")")")
+machine=$checkout/tools/rv64-env.sh
+
+build() (
+  cd "$checkout"
+  local requirements stamp=build/rv64.stamp sources
+  "$machine" setup
+  requirements=$("$machine" root)/opt/build-requirements
+  [[ -d $requirements/pybind11 ]] || python3 -m pip -q install --target "$requirements" pybind11
+  sources=$(find setup.py csrc -type f -print0 | sort -z | xargs -0 cat | cksum)$requirements${CXXFLAGS:-}
+  [[ $(cat $stamp 2>/dev/null) == "$sources" ]] && compgen -G 'dnnl_torch/_C.*riscv64*' >/dev/null && exit
+  CC="$machine cxx" CXX="$machine cxx" LDSHARED="$machine cxx -shared" LDCXXSHARED="$machine cxx -shared" \
+    PYTHONPATH=$requirements "$machine" python setup.py -q build_ext --inplace
+  echo "$sources" >$stamp
+)
+
+verb=${1:-}
+[[ $verb =~ ^(test|python|count|build)$ ]] || { sed -n '2,8s/^# //p' "$0" >&2; exit 2; }
+shift
+cpu=()
+while :; do case ${1:-} in
+  --vlen | --ext) cpu+=("$1" "${2:-}"); shift; shift || true ;;
+  --no-v) cpu+=("$1"); shift ;;
+  *) break ;;
+esac; done
+
+build >&2
+export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH}
+case $verb in
+  python) exec "$machine" python "${cpu[@]}" "$@" ;;
+  count) exec "$machine" count "${cpu[@]}" python "$@" ;;
+  test)
+    (($#)) || set -- "$checkout/tests" -k 'rvv-cpu or portable-cpu'
+    exec "$machine" python "${cpu[@]}" -m pytest -q -p no:cacheprovider "$@" ;;
+esac
