@@ -1,0 +1,131 @@
+// load and store, with every conversion that a layer has no instruction for.
+// Floats round once, to nearest even. Integers saturate and take NaN to 0. e4m3 saturates at 448.
+#pragma once
+
+#include <limits>
+
+namespace dt::DT_ISA {
+
+// A float narrower than bf16. Codes above kLargest are NaN, except that IEEE types have infinity first.
+template <int Bits, int Mantissa, bool Ieee>
+struct SmallFloat {
+  static constexpr int kSign = 1 << (Bits - 1), kShift = 23 - Mantissa, kBias = (kSign >> (Mantissa + 1)) - 1;
+  static constexpr int kLargest = Ieee ? kSign - (1 << Mantissa) - 1 : kSign - 2;
+  static constexpr int kRebias = (127 - kBias) << 23;
+  static constexpr float kSmallestNormal = 1.0f / (1 << (kBias - 1));
+
+  // No step has a subnormal f32 operand, which is slow on some CPUs and zero in some modes.
+  template <class I>
+  static DT_INLINE auto decode(I code) {
+    const I magnitude = bit_and(code, kSign - 1);
+    const I normal = add(shift_left(magnitude, kShift), kRebias);
+    const I subnormal = as_ints(mul(to_floats(magnitude), kSmallestNormal / (1 << Mantissa)));
+    I bits = select(lt(magnitude, 1 << Mantissa), subnormal, normal);
+    bits = select(gt(magnitude, kLargest), bit_or(normal, 0x7f800000), bits);
+    return as_floats(bit_or(bits, shift_left(bit_and(code, kSign), 32 - Bits)));
+  }
+
+  template <class V>
+  static DT_INLINE auto encode(V x) {
+    constexpr float kAligner = kSmallestNormal * (1 << kShift);  // Its last place is the smallest subnormal.
+    const V magnitude = abs(x);
+    const auto bits = as_ints(magnitude);
+    const auto odd = bit_and(shift_right(bits, kShift), 1);
+    const auto normal = shift_right(add(add(bits, odd), (1 << (kShift - 1)) - 1 - kRebias), kShift);
+    const auto subnormal = bit_and(as_ints(add(magnitude, kAligner)), kSign - 1);
+    auto code = select(lt(magnitude, kSmallestNormal), subnormal, min(normal, kLargest + Ieee));
+    code = select(ne(x, x), kSign - 1, code);
+    return bit_or(code, bit_and(shift_right(as_ints(x), 32 - Bits), kSign));
+  }
+};
+
+// decode takes an element's bits, zero-extended, to f32. encode goes back, and may leave junk above them.
+template <class T>
+struct Codec;
+
+// clang-format off
+template <> struct Codec<F16> : SmallFloat<16, 10, true> {};
+template <> struct Codec<E5M2> : SmallFloat<8, 2, true> {};
+template <> struct Codec<E4M3> : SmallFloat<8, 3, false> {};
+// clang-format on
+
+template <>
+struct Codec<BF16> {
+  template <class I>
+  static DT_INLINE auto decode(I code) {
+    return as_floats(shift_left(code, 16));
+  }
+
+  template <class V>
+  static DT_INLINE auto encode(V x) {
+    const auto odd = bit_and(shift_right(as_ints(x), 16), 1);
+    return select(ne(x, x), 0x7fc0, shift_right(add(add(as_ints(x), 0x7fff), odd), 16));
+  }
+};
+
+template <>
+struct Codec<E8M0> {
+  template <class I>
+  static DT_INLINE auto decode(I code) {
+    return as_floats(select(eq(code, 255), 0x7fc00000, max(shift_left(code, 23), 0x00400000)));
+  }
+
+  template <class V>
+  static DT_INLINE auto encode(V x) {
+    return shift_right(as_ints(x), 23);
+  }
+};
+
+template <>
+struct Codec<Bool> {
+  template <class I>
+  static DT_INLINE auto decode(I code) {
+    return to_floats(min(code, 1));
+  }
+
+  template <class V>
+  static DT_INLINE auto encode(V x) {
+    return select(ne(x, 0.0f), 1, splat<IntsLike<V>>(0));
+  }
+};
+
+// x as the nearest value of the integer type T.
+template <class T, class V>
+DT_INLINE auto saturate(V x) {
+  using Limits = std::numeric_limits<T>;
+  if constexpr (sizeof(T) == 4) {
+    const auto inside = nearest_ints(min(max(x, -0x1p31f), 0x1.fffffep30f));
+    return select(ne(x, x), 0, select(ge(x, 0x1p31f), Limits::max(), inside));
+  } else {
+    const V number = std::is_signed_v<T> ? select(ne(x, x), 0.0f, x) : x;
+    return nearest_ints(min(max(number, Limits::min()), Limits::max()));
+  }
+}
+
+template <class V, class T, class Count = All>
+DT_INLINE V load(const T* p, Count n = {}) {
+  if constexpr (!kIsFloats<V> || kNativeConversion<T>) {
+    return load_native<V>(p, n);
+  } else if constexpr (std::is_integral_v<T>) {
+    return to_floats(load_native<IntsLike<V>>(p, n));
+  } else {
+    return Codec<T>::decode(load_native<IntsLike<V>>(reinterpret_cast<const decltype(T::bits)*>(p), n));
+  }
+}
+
+template <class T, class V, class Count = All>
+DT_INLINE void store(T* p, V v, Count n = {}) {
+  if constexpr (!kIsFloats<V> || kNativeConversion<T>) {
+    store_native(p, v, n);
+  } else if constexpr (std::is_integral_v<T>) {
+    store_native(p, saturate<T>(v), n);
+  } else {
+    store_native(reinterpret_cast<decltype(T::bits)*>(p), Codec<T>::encode(v), n);
+  }
+}
+
+// Whether load and store take T. The other elements are wider than a lane, or unsigned and as wide.
+template <class T>
+inline constexpr bool kVectorElement = sizeof(T) <= 4 && !std::is_same_v<T, uint32_t>;
+
+}  // namespace dt::DT_ISA

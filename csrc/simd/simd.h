@@ -1,0 +1,58 @@
+// The vector layer of the ISA being compiled, in namespace dt::DT_ISA. Only kernels*.cpp may include it.
+//
+// Floats<L> and Ints<L> are f32 and s32 vectors of lanes<V>() elements. L (1, 2, 4 or 8) is RVV's register grouping, and
+// means nothing elsewhere. RVV's vectors have no size and no operators: keep them in plain variables, never in arrays
+// or members, and use these functions. An operand in brackets may be a scalar.
+//
+//   splat<V>(x)
+//   load<V>(p, n), store(p, v, n)   n is All{} (the default) or a count from 1 to lanes<V>(). Nothing past n elements is
+//                                   touched, no alignment is needed, and the other lanes of a load are unspecified.
+//                                   Floats convert from and to any kVectorElement (see convert.h); Ints widen
+//                                   from and truncate to integers of up to 32 bits.
+//   keep_first(v, n)                zeros in the lanes from n on
+//   add, sub, mul(a, [b])           Floats, or Ints (which wrap)
+//   div([a], [b]), sqrt, abs, neg, copysign(a, b), round (ties to even), reduce_add
+//   fma([a], [b], [c])              a * b + c, fused if kFusedFma. One of a and b is a vector
+//   min, max(a, [b])                b if a is NaN; unspecified if b is
+//   lt, le, gt, ge, eq, ne(a, [b])  a mask, for select(mask, [a], [b]), both(m, m) and either(m, m)
+//   bit_and, bit_or, bit_xor(a, [b]), shift_left, shift_right (zeros), shift_right_signed(a, count)
+//   as_ints, as_floats              the same bits
+//   to_floats, nearest_ints         the same values; the latter for those that fit
+#pragma once
+
+#include <type_traits>
+
+#include "base/types.h"
+
+namespace dt::DT_ISA {
+
+struct All {};
+
+template <class Count>
+inline constexpr bool kIsAll = std::is_same_v<Count, All>;
+
+// The first of A and B that is a vector.
+template <class A, class B>
+using VectorOf = std::conditional_t<std::is_arithmetic_v<A>, B, A>;
+
+}  // namespace dt::DT_ISA
+
+#include DT_VECTOR_LAYER
+// Written over the layer.
+#include "simd/convert.h"
+
+namespace dt::DT_ISA {
+
+// body(i, n) for each vector of `count` elements, with i its first and n as load and store take it.
+template <class V, class Body>
+DT_INLINE void for_each_vector(int64_t count, Body body) {
+  const int64_t step = lanes<V>();
+  int64_t i = 0;
+  for (; i <= count - step; i += step) body(i, All{});
+  if (i < count) body(i, count - i);
+}
+
+}  // namespace dt::DT_ISA
+
+// For the lambdas of an inner loop, where a call would pass vectors through memory.
+#define DT_LAMBDA __attribute__((always_inline))
