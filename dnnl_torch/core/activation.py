@@ -17,8 +17,6 @@ class Activation:
     `alg` is an eltwise algorithm and `alpha` its parameter. Ungated, it may also be "relu2", the square of relu.
     """
 
-    __module__ = "dnnl_torch"
-
     alg: str
     alpha: float | None = None
     _: KW_ONLY

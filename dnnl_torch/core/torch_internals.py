@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
 import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 _C = torch._C
+_BACKENDS = frozenset({_C.DispatchKey.CPU, _C.DispatchKey.CUDA})
+
+# An autograd.Function that, like a built-in operator's node, belongs to one level of torch.func's transforms.
+Node: Any = torch.autograd.function._SingleLevelFunction
+recording_one_level = enable_single_level_autograd_function
+
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+in_autocast = _C._is_any_autocast_enabled
+without_autocast = _C._DisableAutocast
 
 
 def is_observed() -> bool:
@@ -23,6 +38,44 @@ def is_observed() -> bool:
 
 def in_forward_ad() -> bool:
     return bool(forward_ad._current_level >= 0)
+
+
+class Parameter(NamedTuple):
+    name: str
+    default: Any
+    is_written: bool
+    is_keyword_only: bool
+
+
+def parameters(op: Any) -> list[Parameter]:
+    return [
+        Parameter(a.name, a.default_value, a.alias_info is not None and a.alias_info.is_write, a.kwarg_only)
+        for a in op._schema.arguments
+    ]
+
+
+def only_the_kernel_is_left(keys: Any) -> bool:
+    """Whether no subclass, mode or transform waits below autograd."""
+    return (keys & _C._after_autograd_keyset).highestPriorityTypeId() in _BACKENDS
+
+
+def below_autograd(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
+
+
+def autograd_modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+
+@contextlib.contextmanager
+def in_autograd_modes(reverse: bool, forward: bool) -> Iterator[None]:
+    with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
+        yield
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def current_stream(device_index: int) -> int:

@@ -1,0 +1,96 @@
+"""From moe's arguments to its descriptors, or to the reason why they are malformed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .activation import describe_gate
+from .describe_gemm import require_indices, require_rank, require_shape, require_tensors
+from .errors import InvalidArguments
+from .products import Factor, Moe, MoeBackward, MoeGradients
+from .spec import Spec
+from .types import F64, FLOATS, S32
+
+MAX_SLOTS = 2**30 - 1
+"""Tokens times top k. The routing is int32, and a report of a bad id has 30 bits for its position."""
+
+
+def describe_moe(
+    hidden: Spec,
+    gate_up: Spec,
+    down: Spec,
+    expert_ids: Spec,
+    expert_weights: Spec,
+    gate_up_bias: Spec | None,
+    down_bias: Spec | None,
+    gate_arguments: tuple[Any, ...],
+    training: bool = False,
+    tf32: bool = False,
+) -> Moe:
+    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+    floats = {"hidden": hidden, "gate_up": gate_up, "down": down, "expert_weights": expert_weights}
+    floats |= {name: bias for name, bias in biases.items() if bias is not None}
+    require_tensors(**floats, expert_ids=expert_ids)
+    require_indices(expert_ids, "expert_ids")
+    for name, spec in floats.items():
+        if spec.type not in (*FLOATS, F64):
+            raise InvalidArguments(f"{name} has type {spec.type}; expected f32, bf16, f16 or f64")
+    gate = describe_gate(*gate_arguments)
+    _check_shapes(hidden, gate_up, down, expert_ids, expert_weights, gate.gated)
+    for (name, bias), weights in zip(biases.items(), (gate_up, down), strict=True):
+        if bias is not None:
+            require_shape(bias, weights.shape[::2], name, "a row for each expert,")
+    dst = Spec.dense(hidden.shape, hidden.type, hidden.device)
+    factors = Factor(gate_up), Factor(down)
+    return Moe(hidden, *factors, expert_ids, expert_weights, gate, dst, gate_up_bias, down_bias, None, tf32, training)
+
+
+def _check_shapes(hidden: Spec, gate_up: Spec, down: Spec, expert_ids: Spec, expert_weights: Spec, gated: bool) -> None:
+    letters = "[G, H, 2I]" if gated else "[G, H, I]"
+    require_rank(hidden, (2,), "hidden", "[T, H]")
+    require_rank(gate_up, (3,), "gate_up", letters)
+    require_rank(down, (3,), "down", "[G, I, H]")
+    require_rank(expert_ids, (2,), "expert_ids", "[T, k]")
+    (tokens, width), (groups, rows, columns) = hidden.shape, gate_up.shape
+    require_shape(gate_up, (groups, width, rows if columns == width != rows else columns), "gate_up", letters)
+    if groups == 0 or (gated and columns % 2):
+        raise InvalidArguments(f"gate_up has shape {list(gate_up.shape)}; expected {letters}, with G at least 1")
+    require_shape(down, (groups, columns // 2 if gated else columns, width), "down", "[G, I, H]")
+    require_shape(expert_ids, (tokens, expert_ids.shape[1]), "expert_ids", "[T, k]")
+    require_shape(expert_weights, expert_ids.shape, "expert_weights", "[T, k]")
+    if isinstance(slots := expert_ids.numel, int) and slots > MAX_SLOTS:  # A symbolic count is checked when it runs.
+        raise InvalidArguments(f"expert_ids has {slots} entries; the limit is {MAX_SLOTS}")
+
+
+def saved_specs(p: Moe) -> tuple[Spec, Spec]:
+    """The pre-activation and the routing."""
+    groups, tokens, top_k, _, _ = p.sizes
+    return (
+        Spec.dense((tokens * top_k, p.gate_up.data.shape[-1]), p.hidden.type, p.device),
+        Spec.dense((2 * tokens * top_k + groups,), S32, p.device),
+    )
+
+
+def describe_moe_backward(
+    grad_dst: Spec, pre_activation: Spec, routing: Spec, needs: Sequence[bool], *forward_arguments: Any
+) -> MoeBackward:
+    p = describe_moe(*forward_arguments)
+    require_tensors(hidden=p.hidden, grad_dst=grad_dst, pre_activation=pre_activation, routing=routing)
+    require_shape(grad_dst, p.dst.shape, "grad_dst", "[T, H]")
+    if grad_dst.type is not p.dst.type:
+        raise InvalidArguments(f"grad_dst has type {grad_dst.type}; expected the result's, {p.dst.type}")
+    for name, have, want in zip(("pre_activation", "routing"), (pre_activation, routing), saved_specs(p), strict=True):
+        if have.shape != want.shape or have.type is not want.type:
+            raise InvalidArguments(f"{name} is {have.type} {list(have.shape)}; expected {want.type} {list(want.shape)}")
+    inputs = (p.hidden, p.gate_up.data, p.down.data, p.expert_weights, p.gate_up_bias, p.down_bias)
+    if len(needs) != len(inputs):
+        raise InvalidArguments(f"needs is {list(needs)}; expected a flag for each of {', '.join(MoeGradients._fields)}")
+    gradients = (_gradient(spec) if spec and need else None for spec, need in zip(inputs, needs, strict=True))
+    return MoeBackward(p, grad_dst, MoeGradients(*gradients))
+
+
+def _gradient(of: Spec) -> Spec:
+    """Dense, and with K fastest for weights that lie so."""
+    transposed = of.ndim == 3 and of.strides[1] < of.strides[2]
+    return Spec.dense(of.shape, of.type, of.device, (0, 2, 1) if transposed else None)
