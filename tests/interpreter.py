@@ -1,0 +1,42 @@
+"""Mends Triton's interpreter where it disagrees with a GPU, so that kernels need no workarounds."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+# numpy lacks these, so the interpreter holds their bits in unsigned integers.
+NARROW_FLOATS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+BITS = {1: torch.uint8, 2: torch.uint16}
+
+
+def values(handle):
+    if dtype := NARROW_FLOATS.get(handle.dtype.scalar.name):
+        return torch.from_numpy(handle.data.copy()).view(dtype).float().numpy()
+    return handle.data
+
+
+def mend():
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def rounding_cast(self, src, dst_type, rounding_mode=None):
+        target = dst_type.scalar
+        if dtype := NARROW_FLOATS.get(target.name):
+            wide = torch.from_numpy(values(src).astype(np.float32))
+            if dtype is torch.float8_e4m3fn:
+                wide = wide.clamp(-448, 448)
+            return interpreter.TensorHandle(wide.to(dtype).view(BITS[dtype.itemsize]).numpy(), target)
+        return cast(self, widened(src), dst_type)
+
+    def widened(handle):
+        narrow = handle.dtype.scalar.name in NARROW_FLOATS
+        return interpreter.TensorHandle(values(handle), tl.float32) if narrow else handle
+
+    def fused_multiply_add(self, x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    builder.cast_impl = builder.create_fp_to_fp = rounding_cast
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.create_fma = fused_multiply_add
