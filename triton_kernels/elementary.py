@@ -1,14 +1,13 @@
 """Elementary functions on f32 blocks, from which the eltwise algorithms are made.
 
-`FAST` trades the last bits for instructions: the relative error grows to about 2e-6, which a result that is rounded
-to 16 bits does not show. Nothing here makes a tensor of its own, so Gluon kernels can call all of it.
+`FAST` trades the last bits for instructions: the relative error grows to a few millionths, which a result
+rounded to 16 bits does not show. Nothing here makes a tensor of its own, so Gluon kernels can call all of it.
 """
 
 import triton
 import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
-NAN = tl.constexpr(float("nan"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Adding this to a value below 2^22 rounds it to an integer, which then sits in the low bits of the sum.
 ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -137,7 +136,7 @@ def sqrt(x, FAST: tl.constexpr):
 
 @triton.jit
 def power(x, p, FAST: tl.constexpr):
-    """x^p for a scalar p, with C's special cases."""
+    """x^p for a scalar p, which has no value for NaN, nor for a fractional power of anything below zero."""
     if p == 2.0:
         y = x * x
     elif p == 1.0:
@@ -154,7 +153,7 @@ def power(x, p, FAST: tl.constexpr):
             size = tl.exp2(p.to(tl.float64) * tl.log2(tl.abs(x.to(tl.float64)))).to(tl.float32)
         size = tl.where(tl.abs(x) == 1.0, 1.0, size)
         y = tl.where(p - 2.0 * tl.floor(0.5 * p) == 1.0, copy_sign(size, x), size)
-        y = tl.where((x < 0.0) & (x > -INF), y * tl.where(tl.floor(p) == p, 1.0, NAN), y)
+        y = tl.where(x < 0.0, y * tl.where(tl.floor(p) == p, 1.0, float("nan")), y)
     return y
 
 
