@@ -56,9 +56,10 @@ def _eviction(device: torch.device) -> Call:
 def _captured(call: Call) -> Call:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # Not torch.cuda.graph, which collects garbage and empties the allocator each time.
+    with torch.cuda.stream(stream):  # Not torch.cuda.graph, which may collect garbage: slow, with transformers loaded.
         call()
         stream.synchronize()
+        torch.cuda.empty_cache()  # A capture cannot reclaim what earlier graphs held.
         graph.capture_begin()
         try:
             call()

@@ -1,0 +1,64 @@
+"""The whole expert layer on a GPU, in bf16 and routing included, against transformers' default."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from ..case import Case, Contest
+from ..models import GRANITE_HISTOGRAMS, MODELS
+from ._layers import Layer, forward, training
+
+DEVICES = ("cuda",)
+
+# The best other library's speed over transformers' default, recorded on an H100: vLLM 0.24 up to 256 tokens, and
+# OpenAI's triton_kernels above.
+FORWARD = {
+    "Qwen3-30B": {1: 105 / 41, 16: 375 / 277, 256: 612 / 445, 4096: 2037 / 760, 16384: 7202 / 2141},
+    "OLMoE": {1: 113 / 50, 16: 344 / 246, 4096: 2209 / 792},
+    "Mixtral": {1: 377 / 252, 16: 1168 / 936, 4096: 6869 / 4253},
+    "Granite": {1: 83 / 26, 16: 121 / 56, 4096: 993 / 249},
+}
+# The same for a forward and a backward pass, then the fewest MiB that any library kept between the two.
+TRAINING = {
+    ("Qwen3-30B", 4096): (5524 / 3373, 112),
+    ("Qwen3-30B", 16384): (18654 / 7753, 449),
+    ("OLMoE", 4096): (5834 / 4020, 144),
+    ("Mixtral", 4096): (19640 / 15019, 480),
+    ("Granite", 4096): (4476 / 2573, 72),
+}
+RECORDED = "x transformers, recorded best peer"
+
+
+def forward_beside_peer(layer: Layer) -> Contest:
+    return dataclasses.replace(forward(layer), figures={RECORDED: FORWARD[layer.name][layer.tokens]})
+
+
+def training_beside_peer(layer: Layer) -> Contest:
+    contest, (ratio, kept) = training(layer), TRAINING[layer.name, layer.tokens]
+    contest.figures = {RECORDED: ratio, **contest.figures, "recorded best MiB kept": kept}
+    return contest
+
+
+def without_graph(layer: Layer) -> Contest:
+    return dataclasses.replace(forward(layer), clock="wall")
+
+
+def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
+    for name in MODELS:
+        for tokens in FORWARD.get(name, (1, 16, 4096)):
+            layer = Layer(name, tokens, device, tiny)
+            if name in FORWARD:
+                groups = {"forward": forward_beside_peer}
+                groups |= {"one token with no graph": without_graph} if tokens == 1 else {}
+                groups |= {"training": training_beside_peer} if (name, tokens) in TRAINING else {}
+            else:
+                groups = {"other shapes": forward} | ({"other shapes, trained": training} if tokens == 4096 else {})
+            for group, build in groups.items():
+                yield Case(str(layer), partial(build, layer), group)
+    for (tokens, depth), histogram in GRANITE_HISTOGRAMS.items():
+        layer = Layer("Granite", tokens, device, tiny, histogram)
+        yield Case(f"{layer}, layer {depth}", partial(forward, layer), "real routing")
