@@ -1,1 +1,157 @@
-eltwise = None
+"""eltwise: one function of each element, then a chain."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import ordered
+from ..backends.reference.algorithms import DERIVATIVE, DERIVATIVE_FROM_DST
+from ..core.algorithms import ELTWISE, eltwise_algorithm
+from ..core.chain import PostOp, Step, encode
+from ..core.dispatch import Primitive
+from ..core.elementwise import describe_eltwise, describe_eltwise_backward
+from ..core.errors import InvalidArguments
+from ..core.types import data_type
+from .chain_gradients import Stage, backpropagate, by_operand, stages_of, wanted, working_dtype
+from .operator import can_skip_dispatcher, define
+from .out import check_overlap, define_out, name_operands
+
+_FORWARD = Primitive("eltwise", describe_eltwise, ordered.ELEMENTWISE)
+_BACKWARD = Primitive("eltwise", describe_eltwise_backward, ordered.ELEMENTWISE)
+
+
+def eltwise(
+    src: Tensor,
+    alg: str,
+    alpha: float | None = None,
+    beta: float | None = None,
+    *,
+    post_ops: Sequence[PostOp] = (),
+    out_dtype: torch.dtype | str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """alg(src), followed by `post_ops`, in one pass and with one rounding.
+
+    The result has src's type and memory order, unless `out_dtype` or `out` says otherwise.
+    """
+    words, operands, params = encode(post_ops)
+    if out is None and can_skip_dispatcher(src, *(operands or ())):
+        return _kernel(src, alg, alpha, beta, words, operands, params, out_dtype)
+    if not isinstance(src, Tensor):
+        raise InvalidArguments(f"eltwise: src is {src!r}; expected a tensor")
+    dtype = None if out_dtype is None else data_type(out_dtype, "out_dtype").dtype
+    arguments = src, *eltwise_algorithm(alg, alpha, beta), words, operands, params, dtype
+    if out is None:
+        return _OPERATOR(*arguments)
+    _write(out, [src, *(operands or ())], *arguments)
+    return out
+
+
+def _kernel(
+    src: Tensor,
+    alg: str,
+    alpha: float | None = None,
+    beta: float | None = None,
+    post_ops: str = "",
+    post_operands: Sequence[Tensor] | None = None,
+    post_params: Sequence[float] | None = None,
+    out_dtype: torch.dtype | str | None = None,
+) -> Tensor:
+    plan = _FORWARD.plan(None, src, alg, alpha, beta, post_ops, post_operands, post_params, out_dtype)
+    dst = plan.problem.dst.empty()
+    plan.run(dst, src, *(post_operands or ()))
+    return dst
+
+
+def _fake(*arguments: Any) -> Tensor:
+    return _FORWARD.describe(None, *arguments, *_DEFAULTS[len(arguments) - 2 :]).dst.empty()
+
+
+def _kernel_out(out: Tensor, *arguments: Any) -> None:
+    src, *_, post_operands, _, _ = arguments
+    plan = _FORWARD.plan(out, *arguments)
+    check_overlap("eltwise", out, {"src": src, **name_operands(post_operands)})
+    plan.run(out, src, *(post_operands or ()))
+
+
+def _output_serves(step: Step, src: Tensor, dst: Tensor) -> bool:
+    """Whether the derivative can be had from dst, which the next operator is likely to keep anyway."""
+    if not ELTWISE[step.alg].from_dst or dst.dtype is not src.dtype or dst.itemsize < 2:
+        return False
+    if step.alg in ("clip_v2", "elu") and dst.itemsize < 4:  # Rounding would move dst off a bound, or up to it.
+        return False
+    return step.alg == "clip_v2" or step.alpha >= 0
+
+
+def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
+    src, alg, alpha, beta, ctx.post_ops, operands, ctx.post_params, _ = inputs
+    ctx.step = Step("eltwise", *eltwise_algorithm(alg, alpha, beta))
+    ctx.from_dst = not ctx.post_ops and _output_serves(ctx.step, src, output)
+    ctx.save_for_backward(output if ctx.from_dst else src, *(operands or ()))
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (data, *operands), needs, step = ctx.saved_tensors, ctx.needs_input_grad, ctx.step
+    operand_grads = None
+    if ctx.post_ops:
+        stages = [Stage(step), *stages_of(grad, ctx.post_ops, operands, ctx.post_params, operands and needs[5])]
+        src_grad, grads = backpropagate(grad, lambda: data, wanted(data, needs[0]), stages)
+        operand_grads = by_operand(stages, grads) or None
+    else:
+        src_grad = _BACKWARD_OPERATOR(grad, data, step.alg, step.alpha, step.beta, ctx.from_dst, data.dtype)
+    return (src_grad, None, None, None, None, operand_grads, None, None)
+
+
+def _backward_kernel(grad: Tensor, data: Tensor, *arguments: Any) -> Tensor:
+    plan = _BACKWARD.plan(grad, data, *arguments)
+    dst = plan.problem.dst.empty()
+    plan.run(dst, data, grad)
+    return dst
+
+
+def _remember_backward(ctx: Any, inputs: Any, output: Tensor) -> None:
+    grad, data, *ctx.arguments, _ = inputs
+    ctx.save_for_backward(grad, data)
+
+
+def _second_gradients(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
+    """Second derivatives are rare enough to need no kernels: PyTorch differentiates the reference's first."""
+    (grad, data), (alg, alpha, beta, from_dst) = ctx.saved_tensors, ctx.arguments
+    grad_grad = data_grad = None
+    if ctx.needs_input_grad[0]:
+        grad_grad = _BACKWARD_OPERATOR(outer, data, *ctx.arguments, grad.dtype)
+    if ctx.needs_input_grad[1]:
+        derivative, work = (DERIVATIVE_FROM_DST if from_dst else DERIVATIVE)[alg], working_dtype(outer, grad, data)
+        pull_back = torch.func.vjp(lambda x: derivative(x.to(work), alpha, beta).expand_as(outer), data)[1]
+        (data_grad,) = pull_back(outer.to(work) * grad.to(work))
+    return grad_grad, data_grad, None, None, None, None, None
+
+
+_DEFAULTS = None, None, "", None, None, None
+_OPERATOR = define(
+    'eltwise(Tensor src, str alg, float? alpha=None, float? beta=None, str post_ops="", Tensor[]? post_operands=None, '
+    "float[]? post_params=None, ScalarType? out_dtype=None) -> Tensor",
+    _kernel,
+    _fake,
+    _remember,
+    _gradients,
+)
+_BACKWARD_OPERATOR = define(
+    "_eltwise_backward(Tensor grad, Tensor data, str alg, float alpha, float beta, bool from_dst, ScalarType dtype)"
+    " -> Tensor",
+    _backward_kernel,
+    lambda *arguments: _BACKWARD.describe(*arguments).dst.empty(),
+    _remember_backward,
+    _second_gradients,
+)
+_write = define_out(
+    "eltwise",
+    "Tensor src, str alg, float alpha, float beta, str post_ops, Tensor[]? post_operands, float[]? post_params, "
+    "ScalarType? out_dtype",
+    _kernel_out,
+    _FORWARD.describe,
+)
