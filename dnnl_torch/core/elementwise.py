@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -11,7 +12,9 @@ from . import verbose
 from .algorithms import COMPARISONS, ELTWISE, binary_algorithm, eltwise_algorithm
 from .chain import Chain, Step, describe_chain
 from .errors import InvalidArguments
+from .form import Form
 from .spec import Spec
+from .tags import Tag
 from .types import DataType, data_type
 from .walk import Walk
 
@@ -24,6 +27,7 @@ NUMBER, ZERO_DIM, DIMENSIONED = range(3)
 @dataclass(frozen=True)
 class Elementwise(Walk):
     sources: tuple[Spec, ...] = field(default=(), compare=False)  # As given, before broadcasting.
+    form: Form | None = None  # Of a new dst that no ordinary tensor can hold.
     head: int = 1  # The steps that come before the post-ops.
 
     def info(self) -> verbose.Info:
@@ -46,12 +50,12 @@ def describe_eltwise(
     out: Spec | None,
     src: Spec,
     alg: str,
-    alpha: float | None,
-    beta: float | None,
-    post_ops: str,
-    post_operands: Sequence[Spec] | None,
-    post_params: Sequence[float] | None,
-    out_dtype: DataType | torch.dtype | str | None,
+    alpha: float | None = None,
+    beta: float | None = None,
+    post_ops: str = "",
+    post_operands: Sequence[Spec] | None = None,
+    post_params: Sequence[float] | None = None,
+    out_dtype: DataType | torch.dtype | None = None,
 ) -> Elementwise:
     _require_tensor(src, "src")
     step = Step("eltwise", *eltwise_algorithm(alg, alpha, beta))
@@ -79,12 +83,12 @@ def describe_binary(
     src0: Spec,
     src1: Spec | float,
     alg: str,
-    cond: Spec | None,
-    scales: Sequence[float] | None,
-    post_ops: str,
-    post_operands: Sequence[Spec] | None,
-    post_params: Sequence[float] | None,
-    out_dtype: DataType | torch.dtype | str | None,
+    cond: Spec | None = None,
+    scales: Sequence[float] | None = None,
+    post_ops: str = "",
+    post_operands: Sequence[Spec] | None = None,
+    post_params: Sequence[float] | None = None,
+    out_dtype: DataType | torch.dtype | None = None,
 ) -> Elementwise:
     """`src1` may be a float, which becomes a constant of the kernel."""
     alg, (scale0, scale1) = binary_algorithm(alg), checked_scales(scales)
@@ -110,6 +114,26 @@ def describe_binary(
     sources = tuple(spec for name, spec in specs.items() if name != "cond")
     exact = len(chain) == 1 and scale1 == 1 and not scalar and alg != "div" and _needs_integers(sources, dst)
     return Elementwise(dst, first, chain, exact, sources=sources, head=len(head))
+
+
+def describe_packed(describe: Callable[..., Elementwise], forms: Sequence[str], *arguments: Any) -> Elementwise:
+    """A call in which some tensors are the buffers of a `Packed`. `forms` has an entry for `out` and for each input."""
+    out, *inputs = parsed = [Form.parse(form) if form else None for form in forms]
+    remaining = iter(parsed if arguments[0] else inputs)
+
+    def logical(value: Any) -> Any:
+        if isinstance(value, Spec):
+            return form.locate(value, "a buffer") if (form := next(remaining)) else value
+        return tuple(map(logical, value)) if type(value) is tuple else value
+
+    walk = describe(*logical(arguments))
+    dst, first = walk.dst, inputs[0]
+    if arguments[0] is None:
+        tag = first.tag if first and len(first.shape) == dst.ndim else Tag(dst.order)
+        out = Form.checked(dst.shape, dst.type, str(tag))
+        dst = out.locate(out.buffer(dst.device), "out")
+    blocks = tuple(form.blocks if form else () for form in (out, *inputs))
+    return replace(walk, dst=dst, blocks=blocks, form=out if out and not out.is_plain else None)
 
 
 def checked_scales(scales: object) -> tuple[float, float]:
@@ -139,10 +163,13 @@ def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
 
 
+def holding_dtype(type: DataType) -> torch.dtype:
+    """The dtype that stands for `type` in promotion, and holds each of its values."""
+    return type.dtype or (torch.float32 if type.is_float else torch.int8)
+
+
 def _standing(spec: Spec) -> tuple[torch.dtype, int]:
-    return spec.type.dtype or (
-        torch.float32 if spec.type.is_float else torch.int8
-    ), DIMENSIONED if spec.ndim else ZERO_DIM
+    return holding_dtype(spec.type), DIMENSIONED if spec.ndim else ZERO_DIM
 
 
 def _needs_integers(sources: Sequence[Spec], dst: Spec) -> bool:
@@ -171,7 +198,7 @@ def _broadcast_shape(specs: dict[str, Spec]) -> tuple[int, ...]:
 
 
 def _result(
-    inputs: Sequence[Spec], out: Spec | None, out_dtype: DataType | torch.dtype | str | None, default: DataType
+    inputs: Sequence[Spec], out: Spec | None, out_dtype: DataType | torch.dtype | None, default: DataType
 ) -> Spec:
     """`out`, checked, or else a new tensor. The inputs come broadcast to its shape."""
     shape, device = inputs[0].shape, inputs[0].device

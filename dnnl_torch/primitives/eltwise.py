@@ -15,12 +15,10 @@ from ..core.chain import PostOp, Step, encode
 from ..core.dispatch import Primitive
 from ..core.elementwise import describe_eltwise, describe_eltwise_backward
 from ..core.errors import InvalidArguments
-from ..core.types import data_type
 from .chain_gradients import Stage, backpropagate, by_operand, stages_of, wanted, working_dtype
+from .elementwise import ElementwiseOperator
 from .operator import can_skip_dispatcher, define
-from .out import check_overlap, define_out, name_operands
 
-_FORWARD = Primitive("eltwise", describe_eltwise, ordered.ELEMENTWISE)
 _BACKWARD = Primitive("eltwise", describe_eltwise_backward, ordered.ELEMENTWISE)
 
 
@@ -39,43 +37,11 @@ def eltwise(
     The result has src's type and memory order, unless `out_dtype` or `out` says otherwise.
     """
     words, operands, params = encode(post_ops)
-    if out is None and can_skip_dispatcher(src, *(operands or ())):
-        return _kernel(src, alg, alpha, beta, words, operands, params, out_dtype)
+    if not words and out is None and out_dtype is None and can_skip_dispatcher(src):
+        return _ELTWISE.run((src,), src, alg, alpha, beta)
     if not isinstance(src, Tensor):
         raise InvalidArguments(f"eltwise: src is {src!r}; expected a tensor")
-    dtype = None if out_dtype is None else data_type(out_dtype, "out_dtype").dtype
-    arguments = src, *eltwise_algorithm(alg, alpha, beta), words, operands, params, dtype
-    if out is None:
-        return _OPERATOR(*arguments)
-    _write(out, [src, *(operands or ())], *arguments)
-    return out
-
-
-def _kernel(
-    src: Tensor,
-    alg: str,
-    alpha: float | None = None,
-    beta: float | None = None,
-    post_ops: str = "",
-    post_operands: Sequence[Tensor] | None = None,
-    post_params: Sequence[float] | None = None,
-    out_dtype: torch.dtype | str | None = None,
-) -> Tensor:
-    plan = _FORWARD.plan(None, src, alg, alpha, beta, post_ops, post_operands, post_params, out_dtype)
-    dst = plan.problem.dst.empty()
-    plan.run(dst, src, *(post_operands or ()))
-    return dst
-
-
-def _fake(*arguments: Any) -> Tensor:
-    return _FORWARD.describe(None, *arguments, *_DEFAULTS[len(arguments) - 2 :]).dst.empty()
-
-
-def _kernel_out(out: Tensor, *arguments: Any) -> None:
-    src, *_, post_operands, _, _ = arguments
-    plan = _FORWARD.plan(out, *arguments)
-    check_overlap("eltwise", out, {"src": src, **name_operands(post_operands)})
-    plan.run(out, src, *(post_operands or ()))
+    return _ELTWISE.call(out, out_dtype, src, *eltwise_algorithm(alg, alpha, beta), words, operands, params)
 
 
 def _output_serves(step: Step, src: Tensor, dst: Tensor) -> bool:
@@ -131,12 +97,11 @@ def _second_gradients(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
     return grad_grad, data_grad, None, None, None, None, None
 
 
-_DEFAULTS = None, None, "", None, None, None
-_OPERATOR = define(
-    'eltwise(Tensor src, str alg, float? alpha=None, float? beta=None, str post_ops="", Tensor[]? post_operands=None, '
-    "float[]? post_params=None, ScalarType? out_dtype=None) -> Tensor",
-    _kernel,
-    _fake,
+_ELTWISE = ElementwiseOperator(
+    "eltwise",
+    'Tensor src, str alg, float? alpha=None, float? beta=None, str post_ops="", Tensor[]? post_operands=None, '
+    "float[]? post_params=None, ScalarType? out_dtype=None",
+    describe_eltwise,
     _remember,
     _gradients,
 )
@@ -147,11 +112,4 @@ _BACKWARD_OPERATOR = define(
     lambda *arguments: _BACKWARD.describe(*arguments).dst.empty(),
     _remember_backward,
     _second_gradients,
-)
-_write = define_out(
-    "eltwise",
-    "Tensor src, str alg, float alpha, float beta, str post_ops, Tensor[]? post_operands, float[]? post_params, "
-    "ScalarType? out_dtype",
-    _kernel_out,
-    _FORWARD.describe,
 )

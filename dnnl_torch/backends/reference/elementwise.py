@@ -1,8 +1,6 @@
-"""eltwise and binary in plain PyTorch."""
+"""Any walk in plain PyTorch, but for its tables."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -12,27 +10,29 @@ from ...core.walk import Walk
 from .chain import apply_chain
 from .conversion import convert, widen
 from .integers import exact_binary
+from .layout import load, store
 
 
-def evaluate(walk: Walk, src: Tensor, operands: Sequence[Tensor]) -> Tensor:
-    """dst's stored values, from those of the inputs in their logical shape."""
-    assert walk.arithmetic is not None
-    dtype = walk.arithmetic.storage
-    values = [
-        stored if walk.arithmetic is S64 and spec.type.dtype else widen(stored, spec.type, dtype)
-        for stored, spec in zip((src, *operands), walk.operands[1:], strict=True)
-    ]
+def _evaluate(walk: Walk, stored: list[Tensor]) -> Tensor:
+    if walk.arithmetic is None:
+        return stored[0]
+    src, *operands = (
+        each if walk.arithmetic is S64 and spec.type.dtype else widen(each, spec.type, walk.arithmetic.storage)
+        for each, spec in zip(stored, walk.operands[1:], strict=True)
+    )
     if walk.exact:
-        return exact_binary(walk.chain[0].alg, values[0], values[1:], walk.dst.type)
-    return convert(apply_chain(values[0], walk.chain, values[1:]), walk.dst.type)
+        return exact_binary(walk.chain[0].alg, src, operands, walk.dst.type)
+    return convert(apply_chain(src, walk.chain, operands), walk.dst.type)
 
 
-def _plan(walk: Walk) -> Run:
-    def run(*tensors: Tensor) -> None:
-        dst, src, *operands = (spec.view(tensor) for spec, tensor in zip(walk.operands, tensors, strict=True))
-        dst.copy_(evaluate(walk, src, operands))
+def plan(walk: Walk) -> Run:
+    specs, blocks = walk.operands, walk.operand_blocks
+
+    def run(dst: Tensor, *inputs: Tensor) -> None:
+        if walk.dst.numel:
+            store(dst, walk.dst, blocks[0], _evaluate(walk, list(map(load, inputs, specs[1:], blocks[1:]))))
 
     return run
 
 
-IMPLEMENTATIONS = (Implementation("ref:any", lambda walk: (), _plan),)
+IMPLEMENTATIONS = (Implementation("ref:any", lambda walk: (), plan),)
