@@ -78,6 +78,15 @@ def has_tangent(tensor: Tensor) -> bool:
     return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def wrapper_subclass(cls: type, size: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, size, strides, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+def mark_parameter(tensor: Tensor, flag: bool) -> None:
+    """How nn.Parameter tells the subclasses that it has wrapped."""
+    tensor._is_param = flag  # type: ignore[attr-defined]
+
+
 def current_stream(device_index: int) -> int:
     return _C._cuda_getCurrentRawStream(device_index)
 

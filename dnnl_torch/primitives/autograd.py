@@ -56,7 +56,7 @@ def recorder(
     def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if backward is None:
             raise Unimplemented(f"{name} has no derivative, so what it computed cannot be differentiated again")
-        with using(restriction() or ctx.restriction):
+        with using(restriction() or ctx.restriction), torch_internals.without_autocast():
             results = _with_needs(ctx, backward, *grads)
         return None, *_for_each_tensor(ctx.needs, results if isinstance(results, tuple) else (results,))
 
