@@ -38,7 +38,9 @@ ISAS = {
 }
 
 # Contraction is off so that a vector and its tail round alike: kernels ask for a fused multiply-add by name.
-FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -Wall -Wextra -ffp-contract=off -fno-math-errno -Icsrc"
+# Strict aliasing is off because kernels move elements as integers of the same width.
+FLAGS = "-std=c++17 -Icsrc -fPIC -fvisibility=hidden -Wall -Wextra"
+FLAGS += " -ffp-contract=off -fno-math-errno -fno-strict-aliasing"
 SOURCES = sorted(Path("csrc").rglob("*.cpp"))
 
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #define DT_INLINE inline __attribute__((always_inline))
 
@@ -48,6 +49,12 @@ constexpr auto with_element(Type type, Visit visit) -> decltype(visit(float{})) 
   }
   // clang-format on
 }
+
+// The unsigned integer that holds a T's bits.
+template <class T>
+using BitsOf = std::conditional_t<
+    sizeof(T) == 1, uint8_t,
+    std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
 
 // Bytes in an element, or 0 for the 4-bit types.
 constexpr int64_t size_of(Type type) {

@@ -1,32 +1,20 @@
-// A chain of dnnl_torch/core/chain.py's steps, run one at a time over a block of f32 that stays in L1.
+// A chain of dnnl_torch/core/chain.py's steps, run one at a time over a block of 32-bit lanes that stays in L1.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
-#include "base/types.h"
+#include "chain/kernels.h"
 
 namespace dt {
-
-struct Extent {
-  int64_t rows, columns;
-};
-
-// Element (i, j) is at data + i * row_stride + j * column_stride, counted in elements of `type`.
-struct View {
-  void* data;
-  Type type;
-  int64_t row_stride, column_stride = 1;
-};
 
 // Where a block lies in the whole result, for the sake of the chain's operands.
 struct Position {
   int64_t row = 0, column = 0, group = 0;
 };
 
-struct ChainKernels;
-
-// One step as backends/cpu/chain.py encodes it.
+// One step as backends/cpu/chain.py encodes it. A binary step that lacks its other operand takes alpha for it.
 struct Step {
   struct Operand {
     Type type;
@@ -35,17 +23,19 @@ struct Step {
   };
 
   std::string kind, alg;
-  float alpha = 0, beta = 0;
+  double alpha = 0, beta = 0;
   std::vector<Operand> operands = {};
 };
 
 // Immutable, so that threads share it. Running neither allocates nor throws.
 class Chain {
  public:
-  Chain(int isa, std::vector<Step> steps);
+  static constexpr int kMaxOperands = 80;
 
-  bool empty() const { return steps_.empty(); }
-  int operand_count() const { return operand_count_; }
+  Chain(int isa, const std::vector<Step>& steps, Arithmetic arithmetic = Arithmetic::f32);
+
+  bool empty() const { return stages_.empty(); }
+  int operand_count() const { return static_cast<int>(operands_.size()); }
 
   // dst = convert(steps(src)), over any extent. With no steps this is a converting copy.
   //   src, dst   any type of 8 bits or more, and any strides; they are the same elements or do not overlap.
@@ -53,10 +43,33 @@ class Chain {
   void run(const View& src, const View& dst, Extent extent, const void* const* operands = nullptr,
            Position at = {}) const noexcept;
 
+  // The same, with a view of each operand in place of the steps' strides.
+  void run_views(const View& src, const View& dst, Extent extent, const View* operands) const noexcept;
+
  private:
-  const ChainKernels* kernels_;
-  std::vector<Step> steps_;
-  int operand_count_ = 0;
+  static constexpr int kTypeCodes = static_cast<int>(Type::u64) + 1;
+  template <class T>
+  using ByType = std::array<T, kTypeCodes>;
+
+  struct Stage {
+    ByType<StepKernel> kernels;
+    Constants constants;
+    int other = -1, condition = -1;  // Among the operands.
+    int32_t scalar;                  // The lane that stands in for a missing `other`.
+  };
+
+  Stage make_stage(int isa, Step step);
+  bool is_lanes(const View& view) const { return view.type == lanes_ && view.column_stride == 1; }
+  bool run_direct(const View& src, const View& dst, Extent extent, const View* operands) const noexcept;
+  void run_block(const View& src, const View& dst, Extent extent, const View* operands, Position at) const noexcept;
+  View as_lanes(const View& view, Extent extent, void* buffer) const noexcept;
+  View as_other(const View& view, Extent extent, void* buffer) const noexcept;
+
+  Arithmetic arithmetic_;
+  Type lanes_;
+  ByType<Conversion> load_{}, store_{};
+  std::vector<Stage> stages_;
+  std::vector<Step::Operand> operands_;
 };
 
 }  // namespace dt

@@ -31,6 +31,8 @@ DT_INLINE F32s fma(A a, B b, C c) {
 // clang-format off
 template <class B> DT_INLINE F32s min(F32s a, B b) { return _mm512_min_ps(a, splat<F32s>(b)); }
 template <class B> DT_INLINE F32s max(F32s a, B b) { return _mm512_max_ps(a, splat<F32s>(b)); }
+DT_INLINE F32s at_most(F32s a, float b) { return min(splat<F32s>(b), a); }
+DT_INLINE F32s at_least(F32s a, float b) { return max(splat<F32s>(b), a); }
 // clang-format on
 
 DT_INLINE F32s sqrt(F32s a) { return _mm512_sqrt_ps(a); }

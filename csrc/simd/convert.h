@@ -109,7 +109,7 @@ DT_INLINE V load(const T* p, Count n = {}) {
   } else if constexpr (std::is_integral_v<T>) {
     return to_floats(load_native<IntsLike<V>>(p, n));
   } else {
-    return Codec<T>::decode(load_native<IntsLike<V>>(reinterpret_cast<const decltype(T::bits)*>(p), n));
+    return Codec<T>::decode(load_native<IntsLike<V>>(reinterpret_cast<const BitsOf<T>*>(p), n));
   }
 }
 
@@ -120,7 +120,7 @@ DT_INLINE void store(T* p, V v, Count n = {}) {
   } else if constexpr (std::is_integral_v<T>) {
     store_native(p, saturate<T>(v), n);
   } else {
-    store_native(reinterpret_cast<decltype(T::bits)*>(p), Codec<T>::encode(v), n);
+    store_native(reinterpret_cast<BitsOf<T>*>(p), Codec<T>::encode(v), n);
   }
 }
 

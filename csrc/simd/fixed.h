@@ -99,6 +99,17 @@ DT_INLINE V keep_first(V v, int64_t n) {
   return select(lt(indices, n), v, 0);
 }
 
+template <class T>
+DT_INLINE void copy_strided(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t count) {
+  int64_t i = 0;
+  if (from_stride == 0 && to_stride == 1) {
+    const auto same = *from + typename Lanes<T>::Vector{};
+    for (; i + kLanes <= count; i += kLanes) std::memcpy(to + i, &same, sizeof same);
+  }
+#pragma GCC unroll 4
+  for (; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+}
+
 // The first n elements at p as an R of kLanes of them, for the layers that have no masked moves.
 template <class R, class T, class Count>
 DT_INLINE R read_bytes(const T* p, Count n) {

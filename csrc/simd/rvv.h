@@ -196,6 +196,11 @@ DT_INLINE auto select(M mask, A a, B b) {
   }
 }
 
+// clang-format off
+template <class V> DT_INLINE V at_most(V a, float b) { return select(gt(a, b), b, a); }
+template <class V> DT_INLINE V at_least(V a, float b) { return select(lt(a, b), b, a); }
+// clang-format on
+
 template <class V>
 DT_INLINE V round(V a) {
   return select(lt(abs(a), 0x1p23f), copysign(to_floats(nearest_ints(a)), a), a);
@@ -225,5 +230,24 @@ template <class T, class V, class Count>
 DT_INLINE void store_native(T* p, V v, Count n) {
   GroupOf<V>::store(p, v, length<V>(n));
 }
+
+// clang-format off
+#define DT_RVV_COPY_STRIDED(Bits)                                                                                    \
+  DT_INLINE void copy_strided(const uint##Bits##_t* from, int64_t from_stride, uint##Bits##_t* to, int64_t to_stride, \
+                              int64_t count) {                                                                       \
+    for (int64_t n; count > 0; count -= n, from += n * from_stride, to += n * to_stride) {                           \
+      n = __riscv_vsetvl_e##Bits##m8(count);                                                                         \
+      const auto v = from_stride == 1 ? __riscv_vle##Bits##_v_u##Bits##m8(from, n)                                   \
+                                      : __riscv_vlse##Bits##_v_u##Bits##m8(from, from_stride * (Bits / 8), n);       \
+      to_stride == 1 ? __riscv_vse##Bits(to, v, n) : __riscv_vsse##Bits(to, to_stride * (Bits / 8), v, n);           \
+    }                                                                                                                \
+  }
+
+DT_RVV_COPY_STRIDED(8)
+DT_RVV_COPY_STRIDED(16)
+DT_RVV_COPY_STRIDED(32)
+DT_RVV_COPY_STRIDED(64)
+#undef DT_RVV_COPY_STRIDED
+// clang-format on
 
 }  // namespace dt::DT_ISA

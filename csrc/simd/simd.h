@@ -9,11 +9,13 @@
 //                                   touched, no alignment is needed, and the other lanes of a load are unspecified.
 //                                   Floats convert from and to any kVectorElement (see convert.h); Ints widen
 //                                   from and truncate to integers of up to 32 bits.
+//   copy_strided(from, stride, to, stride, count)   of any number of elements
 //   keep_first(v, n)                zeros in the lanes from n on
 //   add, sub, mul(a, [b])           Floats, or Ints (which wrap)
 //   div([a], [b]), sqrt, abs, neg, copysign(a, b), round (ties to even), reduce_add
 //   fma([a], [b], [c])              a * b + c, fused if kFusedFma. One of a and b is a vector
 //   min, max(a, [b])                b if a is NaN; unspecified if b is
+//   at_most, at_least(a, b)         min and max with a scalar, which keep a NaN in a
 //   lt, le, gt, ge, eq, ne(a, [b])  a mask, for select(mask, [a], [b]), both(m, m) and either(m, m)
 //   bit_and, bit_or, bit_xor(a, [b]), shift_left, shift_right (zeros), shift_right_signed(a, count)
 //   as_ints, as_floats              the same bits

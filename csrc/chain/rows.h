@@ -1,0 +1,43 @@
+// What the kernels of a chain share.
+#pragma once
+
+#include "chain/kernels.h"
+#include "simd/simd.h"
+
+namespace dt::DT_ISA {
+
+template <class T>
+DT_INLINE T* row_of(const View& view, int64_t row) {
+  return static_cast<T*>(view.data) + row * view.row_stride;
+}
+
+// Lanes held within T's limits, where storing them would wrap.
+template <class T, class V>
+DT_INLINE V saturate_for(V v) {
+  if constexpr (kIsFloats<V> || sizeof(T) == 4) {
+    return v;
+  } else if constexpr (std::is_same_v<T, Bool>) {
+    return select(ne(v, 0), 1, v);
+  } else {
+    return min(max(v, std::numeric_limits<T>::min()), std::numeric_limits<T>::max());
+  }
+}
+
+// Whether steps have kernels on narrow elements. They save two passes, and cost build time.
+#if DT_PORTABLE
+inline constexpr bool kDirectKernels = false;
+#else
+inline constexpr bool kDirectKernels = true;
+#endif
+
+// make(T{}) for the one of Elements that is `element`, or null.
+template <class... Elements, class Make>
+StepKernel kernel_among(Type element, Make make) {
+  return with_element(element, [&](auto given) -> StepKernel {
+    using T = decltype(given);
+    if constexpr ((std::is_same_v<T, Elements> || ...) && (kDirectKernels || sizeof(T) == 4)) return make(given);
+    return nullptr;
+  });
+}
+
+}  // namespace dt::DT_ISA
