@@ -1,0 +1,112 @@
+"""dt.nn against plain PyTorch, and against the transformers blocks whose parameters it can load."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import dnnl_torch as dt
+
+
+def assert_same_with_gradients(actual, expected, leaves, expected_leaves=None):
+    grad = torch.randn_like(expected)
+    actual = actual, *torch.autograd.grad(actual, leaves, grad)
+    expected = expected, *torch.autograd.grad(expected, expected_leaves or leaves, grad)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_grouped_linear_is_a_linear_for_each_group(bias, device):
+    layer = dt.nn.GroupedLinear(3, 32, 16, bias, device=device)
+    x = torch.randn(7, 32, device=device, requires_grad=True)
+    biases = layer.bias if bias else [None] * 3
+    expected = torch.cat(list(map(functional.linear, x.split([2, 0, 5]), layer.weight, biases)))
+    assert_same_with_gradients(layer(x, torch.tensor([2, 2, 7], device=device)), expected, (x, *layer.parameters()))
+    assert layer.weight.shape == (3, 16, 32) and 0.9 < layer.weight.abs().max() * 32**0.5 <= 1
+
+
+ACTIVATIONS = {
+    "swiglu": lambda gate, up: functional.silu(gate) * up,
+    "GeGLU": lambda gate, up: functional.gelu(gate) * up,
+    "swiglu_oai": lambda gate, up: (g := gate.clamp(max=7)) * (1.702 * g).sigmoid() * (up.clamp(-7, 7) + 1),
+    "relu2": lambda up: up.relu().square(),
+    dt.Activation("tanh", gated=False): torch.tanh,
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+@pytest.mark.parametrize(("scoring", "normalize"), [("softmax", False), ("Sigmoid", True)])
+def test_moe_matches_running_every_expert(activation, scoring, normalize):
+    options = {"activation": activation, "scoring": scoring, "normalize": normalize}
+    layer = dt.nn.MoE(8, 6, 4, 2, shared_intermediate=5, bias=True, dtype=torch.float64, **options)
+    x = (8 * torch.randn(2, 5, 8, dtype=torch.float64)).requires_grad_()
+    up, up_bias, down, down_bias = layer.experts.parameters()
+    *shared_ups, shared_down = layer.shared_experts.children()
+    scores = layer.gate(x).softmax(-1) if scoring == "softmax" else layer.gate(x).sigmoid()
+    scores = scores * (scores >= scores.topk(2).values[..., -1:])
+    scores = scores / scores.sum(-1, keepdim=True) if normalize else scores
+    inner = ACTIVATIONS[activation](*(torch.einsum("bth,gih->btgi", x, up) + up_bias).chunk(len(shared_ups), -1))
+    expected = ((torch.einsum("btgi,ghi->btgh", inner, down) + down_bias) * scores[..., None]).sum(2)
+    expected = expected + shared_down(ACTIVATIONS[activation](*(linear(x) for linear in shared_ups)))
+    assert_same_with_gradients(layer(x), expected, (x, *layer.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "options"),
+    [
+        ("mixtral", {}, {}),
+        ("olmoe", {}, {"normalize": False}),
+        ("deepseek_v3", {"routed_scaling_factor": 1.0}, {"scoring": "sigmoid", "shared_intermediate": 32}),
+    ],
+)
+def test_moe_loads_a_transformers_block(family, settings, options, device):
+    from tests.tiny_models import tiny_pair
+
+    block = tiny_pair(family, device, **settings)[1].model.layers[1].mlp
+    layer, parameters = dt.nn.MoE(32, 32, 4, 2, device=device, **options), dict(block.named_parameters())
+    layer.load_state_dict(parameters)
+    x = torch.randn(2, 8, 32, device=device) * 0.3
+    theirs = [parameters[name] for name, _ in layer.named_parameters()]
+    assert_same_with_gradients(layer(x), block(x), list(layer.parameters()), theirs)
+
+
+def test_the_balancing_loss_is_transformers():
+    mixtral = pytest.importorskip("transformers.models.mixtral.modeling_mixtral")
+    layer, x = dt.nn.MoE(8, 8, 6, 2), torch.randn(40, 8)
+    expected = mixtral.load_balancing_loss_func((layer.gate(x),), 6, 2)
+    assert_same_with_gradients(layer(x, return_aux_loss=True)[1], expected, [layer.gate.weight])
+
+
+def test_no_tokens():
+    result, loss = dt.nn.MoE(8, 8, 4, 2, shared_intermediate=8)(torch.empty(3, 0, 8), return_aux_loss=True)
+    assert result.shape == (3, 0, 8) and loss == 0
+
+
+def test_moe_compiles_whole():
+    layer, x = dt.nn.MoE(8, 8, 4, 2, shared_intermediate=8), torch.randn(5, 8)
+    result, loss = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, return_aux_loss=True)
+    assert_same_with_gradients(result + loss, sum(layer(x, return_aux_loss=True)), list(layer.parameters()))
+
+
+def test_moe_can_be_built_on_meta_and_filled_later():
+    layer = dt.nn.MoE(16, 16, 4, 2, bias=True, device="meta").to_empty(device="cpu")
+    for child in layer.children():
+        child.reset_parameters()
+    assert all(0 < parameter.abs().max() <= 0.25 for parameter in layer.parameters())
+
+
+REFUSED = {
+    "top_k is 5; expected at most": lambda: dt.nn.MoE(8, 8, 4, 5),
+    "hidden is 0": lambda: dt.nn.MoE(0, 8, 4, 2),
+    "intermediate is 8.0": lambda: dt.nn.MoE(8, 8.0, 4, 2),
+    "shared_intermediate is -1": lambda: dt.nn.MoE(8, 8, 4, 2, shared_intermediate=-1),
+    "scoring is 'max'; expected one of softmax, sigmoid": lambda: dt.nn.MoE(8, 8, 4, 2, scoring="max"),
+    "activation is 'glu'; expected one of swiglu": lambda: dt.nn.MoE(8, 8, 4, 2, activation="glu"),
+    r"x has shape \[2, 16\]": lambda: dt.nn.MoE(8, 8, 4, 2)(torch.ones(2, 16)),
+    "groups is 0": lambda: dt.nn.GroupedLinear(0, 8, 8),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refused(message):
+    with pytest.raises(dt.InvalidArguments, match=message):
+        REFUSED[message]()
