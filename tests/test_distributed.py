@@ -1,0 +1,262 @@
+"""Several processes on loopback, against one. Each function before a test is what its ranks run."""
+
+import copy
+import multiprocessing
+import os
+import time
+import traceback
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dnnl_torch as dt
+
+if not dist.is_available():
+    pytest.skip("this build of PyTorch lacks torch.distributed", allow_module_level=True)
+
+from torch.distributed import checkpoint
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import parallelize_module
+
+G, H, K = 4, 32, 2
+TIMEOUT = timedelta(seconds=120)
+PRELOADED = ["pytest", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo", "dnnl_torch"]
+
+
+def rank_main(function, rank, ranks, device, folder, arguments):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    store = dist.FileStore(str(folder / "store"), ranks)
+    dist.init_process_group("gloo" if device == "cpu" else "nccl", None, TIMEOUT, ranks, rank, store)
+    try:
+        function(init_device_mesh(device, (ranks,)), *arguments)
+        dist.barrier()
+    except BaseException:
+        (folder / f"rank {rank}.log").write_text(traceback.format_exc())
+    os._exit(0)
+
+
+@pytest.fixture
+def run(tmp_path_factory):
+    def run(function, ranks, *arguments, device="cpu"):
+        """Each rank's traceback, or "" if it had none."""
+        folder = tmp_path_factory.mktemp("ranks")
+        context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+        context.set_forkserver_preload(PRELOADED)
+        jobs = [(function, rank, ranks, device, folder, arguments) for rank in range(ranks)]
+        processes = [context.Process(target=rank_main, args=job) for job in jobs]
+        deadline = time.monotonic() + 2 * TIMEOUT.total_seconds()
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+        assert [process.exitcode for process in processes] == [0] * ranks
+        return [log.read_text() if (log := folder / f"rank {rank}.log").exists() else "" for rank in range(ranks)]
+
+    def run_cleanly(*arguments, **options):
+        assert not any(logs := run(*arguments, **options)), "\n".join(logs)
+
+    run_cleanly.for_logs = run
+    return run_cleanly
+
+
+def whole_and_sharded(mesh, experts=G, **options):
+    whole = dt.nn.MoE(H, 32, experts, K, device=mesh.device_type, **options)
+    return whole, parallelize_module(copy.deepcopy(whole), mesh, dt.distributed.ExpertParallel())
+
+
+def full(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+TRAFFIC = {  # The tokens of rank r, and the ids to choose from
+    "uneven": (lambda r: 3 + 5 * r, range(G)),
+    "a rank brings no tokens": (lambda r: 6 * r, range(G)),
+    "only one rank gets tokens": (lambda r: 7, [0]),
+    "slots with no expert": (lambda r: 9, [-1, 1, G - 1, G]),
+    "no tokens at all": (lambda r: 0, range(G)),
+}
+
+
+def experts_match(mesh):
+    whole, sharded = (layer.experts for layer in whole_and_sharded(mesh, bias=True))
+    assert all(len(p.to_local()) == G // mesh.size() for p in sharded.parameters())
+    for tokens, choices in TRAFFIC.values():
+        counts = [tokens(rank) for rank in range(mesh.size())]
+        ids = torch.tensor(choices)[torch.randint(len(choices), (sum(counts), K))].to(mesh.device_type)
+        hidden, grad, weights = (torch.randn(len(ids), n).to(ids.device).requires_grad_() for n in (H, H, K))
+        expected = whole(hidden, ids, weights)
+        gradients = torch.autograd.grad(expected, (hidden, weights, *whole.parameters()), grad)
+
+        def mine(tensor, counts=counts):
+            return tensor.detach().split(counts)[mesh.get_rank()]
+
+        # A rank with no tokens has no reason to ask for their gradients, and must still take part.
+        leaves = [mine(tensor).requires_grad_(len(mine(ids)) > 0) for tensor in (hidden, weights)]
+        actual = sharded(leaves[0], mine(ids), leaves[1])
+        sharded.zero_grad()
+        actual.backward(mine(grad))
+        assert_close(actual, mine(expected))
+        if len(actual):
+            assert_close([leaf.grad for leaf in leaves], [mine(tensor) for tensor in gradients[:2]])
+        assert_close([full(p.grad) for p in sharded.parameters()], gradients[2:])
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_expert_parallel_matches_one_process(run, ranks):
+    run(experts_match, ranks)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() or not dist.is_nccl_available(), reason="needs a GPU and NCCL")
+def test_expert_parallel_on_nccl_cuda(run):
+    run(experts_match, 1, device="cuda")
+
+
+def sends_a_token_once(mesh):
+    experts = whole_and_sharded(mesh, dtype=torch.bfloat16)[1].experts
+    sent, all_to_all = [], dist.all_to_all_single
+    dist.all_to_all_single = lambda out, rows, *rest, **more: sent.append(rows) or all_to_all(out, rows, *rest, **more)
+    with torch.no_grad():
+        ids = torch.tensor([[0, 1], [3, 2], [1, 2]])  # One rank, the other, and both.
+        result = experts(torch.randn(3, H, dtype=torch.bfloat16), ids, torch.rand(3, K))
+    assert result.dtype == torch.bfloat16
+    assert sum(rows.nbytes for rows in sent[1:]) == 4 * (2 * H * 2 + K * (4 + 4))
+
+
+def test_a_token_goes_once_to_a_rank(run):
+    run(sends_a_token_once, 2)
+
+
+def wrapped_matches(mesh, wrapper):
+    whole = dt.nn.MoE(H, 32, G, K, shared_intermediate=16)
+    layer, x = copy.deepcopy(whole), torch.randn(mesh.size(), 6, H)
+    if wrapper == "expert parallel and FSDP2":
+        parallelize_module(layer, mesh, {"experts": dt.distributed.ExpertParallel()})
+        fully_shard(layer, mesh=mesh, ignored_params=set(layer.experts.parameters()))
+        for parameter in layer.experts.parameters():
+            parameter.register_hook(lambda grad: grad / mesh.size())
+    else:
+        layer = (
+            fully_shard(layer, mesh=mesh) if wrapper == "FSDP2" else torch.nn.parallel.DistributedDataParallel(layer)
+        )
+    for _ in range(2):
+        for model, inputs in ((whole, x), (layer, x[mesh.get_rank()])):
+            model.zero_grad()
+            (model(inputs).square().mean() * 100).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        assert_close([full(p.grad) for p in layer.parameters()], [p.grad for p in whole.parameters()])
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2", "expert parallel and FSDP2"])
+def test_data_parallel_matches_one_process(run, wrapper):
+    if wrapper.startswith("expert") and torch.__version__ < "2.7":
+        pytest.skip("ignored_params came with torch 2.7")
+    run(wrapped_matches, 2, wrapper)
+
+
+def saves(mesh, folder):
+    checkpoint.save(whole_and_sharded(mesh)[1].state_dict(), checkpoint_id=folder)
+
+
+def loads(mesh, folder):
+    saved, _ = whole_and_sharded(mesh)
+    _, loaded = whole_and_sharded(mesh)
+    checkpoint.load(loaded.state_dict(), checkpoint_id=folder)
+    x = torch.randn(5, H)
+    assert_close(loaded(x), saved(x))
+
+
+def test_a_checkpoint_loads_on_another_number_of_ranks(run, tmp_path):
+    run(saves, 2, tmp_path)
+    run(loads, 4, tmp_path)
+    run(loads, 1, tmp_path)
+
+
+def refuses(mesh):
+    odd = mesh.get_rank() == 1
+    with pytest.raises(dt.InvalidArguments, match="there are 5 experts; expected a multiple of 2 ranks"):
+        whole_and_sharded(mesh, experts=5)
+    with pytest.raises(dt.InvalidArguments, match="rank by rank"):
+        whole_and_sharded(mesh, experts=8 if odd else 4)
+    with pytest.raises(dt.InvalidArguments, match="Linear has no weights stacked by expert"):
+        parallelize_module(torch.nn.Linear(4, 4), mesh, dt.distributed.ExpertParallel())
+
+    torch.manual_seed(0)
+    whole, sharded = (layer.experts for layer in whole_and_sharded(mesh))
+    good = hidden, ids, weights = torch.randn(3, H), torch.randint(G, (3, K)), torch.rand(3, K)
+    bad_on_one_rank = {
+        r"the hidden size is \[32, 16\]": (hidden[:, :16], ids, weights),
+        r"top_k is \[2, 1\]": (hidden, ids[:, :1], weights[:, :1]),
+        r"hidden's dtype is \[torch.float32, torch.float16\]": (hidden.half(), ids, weights),
+        r"expert_ids\[0, 0\] is 9" if odd else "rank 1 was given bad": (hidden, torch.full_like(ids, 9), weights),
+        r"shapes \[2, 32\], \[3, 2\]" if odd else "rank 1 was given": (hidden[:2], ids, weights),
+    }
+    for message, bad in bad_on_one_rank.items():
+        with pytest.raises(dt.InvalidArguments, match=message):
+            sharded(*(bad if odd else good))
+    with pytest.raises(dt.InvalidArguments, match=r"is \[False, True\]"), torch.set_grad_enabled(odd):
+        sharded(*good)
+    assert_close(sharded(*good), whole(*good))
+
+
+def test_every_rank_raises_and_the_group_stays_usable(run):
+    run(refuses, 2)
+
+
+def one_dies(mesh):
+    _, layer = whole_and_sharded(mesh)
+    dist.barrier()
+    if mesh.get_rank() == 1:
+        os._exit(0)
+    layer(torch.randn(3, H))
+
+
+def test_a_dead_rank_is_an_error(run):
+    survivor, _ = run.for_logs(one_dies, 2)
+    assert "all_to_all_single" in survivor and "Error" in survivor
+
+
+def transformers_matches(mesh, folder):
+    from tests.tiny_models import experts_of, some_tokens, transformers
+
+    def load(**options):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+    eager, tokens = load(experts_implementation="eager"), some_tokens()
+    expected = eager(tokens, labels=tokens)
+    expected.loss.backward()
+
+    plan = transformers.distributed.DistributedConfig(tp_size=mesh.size(), enable_expert_parallel=True)
+    theirs = load(experts_implementation="dnnl", distributed_config=plan)
+    ours = load(experts_implementation="dnnl")
+    parallelize_module(ours, mesh, {"model.layers.*.mlp": dt.distributed.ExpertParallel()})
+    for model, copies in ((theirs, 1), (ours, mesh.size())):  # Our ranks each bring the tokens, and theirs share them.
+        actual = model(tokens, labels=tokens)
+        actual.loss.backward()
+        assert_close(actual.logits, expected.logits)
+        for shard, experts in zip(experts_of(model), experts_of(eager), strict=True):
+            assert len(shard.down_proj.to_local()) == G // mesh.size()
+            assert_close(full(shard.down_proj.grad) / copies, experts.down_proj.grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_transformers_models_with_their_plan_and_with_ours(run, family, tmp_path):
+    pytest.importorskip("accelerate")
+    from tests.tiny_models import tiny_pair
+
+    tiny_pair(family)[1].save_pretrained(tmp_path)
+    run(transformers_matches, 2, tmp_path)
