@@ -1,1 +1,103 @@
-quantize = None
+"""quantize: choose scales for an expert, and let reorder store its codes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from .core.errors import InvalidArguments
+from .core.form import Form
+from .core.packed import Packed, form_of
+from .core.schemes import SCHEMES, Scheme, scheme_name
+from .core.types import E8M0, F32, F64, FLOATS
+from .primitives.reorder import reorder
+
+_K_FASTEST = "acb"
+_DTYPES = [type.dtype for type in (*FLOATS, F64)]
+
+
+def quantize(weights: Tensor, scheme: str) -> Packed:
+    """Weights [G, K, N] in one of the schemes int8, w8a8, int4, mxfp4, fp8 and fp8_block, for `grouped_gemm` and `moe`.
+
+    The result stands for `weights` in their own dtype, and is frozen. Pass stacked `nn.Linear` weights as `w.mT`.
+    """
+    name = scheme_name(scheme)
+    check_weights(weights, "quantize: weights")
+    recipe, weights = SCHEMES[name], weights.detach()
+    result = allocate(name, weights.shape, weights.dtype, weights.device)
+    groups, rows, columns = weights.shape
+    if weights.is_meta or not weights.numel():
+        result.scales.fill_(1)  # type: ignore[union-attr]
+        return result
+    step = 1 + (rows * columns * recipe.type.bits % 8 != 0)  # A 4-bit expert of odd size shares a byte with the next.
+    for first in range(0, groups, step):
+        experts, out = weights[first : first + step], _slice(result, first, min(first + step, groups))
+        scales, zero_points = _choose(*_ranges(experts, recipe.block or (rows, 1)), recipe)
+        for part, values in ((out.scales, scales), (out.zero_points, zero_points)):
+            if part is not None and values is not None:
+                part.copy_(values)
+        reorder(experts, out=out)
+    return result
+
+
+def check_weights(weights: Tensor, argument: str) -> None:
+    """Refuse whatever `quantize` cannot take, without a temporary."""
+    if isinstance(weights, Packed) or not isinstance(weights, Tensor):
+        raise InvalidArguments(f"{argument} is {weights!r:.200}; expected an ordinary tensor")
+    if weights.ndim != 3 or weights.dtype not in _DTYPES or weights.layout is not torch.strided:
+        raise InvalidArguments(
+            f"{argument} is {weights.dtype} of shape {list(weights.shape)}; "
+            "expected dense [G, K, N] in f32, bf16, f16 or f64"
+        )
+    if weights.numel() and not weights.is_meta:
+        extremes = torch.stack((weights.detach().amin((1, 2)), weights.detach().amax((1, 2))))
+        for expert in (~extremes.float().isfinite()).any(0).nonzero().flatten().tolist():
+            value = "NaN" if extremes[:, expert].isnan().any() else "a value that is infinite in f32"
+            raise InvalidArguments(f"{argument} holds {value} in expert {expert}; expected finite weights")
+
+
+def allocate(scheme: str, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Packed:
+    """Quantized weights that are yet to be written. K is fastest in the codes, the scales and the zero points."""
+    recipe, (groups, rows, columns) = SCHEMES[scheme], shape
+    form = Form.checked(shape, recipe.type, _K_FASTEST, recipe.block, scheme=scheme)
+    down, across = (-(-rows // recipe.block[0]), -(-columns // recipe.block[1])) if recipe.block else (1, columns)
+
+    def table(dtype: torch.dtype) -> Tensor:
+        return torch.empty(groups, across, down, dtype=dtype, device=device).mT
+
+    scales = table(torch.uint8 if recipe.scale_type is E8M0 else recipe.scale_type.storage)
+    return Packed(form.empty(device), str(form), dtype, scales, table(torch.uint8) if recipe.zero_points else None)
+
+
+def _slice(weights: Packed, first: int, stop: int) -> Packed:
+    """A view of some experts."""
+    form = form_of(weights)
+    part = dataclasses.replace(form, shape=(stop - first, *form.shape[1:]))
+    start = first * math.prod(form.shape[1:]) * form.type.bits // 8
+    tables = (None if table is None else table[first:stop] for table in (weights.scales, weights.zero_points))
+    return Packed(weights.buffer[start : start + part.nbytes], str(part), weights.dtype, *tables)
+
+
+def _ranges(experts: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of each block's values and zero, in f32."""
+    (_, rows, columns), (height, width) = experts.shape, block
+    lines = experts.mT  # In the order of nn.Linear's weights, so that PyTorch reduces along memory.
+    if rows % height or columns % width:
+        lines = torch.nn.functional.pad(lines, (0, -rows % height, 0, -columns % width))
+    blocks = lines.unflatten(2, (-1, height)).unflatten(1, (-1, width))
+    return blocks.amin((2, 4)).mT.float().clamp(max=0), blocks.amax((2, 4)).mT.float().clamp(min=0)
+
+
+def _choose(low: Tensor, high: Tensor, recipe: Scheme) -> tuple[Tensor, Tensor | None]:
+    """Scales, as they are stored, and zero points. A scale is never subnormal, and is 1 for a block of zeros."""
+    top = recipe.type.max
+    if recipe.scale_type is E8M0:
+        # The least power of two that leaves values under 7. Clipping those to 6 errs no more than rounding 5 does.
+        exponents = torch.frexp(torch.maximum(-low, high) / (top + 1)).exponent
+        return (exponents.clamp(-126, 125) + 127).to(torch.uint8), None
+    scales = high / top - low / top if recipe.zero_points else torch.maximum(-low, high) / top
+    scales = scales.clamp(min=torch.finfo(F32.storage).tiny).where(high > low, 1.0).to(recipe.scale_type.storage)
+    return scales, (-low / scales).round().clamp(max=top) if recipe.zero_points else None

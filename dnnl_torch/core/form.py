@@ -142,6 +142,12 @@ class Form:
     def buffer(self, device: torch.device) -> Spec:
         return Spec((self.nbytes,), (1,), U8, device)
 
+    def empty(self, device: torch.device) -> Tensor:
+        buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
+        if self.tables and self.data_bytes < self.tables[0].offset:
+            buffer[self.data_bytes : self.tables[0].offset].zero_()  # No kernel writes this gap.
+        return buffer
+
     def locate(self, buffer: Spec, argument: str) -> Spec:
         """The logical tensor in `buffer`, which is checked. Its offsets need `blocks` too."""
         if buffer.type is not U8 or buffer.ndim != 1 or (buffer.shape[0] > 1 and buffer.strides[0] != 1):

@@ -144,7 +144,7 @@ def is_scaled(packed: Packed) -> bool:
 
 
 def parts(tensor: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
-    """Data, scales, zero points and a `Form`'s text, as private operators take them. An ordinary tensor's form is ""."""
+    """Data, scales, zero points and a `Form`'s text, as private operators take them. An ordinary tensor's is ""."""
     if isinstance(tensor, Packed):
         return tensor.buffer, tensor.scales, tensor.zero_points, tensor._form
     return tensor, None, None, ""
@@ -152,10 +152,7 @@ def parts(tensor: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
 
 def allocate(form: Form, device: torch.device) -> Packed:
     """A `Packed` without scales, whose data is yet to be written."""
-    buffer = torch.empty(form.nbytes, dtype=torch.uint8, device=device)
-    if form.tables:
-        buffer[form.data_bytes : form.tables[0].offset] = 0  # No kernel writes this gap.
-    return _wrap(form, form.type.storage, buffer, None, None)
+    return _wrap(form, form.type.storage, form.empty(device), None, None)
 
 
 def like(packed: Packed, type: DataType) -> Packed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,11 @@ class Reorder(Walk):
     forms: tuple[Form | None, ...] = ()  # Of each operand: None for an ordinary tensor.
     attributes: str = ""
 
+    @functools.cached_property
+    def storage(self) -> tuple[torch.dtype, ...]:
+        """The dtype in which a plan takes each operand."""
+        return tuple(operand.type.storage for operand in self.operands)
+
     def info(self) -> verbose.Info:
         tensors = _tensor("src", self.src, self.forms[1]), _tensor("dst", self.dst, self.forms[0])
         return verbose.Info(" ".join(tensors), verbose.dims(self.dst), self.attributes)
@@ -45,9 +51,9 @@ def describe(
     post_ops: str = "",
     post_operands: Sequence[Spec] | None = None,
     post_params: Sequence[float] | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | str | None = None,
 ) -> Reorder:
-    """`forms` has a text for dst, src and each post operand, or none at all. Where it is not "", a spec is a buffer's."""
+    """`forms` has a text for dst, src and each post operand, or none. Where it is not "", the spec is a buffer's."""
     post_operands = post_operands or ()
     dst_form, src_form, *post_forms = _parse_forms(forms, 2 + len(post_operands))
     src = src_form.locate(src, "src") if src_form else src
@@ -93,7 +99,9 @@ def _parse_forms(forms: str, count: int) -> list[Form | None]:
     return [Form.parse(text) if text else None for text in texts]
 
 
-def _destination(out: Spec | None, form: Form | None, src: Spec, text: str | None, dtype: torch.dtype | None) -> Spec:
+def _destination(
+    out: Spec | None, form: Form | None, src: Spec, text: str | None, dtype: torch.dtype | str | None
+) -> Spec:
     tag = tags.parse(text, src.ndim)
     if form:
         dst = form.locate(out or form.buffer(src.device), "out")
@@ -105,6 +113,8 @@ def _destination(out: Spec | None, form: Form | None, src: Spec, text: str | Non
         dst.require_device(src.device, "out")
         if dst.shape != src.shape:
             raise InvalidArguments(f"out has shape {list(dst.shape)}; expected src's, {list(src.shape)}")
+        if dtype is not None and data_type(dtype, "out_dtype") is not dst.type:
+            raise InvalidArguments(f"out_dtype is {dtype}, and out has type {dst.type}; expected one type")
         if text is not None and not (form.tag == tag if form else _lies_in(dst, tag)):
             actual = f"tag {str(form.tag)!r}" if form else f"strides {list(dst.strides)}"
             raise InvalidArguments(f"tag is {text!r}, and out has {actual}; leave tag out, since out gives the layout")
