@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from .case import Figures
 
+RECORDED = "recorded best peer"
+"""Ends the name of a figure that holds another library's ratio, from an earlier run."""
+
 
 @dataclass
 class Row:

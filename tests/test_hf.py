@@ -129,6 +129,7 @@ def test_compile_with_no_call_before(backend, device, fused_only):
 
 
 @pytest.mark.slow
+@pytest.mark.granite
 def test_granite_gives_the_same_greedy_tokens_as_the_default():
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

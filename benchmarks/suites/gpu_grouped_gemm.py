@@ -11,6 +11,7 @@ from torch.nn import functional
 import dnnl_torch as dt
 from dnnl_torch import post
 
+from .. import report
 from ..case import Case, Contest
 from ._products import MANY_TOKENS, RECORDED, Product, against_torch, flops, forward, per_expert, products
 
@@ -19,7 +20,7 @@ DEVICES = ("cuda",)
 
 def bf16(product: Product) -> Contest:
     contest = forward(product)
-    contest.figures["x torch, recorded best peer"] = RECORDED[product.model, product.projection][product.tokens]
+    contest.figures[f"x torch, {report.RECORDED}"] = RECORDED[product.model, product.projection][product.tokens]
     return contest
 
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from .. import report
 from ..case import Case, Contest
 from ..models import GRANITE_HISTOGRAMS, MODELS
 from ._layers import Layer, forward, training
@@ -30,7 +31,7 @@ TRAINING = {
     ("Mixtral", 4096): (19640 / 15019, 480),
     ("Granite", 4096): (4476 / 2573, 72),
 }
-RECORDED = "x transformers, recorded best peer"
+RECORDED = f"x transformers, {report.RECORDED}"
 
 
 def forward_beside_peer(layer: Layer) -> Contest:

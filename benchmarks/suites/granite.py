@@ -1,0 +1,98 @@
+"""All of Granite 3.1 1B in bf16 on the CPU, against transformers' default. It downloads the model (2.5 GB)."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
+
+import dnnl_torch as dt
+import dnnl_torch.hf
+
+from ..case import Case, Figures
+
+DEVICES = ("cpu",)
+NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = Path(__file__).parents[2] / "examples" / "data" / "moby_dick.txt"
+PROMPT, SHORT_PROMPT, GENERATED, ROUNDS = 512, 16, 8, 3
+
+
+class Way(NamedTuple):
+    experts: str
+    override: bool = False
+    scheme: str | None = None
+
+
+DEFAULT = Way("grouped_mm")
+WAYS = {
+    "dnnl": Way("dnnl"),
+    "dnnl and the override": Way("dnnl", override=True),
+    "dnnl, the override and int4": Way("dnnl", override=True, scheme="int4"),
+}
+
+
+@functools.cache
+def _model(scheme: str | None, tiny: bool) -> nn.Module:
+    if tiny:
+        torch.manual_seed(0)
+        config = GraniteMoeConfig(256, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    else:
+        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
+    if scheme:
+        dnnl_torch.hf.quantize(model, scheme)
+    return model
+
+
+def _tokens(tiny: bool) -> Tensor:
+    text = TEXT.read_text()[: 8 * PROMPT]
+    return torch.tensor([list(text.encode()) if tiny else AutoTokenizer.from_pretrained(NAME).encode(text)])
+
+
+@torch.inference_mode()
+def _run(model: nn.Module, way: Way, tokens: Tensor, generating: bool) -> tuple[float, Tensor]:
+    """Tokens a second, and the last logits. Every way is fed the same tokens, so that it does the same work."""
+    model.set_experts_implementation(way.experts)
+    with dt.override() if way.override else contextlib.nullcontext():
+        cache = model(tokens[:, :SHORT_PROMPT]).past_key_values if generating else None
+        steps = tokens[:, SHORT_PROMPT:][:, :GENERATED].split(1, 1) if generating else [tokens[:, :PROMPT]]
+        start = time.perf_counter()
+        for step in steps:
+            logits = model(step, past_key_values=cache, logits_to_keep=1).logits
+        return sum(step.numel() for step in steps) / (time.perf_counter() - start), logits.float()
+
+
+@functools.cache
+def _rates(generating: bool, tiny: bool) -> dict[Way, float]:
+    """All the ways take turns, after a first round that checks them."""
+    tokens = _tokens(tiny)
+    runs = {
+        way: functools.partial(_run, _model(way.scheme, tiny), way, tokens, generating)
+        for way in (DEFAULT, *WAYS.values())
+    }
+    logits = {way: run()[1] for way, run in runs.items()}
+    for way, result in logits.items():
+        error = float((result - logits[DEFAULT]).norm() / logits[DEFAULT].norm())
+        if not error <= (0.5 if way.scheme else 0.1):
+            raise AssertionError(f"the logits of {way} are off by {error:.3g}")
+    rounds = [{way: run()[0] for way, run in runs.items()} for _ in range(ROUNDS)]
+    return {way: statistics.median(rates[way] for rates in rounds) for way in runs}
+
+
+def rate(way: Way, generating: bool, tiny: bool) -> Figures:
+    rates = _rates(generating, tiny)
+    return {"tokens/s": rates[way], "transformers tokens/s": rates[DEFAULT], "speed-up": rates[way] / rates[DEFAULT]}
+
+
+def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
+    for group, generating in ((f"prompt of {PROMPT}", False), ("generating", True)):
+        for name, way in WAYS.items():
+            yield Case(name, functools.partial(rate, way, generating, tiny), group, warm_up=False)
