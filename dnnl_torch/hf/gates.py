@@ -17,13 +17,7 @@ from ..core.algorithms import eltwise_algorithm
 _Fit = tuple[str, float | None, bool, float | None, float]
 """An Activation's fields, as constants that torch.compile can carry."""
 
-# The probe's (gate, up) points. The first four give the parameters. The rest reach past any clamp, and check them.
-_NEAR, _FAR = 0.5, 2.0**30
-_GRID = (-1e4, -30.0, -6.5, -2.7, -1.1, -0.2, 0.0, 0.3, 0.9, 1.9, 3.4, 6.5, 12.0, 150.0, 1e4)
-_POINTS = (
-    *((_NEAR, 0.0), (_NEAR, _NEAR), (_NEAR, _FAR), (-_NEAR, _NEAR)),
-    *itertools.product(_GRID, (-1e4, -4.2, -0.6, 1.3, 1e4)),
-)
+_NEAR, _FAR = 0.5, 2**30
 _WITHOUT_ALPHA = ("gelu_erf", "gelu_tanh", "mish", "hardswish", "logistic", "tanh", "linear")
 
 
@@ -63,8 +57,7 @@ def _recognise(module: Any, intermediate: int) -> Activation | None:
     state = (*module.named_parameters(), *module.named_buffers())
     if any("up_proj" not in name and "down_proj" not in name for name, _ in state):
         return None  # The gate has tensors of its own, which may be trained.
-    rows = len(_POINTS) // intermediate + 2
-    gate, up = (values.view(rows, intermediate) for values in _points(rows * intermediate))
+    gate, up = _points(intermediate)
     probe = torch.stack((gate, up), 1 if module.is_concatenated else 2).flatten(1) if module.has_gate else gate
     response = apply_gate(module, probe)
     if response.shape != gate.shape or (fit := _fit(response, module.has_gate)) is None:
@@ -73,10 +66,17 @@ def _recognise(module: Any, intermediate: int) -> Activation | None:
     return Activation(alg, alpha, gated=gated, limit=limit, up_offset=up_offset)
 
 
-def _points(count: int) -> tuple[Tensor, ...]:
-    """Neighbouring columns differ, which exposes a gate that mixes them."""
-    points = torch.tensor(_POINTS, dtype=torch.float64, device="cpu")
-    return points.repeat(count // len(_POINTS) + 1, 1)[:count].T.contiguous().unbind()
+def _points(width: int) -> Tensor:
+    """Gate and up values, [2, rows, width]. Neighbouring columns differ, which exposes a gate that mixes them.
+
+    The first four give the parameters. The rest reach past any clamp, and check them. They are written here because
+    torch.compile would take a global's floats for variables.
+    """
+    gates = (-1e4, -30.0, -6.5, -2.7, -1.1, -0.2, 0.0, 0.3, 0.9, 1.9, 3.4, 6.5, 12.0, 150.0, 1e4)
+    grid = itertools.product(gates, (-1e4, -4.2, -0.6, 1.3, 1e4))
+    pairs = [(_NEAR, 0.0), (_NEAR, _NEAR), (_NEAR, _FAR), (-_NEAR, _NEAR), *grid]
+    points, rows = torch.tensor(pairs, dtype=torch.float64, device="cpu"), len(pairs) // width + 2
+    return points.T.repeat(1, rows * width // len(pairs) + 1)[:, : rows * width].unflatten(1, (rows, width))
 
 
 def _tidy(value: Tensor) -> float:
@@ -86,8 +86,8 @@ def _tidy(value: Tensor) -> float:
 
 @torch.compiler.assume_constant_result
 def _fit(response: Tensor, gated: bool) -> _Fit | None:
+    gate, up = _points(response.shape[1]).flatten(1)
     response = response.detach().flatten().double()
-    gate, up = _points(len(response))
     at_zero, at_near, at_far, at_negative = response[:4]
     limit, up_offset, factor = None, 0.0, torch.ones_like(up)
     if gated:
