@@ -14,7 +14,9 @@ void run_team(int threads, void (*body)(const void* context, int thread, int tea
 template <class Body>
 void parallel(int threads, const Body& body) {
   if (threads <= 1) return body(0, 1);
-  const auto call = [](const void* context, int thread, int team) { (*static_cast<const Body*>(context))(thread, team); };
+  const auto call = [](const void* context, int thread, int team) {
+    (*static_cast<const Body*>(context))(thread, team);
+  };
   run_team(threads, call, &body);
 }
 

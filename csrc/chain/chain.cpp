@@ -176,7 +176,8 @@ View Chain::as_other(const View& view, Extent extent, void* buffer) const noexce
   if (view.column_stride != 0) return as_lanes(view, extent, buffer);
   if (view.type == lanes_) return view;
   const bool repeats = view.row_stride == 0;
-  load_[code(view.type)]({view.data, view.type, 0, view.row_stride}, {buffer, lanes_, 0}, {1, repeats ? 1 : extent.rows});
+  load_[code(view.type)]({view.data, view.type, 0, view.row_stride}, {buffer, lanes_, 0},
+                         {1, repeats ? 1 : extent.rows});
   return {buffer, lanes_, repeats ? 0 : 1, 0};
 }
 

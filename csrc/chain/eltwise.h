@@ -1,5 +1,5 @@
-// The eltwise algorithms. Each is a struct of forward(x), derivative(x) and, if it has one, from_dst(y), and has a row in
-// kernels_eltwise.cpp. Branches on alpha and beta are the same for a whole call, so they cost next to nothing.
+// The eltwise algorithms. Each is a struct of forward(x), derivative(x) and, if it has one, from_dst(y), and has a row
+// in kernels_eltwise.cpp. Branches on alpha and beta are the same for a whole call, so they cost next to nothing.
 #pragma once
 
 #include "chain/kernels.h"

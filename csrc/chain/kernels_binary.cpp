@@ -19,12 +19,12 @@ DT_INLINE V one_where(Mask mask) {
 }
 
 // `Narrow` says that the integers have 8 bits, so that nothing overflows.
-#define DT_OPERATION(Name)                                                                  \
-  struct Name {                                                                             \
-    template <bool Narrow, class V>                                                         \
-    static DT_INLINE V apply(V a, V b, const Constants& c);                                 \
-  };                                                                                        \
-  template <bool Narrow, class V>                                                           \
+#define DT_OPERATION(Name)                                  \
+  struct Name {                                             \
+    template <bool Narrow, class V>                         \
+    static DT_INLINE V apply(V a, V b, const Constants& c); \
+  };                                                        \
+  template <bool Narrow, class V>                           \
   V Name::apply([[maybe_unused]] V a, V b, [[maybe_unused]] const Constants& c)
 
 DT_OPERATION(Add) {
@@ -78,7 +78,8 @@ void combine(const Pass& given, const Constants& constants) noexcept {
     const auto finish = [&](V b, int64_t i, auto n) DT_LAMBDA {
       const V a = load<V>(in + i, n);
       V r = Op::template apply<sizeof(T) == 1>(a, b, c);
-      if constexpr (std::is_same_v<Op, Select>) r = select(ne(load<V>(row_of<Lane>(pass.condition, row) + i, n), 0), a, r);
+      if constexpr (std::is_same_v<Op, Select>)
+        r = select(ne(load<V>(row_of<Lane>(pass.condition, row) + i, n), 0), a, r);
       if constexpr (kIsFloats<V>) {
         if (c.rectify) r = at_least(r, 0.0f);
       }
@@ -106,8 +107,8 @@ StepKernel on_floats(Type element) {
 
 template <class Op, class... Direct>
 StepKernel on_ints(Type element) {
-  return kernel_among<int32_t, Direct...>(element,
-                                          [](auto given) -> StepKernel { return combine<Op, decltype(given), Ints<4>>; });
+  return kernel_among<int32_t, Direct...>(
+      element, [](auto given) -> StepKernel { return combine<Op, decltype(given), Ints<4>>; });
 }
 
 struct Row {

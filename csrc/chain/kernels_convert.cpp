@@ -43,8 +43,8 @@ template <class T, class V>
 DT_INLINE void narrow(const Lane<V>* from, T* to, int64_t count) {
   if constexpr (kVectorElement<T>) {
     auto* moved = reinterpret_cast<Moved<T, V>*>(to);
-    for_each_vector<V>(count,
-                       [&](int64_t i, auto n) DT_LAMBDA { store(moved + i, saturate_for<T>(load<V>(from + i, n)), n); });
+    for_each_vector<V>(
+        count, [&](int64_t i, auto n) DT_LAMBDA { store(moved + i, saturate_for<T>(load<V>(from + i, n)), n); });
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = convert_scalar<T>(from[i]);
   }

@@ -107,8 +107,8 @@ DT_INLINE V bell(V x) {
   return div(e, mul(sum, sum));
 }
 
-// The normal distribution's mass beyond x, for x from 0 to kNormalTailEnd: erfc(x / sqrt 2) / 2. It is fitted as a power
-// of two, which needs no division and stays relatively accurate far out.
+// The normal distribution's mass beyond x, for x from 0 to kNormalTailEnd: erfc(x / sqrt 2) / 2. It is fitted as a
+// power of two, which needs no division and stays relatively accurate far out.
 inline constexpr float kNormalTailEnd = 14.5f;
 
 template <class V>

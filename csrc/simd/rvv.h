@@ -107,7 +107,8 @@ DT_INLINE int64_t lanes() {
 // x as the second operand of an instruction on V: a vector, or a scalar of its lanes' type.
 template <class V, class X>
 DT_INLINE auto operand(X x) {
-  return static_cast<std::conditional_t<std::is_arithmetic_v<X>, std::conditional_t<kIsFloats<V>, float, int32_t>, V>>(x);
+  return static_cast<std::conditional_t<std::is_arithmetic_v<X>, std::conditional_t<kIsFloats<V>, float, int32_t>, V>>(
+      x);
 }
 
 template <class V, class X>

@@ -1,11 +1,12 @@
 // The vector layer of the ISA being compiled, in namespace dt::DT_ISA. Only kernels*.cpp may include it.
 //
-// Floats<L> and Ints<L> are f32 and s32 vectors of lanes<V>() elements. L (1, 2, 4 or 8) is RVV's register grouping, and
-// means nothing elsewhere. RVV's vectors have no size and no operators: keep them in plain variables, never in arrays
-// or members, and use these functions. An operand in brackets may be a scalar.
+// Floats<L> and Ints<L> are f32 and s32 vectors of lanes<V>() elements. L (1, 2, 4 or 8) is RVV's register grouping,
+// and means nothing elsewhere. RVV's vectors have no size and no operators: keep them in plain variables, never in
+// arrays or members, and use these functions. An operand in brackets may be a scalar.
 //
 //   splat<V>(x)
-//   load<V>(p, n), store(p, v, n)   n is All{} (the default) or a count from 1 to lanes<V>(). Nothing past n elements is
+//   load<V>(p, n), store(p, v, n)   n is All{} (the default) or a count from 1 to lanes<V>(). Nothing past n elements
+//   is
 //                                   touched, no alignment is needed, and the other lanes of a load are unspecified.
 //                                   Floats convert from and to any kVectorElement (see convert.h); Ints widen
 //                                   from and truncate to integers of up to 32 bits.

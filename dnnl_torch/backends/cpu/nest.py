@@ -1,1 +1,72 @@
-IMPLEMENTATIONS = ()
+"""Eltwise, binary and reorder on the C++ kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.dispatch import Implementation, Run
+from ...core.errors import Reason
+from ...core.types import F64, S32, S64
+from ...core.walk import Walk
+from . import chain, isa, tiling
+
+THREAD_WORK = 1 << 18
+"""What repays waking one more thread, counted as bytes moved."""
+
+STEP_WORK = 4
+"""What a step of the chain adds to an element, on average."""
+
+BRIEF_WORK = 1 << 15
+"""A call with less keeps the GIL."""
+
+
+def objections(family: str, walk: Walk) -> Iterator[str]:
+    yield from isa.objections(family, walk.device)
+    yield from walk.objections()
+    for type in dict.fromkeys(operand.type for operand in walk.operands):
+        if type.bits < 8:
+            yield f"{Reason.DATATYPE}: {type} has 4 bits"
+        elif walk.arithmetic is S64 and (type.is_float or type.max > S32.max):
+            yield f"{Reason.DATATYPE}: exact integers are computed in s32, which does not hold {type}"
+    if walk.arithmetic is F64:
+        yield f"{Reason.DATATYPE}: f64 is copied, but not computed on"
+
+
+def tilings(walk: Walk) -> list[tiling.Tiling]:
+    """They write dst, and clear its tables."""
+    copies = walk.arithmetic is None
+    found = [each for nest in walk.nests for each in tiling.of_nest(nest, walk.operands, copies=copies)]
+    return found + [each for table in walk.tables for each in tiling.clearing(table)]
+
+
+def plan(family: str, walk: Walk) -> Run:
+    steps = walk.arithmetic and chain.native_chain(family, walk.chain, exact=walk.arithmetic is S64)
+    moved = sum(min(operand.span, walk.work) * operand.type.bits // 8 for operand in walk.operands)
+    write = _native(family, steps, tilings(walk), moved + walk.work * STEP_WORK * len(walk.chain))
+    if not walk.tables:
+        return write
+    add_up = _native(family, None, [each for table in walk.tables for each in tiling.of_table(table)], walk.work)
+
+    def run(*tensors: Tensor) -> None:
+        write(*tensors)
+        add_up(*tensors)
+
+    return run
+
+
+def _native(family: str, steps: Any, tilings: Sequence[tiling.Tiling], work: int) -> Run:
+    scratch = max((each.scratch for each in tilings), default=0)
+    threads = max(1, work // THREAD_WORK)
+    return isa.native.Walk(
+        isa.index(family), steps, tilings, scratch, threads, work < BRIEF_WORK, torch.get_num_threads
+    ).run
+
+
+IMPLEMENTATIONS = tuple(
+    Implementation(f"{family}:tiles", partial(objections, family), partial(plan, family)) for family in isa.FAMILIES
+)

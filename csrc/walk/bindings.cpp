@@ -1,0 +1,95 @@
+#include "base/bindings.h"
+
+#include <optional>
+
+#include "walk/stages.h"
+
+namespace dt {
+namespace {
+
+template <class Parse>
+auto parse_each(py::handle items, Parse parse) {
+  std::vector<decltype(parse(items))> parsed;
+  for (const py::handle item : items) parsed.push_back(parse(item));
+  return parsed;
+}
+
+int64_t integer(py::handle number) { return number.cast<int64_t>(); }
+int small_integer(py::handle number) { return number.cast<int>(); }
+
+Loops parse_loops(py::handle loops) {
+  return parse_each(loops, [](py::handle loop) {
+    return Loop{integer(loop.attr("count")), parse_each(loop.attr("strides"), integer)};
+  });
+}
+
+// The arguments are the named tuples of backends/cpu/stages.py and tiling.py.
+Stage parse_stage(py::handle stage, int isa, py::handle chain) {
+  const auto name = stage.attr("kernel").cast<std::string>();
+  const Loops columns = parse_loops(stage.attr("columns")), rows = parse_loops(stage.attr("rows"));
+  const auto numbers = parse_each(stage.attr("numbers"), small_integer);
+  Kernel kernel;
+  if (name == "compute") {
+    std::vector<Type> types;
+    for (const int code : numbers) types.push_back(Type(code));
+    kernel = compute_kernel(chain.cast<std::shared_ptr<Chain>>(), types, columns.at(0), rows.at(0));
+  } else if (name == "transpose") {
+    kernel = transpose_kernel(isa, numbers.at(0), columns, rows);
+  } else if (name == "sum") {
+    kernel = sum_kernel(isa, numbers.at(0), columns, rows.at(0));
+  } else {
+    kernel = copy_kernel(isa, numbers.at(0), columns.at(0), rows.at(0));
+  }
+  return {kernel, parse_each(stage.attr("ports"), small_integer), parse_loops(stage.attr("repeats")),
+          stage.attr("gathers").cast<bool>()};
+}
+
+// A Walk that is called with tensors, which saves a small call a Python frame.
+class Runner {
+ public:
+  Runner(int isa, py::handle chain, py::handle tilings, int64_t scratch_bytes, int64_t useful_threads, bool brief,
+         py::object count_threads)
+      : walk_(parse_each(tilings, [&](py::handle tiling) { return parse_tiling(tiling, isa, chain); }), scratch_bytes,
+              useful_threads),
+        brief_(brief),
+        count_threads_(count_threads) {}
+
+  void run(const py::args& tensors) const {
+    if (static_cast<int>(tensors.size()) < walk_.tensor_count()) throw py::value_error("a tensor is missing");
+    char* pointers[kMaxPorts];
+    for (int i = 0; i < walk_.tensor_count(); ++i) {
+      PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
+      const auto address = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor, data_ptr_.ptr()));
+      if (!address) throw py::error_already_set();
+      pointers[i] = static_cast<char*>(PyLong_AsVoidPtr(address.ptr()));
+      if (!pointers[i]) throw py::value_error("a tensor has no data");
+    }
+    const int threads = walk_.is_parallel() ? count_threads_().cast<int>() : 1;
+    std::optional<py::gil_scoped_release> released;
+    if (!brief_) released.emplace();
+    walk_.run(pointers, threads);
+  }
+
+ private:
+  static Tiling parse_tiling(py::handle tiling, int isa, py::handle chain) {
+    const auto place = [](py::handle at) {
+      return Place{small_integer(at.attr("tensor")), integer(at.attr("offset"))};
+    };
+    return {parse_each(tiling.attr("places"), place), parse_loops(tiling.attr("loops")),
+            parse_each(tiling.attr("stages"), [&](py::handle stage) { return parse_stage(stage, isa, chain); })};
+  }
+
+  Walk walk_;
+  bool brief_;  // Over too soon to be worth releasing the GIL.
+  py::object count_threads_;
+  py::object data_ptr_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("data_ptr"));
+};
+
+const Bindings kBindings([](py::module_& module) {
+  py::class_<Runner>(module, "Walk")
+      .def(py::init<int, py::handle, py::handle, int64_t, int64_t, bool, py::object>())
+      .def("run", &Runner::run);
+});
+
+}  // namespace
+}  // namespace dt

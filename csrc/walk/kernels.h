@@ -1,0 +1,37 @@
+// What each ISA gives Walk besides the chain: moves that keep every bit, and the sums behind compensation.
+#pragma once
+
+#include "base/types.h"
+
+namespace dt {
+
+// Rows of elements. Strides count bytes.
+struct Rows {
+  int64_t count, stride;
+  const int64_t* offsets;  // Of each row, rising. Only transposes have them.
+  bool even;               // offsets[i] is i * stride.
+};
+
+// Element j of row i is at i * row + j * column bytes.
+struct Strides {
+  int64_t row, column;
+};
+
+// Kernels for elements of one width, which are aligned to it. No kernel writes outside its elements.
+struct MoveKernels {
+  // `to` and `from` are the same elements or do not overlap.
+  void (*copy)(char* to, Strides, const char* from, Strides, int64_t rows, int64_t columns) noexcept;
+
+  // Element j of to's row i becomes element i of from's row j. Rows are dense, and one side's are even.
+  // It may read, and ignore, whatever lies between from's first element and its last.
+  void (*transpose)(char* to, const Rows&, const char* from, const Rows&) noexcept;
+};
+
+struct WalkKernels {
+  MoveKernels by_width[4];  // 1, 2, 4 and 8 bytes.
+
+  // sums[j] = the sum of column j, wrapping.
+  void (*sum_columns)(int32_t* sums, const int8_t* from, int64_t row_stride, int64_t rows, int64_t columns) noexcept;
+};
+
+}  // namespace dt
