@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from .core.schemes import SCHEMES, Scheme, scheme_name
 from .core.types import E8M0, F32, F64, FLOATS
 from .primitives.reorder import reorder
 
-_K_FASTEST = "acb"
+K_FASTEST = "acb"
 _DTYPES = [type.dtype for type in (*FLOATS, F64)]
 
 
@@ -27,7 +28,7 @@ def quantize(weights: Tensor, scheme: str) -> Packed:
     name = scheme_name(scheme)
     check_weights(weights, "quantize: weights")
     recipe, weights = SCHEMES[name], weights.detach()
-    result = allocate(name, weights.shape, weights.dtype, weights.device)
+    result = allocate(name, weights.shape, weights.dtype, weights.device, recipe.block)
     groups, rows, columns = weights.shape
     if weights.is_meta or not weights.numel():
         result.scales.fill_(1)  # type: ignore[union-attr]
@@ -45,8 +46,8 @@ def quantize(weights: Tensor, scheme: str) -> Packed:
 
 def check_weights(weights: Tensor, argument: str) -> None:
     """Refuse whatever `quantize` cannot take, without a temporary."""
-    if isinstance(weights, Packed) or not isinstance(weights, Tensor):
-        raise InvalidArguments(f"{argument} is {weights!r:.200}; expected an ordinary tensor")
+    if not isinstance(weights, Tensor) or hasattr(weights, "__tensor_flatten__"):  # A Packed or a DTensor, say.
+        raise InvalidArguments(f"{argument} is a {type(weights).__name__}; expected an ordinary tensor")
     if weights.ndim != 3 or weights.dtype not in _DTYPES or weights.layout is not torch.strided:
         raise InvalidArguments(
             f"{argument} is {weights.dtype} of shape {list(weights.shape)}; "
@@ -59,11 +60,13 @@ def check_weights(weights: Tensor, argument: str) -> None:
             raise InvalidArguments(f"{argument} holds {value} in expert {expert}; expected finite weights")
 
 
-def allocate(scheme: str, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Packed:
+def allocate(
+    scheme: str, shape: torch.Size, dtype: torch.dtype, device: torch.device, block: Sequence[int] | None
+) -> Packed:
     """Quantized weights that are yet to be written. K is fastest in the codes, the scales and the zero points."""
     recipe, (groups, rows, columns) = SCHEMES[scheme], shape
-    form = Form.checked(shape, recipe.type, _K_FASTEST, recipe.block, scheme=scheme)
-    down, across = (-(-rows // recipe.block[0]), -(-columns // recipe.block[1])) if recipe.block else (1, columns)
+    form = Form.checked(shape, recipe.type, K_FASTEST, block, scheme=scheme)
+    down, across = (math.ceil(rows / block[0]), math.ceil(columns / block[1])) if block else (1, columns)
 
     def table(dtype: torch.dtype) -> Tensor:
         return torch.empty(groups, across, down, dtype=dtype, device=device).mT
