@@ -1,0 +1,53 @@
+"""Tiles of either factor through pointers, in any strides.
+
+A factor is (data, scales, zero_points). Each of the three has strides by group, by `outer` index and by `inner` index.
+"""
+
+import triton
+import triton.language as tl
+
+from .decode import decode, scale_values
+
+
+@triton.jit
+def _rows(pointer, strides, group, outer):
+    return pointer + (tl.cast(group, tl.int64) * strides[0] + outer.to(tl.int64) * strides[1])
+
+
+@triton.jit
+def _load_runs(pointer, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+    """One entry for each stretch of the tile that lies within a block."""
+    group, outer, outer_mask, first, end = place
+    RUN: tl.constexpr = min(BLOCK.inner & -BLOCK.inner, INNER)
+    runs = tl.arange(0, INNER // RUN)
+    entries = first // RUN + runs if BLOCK.inner == RUN else (first + runs * RUN) // BLOCK.inner
+    mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (first + runs * RUN < end)[None, :]
+    rows = _rows(pointer, strides, group, outer // BLOCK.outer)
+    return tl.load(rows[:, None] + entries.to(tl.int64)[None, :] * strides[2], mask, 0.0)
+
+
+@triton.jit
+def load_tile(factor, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr):
+    """A tile [outer, INNER] ready to multiply, with zeros outside the factor.
+
+    place   group (one, or one for each outer index), outer indices, their mask, first inner index, end of those
+    EVEN    the tile cannot pass that end
+    """
+    group, outer, outer_mask, first, end = place
+    PER_BYTE: tl.constexpr = 2 if SIDE.paired else 1
+    inner = tl.arange(0, INNER // PER_BYTE)
+    pointers = _rows(factor[0], strides[0], group, outer)[:, None] + inner.to(tl.int64)[None, :] * strides[0][2]
+    mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // PER_BYTE)[None, :]
+    return decode(
+        tl.load(pointers + tl.cast(first // PER_BYTE, tl.int64) * strides[0][2], mask, 0.0),
+        _load_runs(factor[1], strides[1], place, INNER, EVEN, SIDE.scale_block) if SIDE.scaled == "decode" else None,
+        None if factor[2] is None else _load_runs(factor[2], strides[2], place, INNER, EVEN, SIDE.zero_block),
+        SIDE, C.operand,
+    )  # fmt: skip
+
+
+@triton.jit
+def load_scales(factor, strides, group, indices, k, mask, SIDE: tl.constexpr):
+    """As f32, the scales of these rows of src or columns of weights at depth k. Gluon kernels can call it."""
+    rows = _rows(factor[1], strides[1], group, indices // SIDE.scale_block.outer)
+    return scale_values(tl.load(rows + tl.cast(k // SIDE.scale_block.inner, tl.int64) * strides[1][2], mask, 0.0))

@@ -1,0 +1,84 @@
+"""From offsets on the device to tiles of work. Gluon kernels can call all of this.
+
+Every GEMM kernel takes the same arguments, which backends/gpu/gemm/arguments.py describes and makes:
+the tensors `t`, their strides and sizes `s`, the size `cut` that the offsets divide, and the compile-time options `C`.
+"""
+
+import triton
+import triton.language as tl
+
+from ..signals import BAD_OFFSET, report_first
+
+BAND = tl.constexpr(16)  # Row tiles that go through the columns together, sharing weights in L2.
+
+
+@triton.jit
+def _offsets(t, s, cut, group, C: tl.constexpr):
+    """A group's start and end as they were given. Group G holds the rows past the last offset."""
+    offsets = t.offsets + 2 * cut if C.routed else t.offsets
+    start = tl.load(offsets + (group - 1) * s.offsets, (group > 0) & (group <= s.groups), 0)
+    return start, tl.where(group < s.groups, tl.load(offsets + group * s.offsets, group < s.groups, 0), cut)
+
+
+@triton.jit
+def span(t, s, cut, group, C: tl.constexpr):
+    """A group's start and end, in order and within bounds whatever the offsets hold."""
+    start, end = _offsets(t, s, cut, group, C)
+    start = tl.minimum(tl.maximum(start, 0), cut)
+    return start.to(tl.int32), tl.minimum(tl.maximum(end, start), cut).to(tl.int32)
+
+
+@triton.jit
+def check_offsets(t, s, cut, groups, C: tl.constexpr):
+    if not C.routed:  # noqa: SIM102  The outer test is made at compile time.
+        if tl.program_id(0) == 0:
+            start, end = _offsets(t, s, cut, groups, C)
+            report_first(s.mailbox, BAD_OFFSET, (groups < s.groups) & ((end < start) | (end > cut)), groups, end)
+
+
+@triton.jit
+def count_tiles(t, s, cut, groups, C: tl.constexpr):
+    """The running count of tiles at the end of each of `groups`, which is a range that covers them all."""
+    if C.cuts_k:
+        tile_ends = tl.minimum(groups + 1, s.groups) * ((s.whole + C.rows - 1) // C.rows * s.column_tiles)
+    else:
+        start, end = span(t, s, cut, groups, C)
+        tile_ends = tl.cumsum(tl.where(groups < s.groups, tl.cdiv(end - start, C.rows), 0), 0) * s.column_tiles
+    return tile_ends
+
+
+@triton.jit
+def locate(t, s, cut, tile_ends, tile, C: tl.constexpr):
+    """A tile's group, that group's start and size along the cut, and the tile's first row and column of dst.
+
+    The row counts from the group's start, unless the offsets cut K.
+    """
+    passed = tile_ends <= tile
+    group = tl.minimum(tl.sum(passed.to(tl.int32), 0), s.groups)
+    index = tile - tl.max(tl.where(passed, tile_ends, 0), 0)
+    start, end = span(t, s, cut, group, C)
+    row_tiles = ((s.whole if C.cuts_k else end - start) + C.rows - 1) // C.rows
+    band, within = index // (BAND * s.column_tiles), index % (BAND * s.column_tiles)
+    height = tl.maximum(tl.minimum(row_tiles - band * BAND, BAND), 1)
+    return group, start, end - start, (band * BAND + within % height) * C.rows, within // height * C.columns
+
+
+@triton.jit
+def source_rows(t, rows, mask, C: tl.constexpr):
+    """The rows of src that make these rows of dst."""
+    return tl.load(t.offsets + rows, mask, 0) // C.gather if C.gather else rows
+
+
+@triton.jit
+def strip(s, column, INDEX: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr):
+    """The first column and the bound of the INDEX-th strip of weights behind dst's columns from `column` on.
+
+    With a gate, strips go in pairs, and each pair makes WIDTH columns of dst.
+    """
+    if not C.gated:
+        first, bound = column + INDEX * WIDTH, s.columns
+    elif C.gate.interleaved:
+        first, bound = 2 * column + INDEX * WIDTH, 2 * s.columns
+    else:
+        first, bound = column + INDEX // 2 * WIDTH + INDEX % 2 * s.columns, (1 + INDEX % 2) * s.columns
+    return first, bound

@@ -1,0 +1,88 @@
+"""A block for each row and a few columns, with plain multiply-adds: the most loads in flight when rows are very few.
+
+In moe a row is a slot, and `t.offsets` holds the expert ids, so nothing is sorted.
+"""
+
+import triton
+import triton.language as tl
+
+from ..convert import widen
+from ..signals import BAD_EXPERT_ID, report_first, take_turn
+from .finish import rescale
+from .load import load_tile
+from .schedule import check_offsets, span, strip
+from .store import clear_tile, store_tile
+
+
+@triton.jit
+def _dot(t, s, group, rows, row_mask, strips, C: tl.constexpr):
+    """The sums for one or two strips, each given as its columns and their mask."""
+    first = tl.zeros((strips[0][0].shape[0], C.depth), tl.float32)
+    second = first
+    for k in range(0, s.whole, C.depth):
+        x = widen(load_tile(t.src, s.src, (0, rows, row_mask, k, s.whole), C.depth, C.even_k, C.src, C))
+        place = (group, strips[0][0], strips[0][1], k, s.whole)
+        first += x * widen(load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C))
+        if C.gated:
+            place = (group, strips[1][0], strips[1][1], k, s.whole)
+            second += x * widen(load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C))
+    return (tl.sum(first, 1)[None, :], tl.sum(second, 1)[None, :]) if C.gated else (tl.sum(first, 1)[None, :],)
+
+
+@triton.jit
+def _one_row(t, s, group, row, src_row, column, C: tl.constexpr):
+    one = tl.zeros((1,), tl.int32)
+    rows = (row + one[:, None], one[:, None] == 0)
+    if (group >= 0) & (group < s.groups):
+        strips = ()
+        for i in tl.static_range(C.strips):
+            first, bound = strip(s, column, i, C.columns, C)
+            strips += ((first + tl.arange(0, C.columns), first + tl.arange(0, C.columns) < bound),)
+        store_tile(_dot(t, s, group, src_row + one, one == 0, strips, C), t, s, group, rows, column, C)
+    else:
+        clear_tile(t, s, rows, column, C)
+
+
+@triton.jit
+def _place(s, C: tl.constexpr):
+    return tl.program_id(0) // s.column_tiles, tl.program_id(0) % s.column_tiles * C.columns
+
+
+@triton.jit(do_not_specialize=["cut"])
+def by_offsets(t, s, cut, C: tl.constexpr):
+    take_turn(C.overlap)
+    groups = tl.arange(0, C.group_lanes)
+    check_offsets(t, s, cut, groups, C)
+    row, column = _place(s, C)
+    _, ends = span(t, s, cut, groups, C)
+    _one_row(t, s, tl.sum((ends <= row).to(tl.int32), 0), row, row, column, C)
+
+
+@triton.jit
+def by_slot(t, s, id_strides, TOP_K: tl.constexpr, C: tl.constexpr):
+    """moe's first product."""
+    take_turn(C.overlap)
+    slot, column = _place(s, C)
+    expert = tl.load(t.offsets + slot // TOP_K * id_strides[0] + slot % TOP_K * id_strides[1])
+    _one_row(t, s, expert, slot, slot // TOP_K, column, C)
+
+
+@triton.jit
+def by_token(t, shares, s, id_strides, share_strides, TOP_K: tl.constexpr, C: tl.constexpr):
+    """moe's second product and the sum over a token's experts, of which the block takes C.rows side by side."""
+    token, column = _place(s, C)
+    lanes = tl.arange(0, C.rows * C.columns)
+    choices, columns = lanes // C.columns, column + lanes % C.columns
+    # The ids are older than the first product, so there is no need to wait for it yet.
+    experts = tl.load(t.offsets + token * id_strides[0] + choices * id_strides[1], choices < TOP_K, -1)
+    slots, live = token * TOP_K + choices, (experts >= 0) & (experts < s.groups) & (columns < s.columns)
+    weights = widen(tl.load(shares + token * share_strides[0] + choices * share_strides[1], live, 0.0))
+    take_turn(C.overlap)
+    sums = _dot(t, s, experts, slots, live, ((columns, live),), C)[0].reshape(lanes.shape)
+    outputs = rescale(sums, t, s, experts, (slots, live), (columns, live), C) * weights
+    total = tl.sum(tl.where(live, outputs, 0.0).reshape((C.rows, C.columns)), 0)
+    stored = column + tl.arange(0, C.columns)
+    tl.store(t.dst + token * s.dst[1] + stored, total, stored < s.columns)
+    if column == 0:
+        bad = ((experts < -1) | (experts > s.groups)) & (columns == 0)
+        report_first(s.mailbox, BAD_EXPERT_ID, bad, slots, experts)

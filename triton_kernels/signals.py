@@ -1,0 +1,28 @@
+"""How a kernel waits for the one before it, and how it tells the host of bad input."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# The codes of core/faults.py.
+BAD_OFFSET = tl.constexpr(1)
+BAD_EXPERT_ID = tl.constexpr(2)
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr):
+    """Wait for the previous kernel's results, and let the next one start as far as its own wait."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def report_first(mailbox, FAULT: tl.constexpr, bad, positions, values):
+    """If any of `bad` holds, leave the host a note of the first, in one word."""
+    NONE: tl.constexpr = 1 << 30
+    position = tl.min(tl.where(bad, positions, NONE), 0)
+    if position < NONE:
+        value = tl.sum(tl.where(bad & (positions == position), values.to(tl.int64), 0), 0)
+        value = tl.minimum(tl.maximum(value, -(2**31)), 2**31 - 1) & 0xFFFFFFFF
+        tl.store(mailbox, (position.to(tl.int64) + (FAULT << 30)) << 32 | value)
