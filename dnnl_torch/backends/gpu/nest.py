@@ -1,1 +1,131 @@
-IMPLEMENTATIONS = ()
+"""Eltwise, binary and reorder on a GPU: a launch for each loop nest, and one for each compensation table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.dispatch import Implementation, Run
+from ...core.errors import Reason
+from ...core.nest import Loop, Nest
+from ...core.types import BF16, E8M0, F64, S64, U32, U64
+from ...core.walk import Table, Walk
+from . import chain, device
+
+_TABLE_TILE = 4096
+
+
+def _objections(walk: Walk, transposed: bool) -> Iterator[str]:
+    types, arithmetic = [operand.type for operand in walk.operands], walk.arithmetic
+    if unusable := list(device.objections(walk.device, (each for each in types if arithmetic or each is not BF16))):
+        yield from unusable
+        return
+    yield from walk.objections()
+    if arithmetic and F64 in types:
+        yield f"{Reason.DATATYPE}: f64 is only copied"
+    if arithmetic is S64 and U64 in types:
+        yield f"{Reason.DATATYPE}: exact u64 does not fit in 64 signed bits"
+    if arithmetic is S64 and (walk.dst.type is E8M0 or (walk.dst.type.is_float and {S64, U32} & set(types))):
+        yield f"{Reason.DATATYPE}: an exact result of these integers may be too large to round to {walk.dst.type}"
+    if walk.dst.type.bits == 4 and not all(map(_writes_whole_bytes, walk.nests)):
+        yield f"{Reason.TAG}: the halves of a 4-bit dst's bytes are not neighbours in its innermost loop"
+    if any(nest.transposed for nest in walk.nests) != transposed:
+        yield f"{Reason.STRIDES}: the operands' fastest dimensions {'agree' if transposed else 'differ'}"
+
+
+def _writes_whole_bytes(nest: Nest) -> bool:
+    first, *rest = nest.loops
+    steps = first.count + nest.padding, nest.offsets[0], *(loop.strides[0] for loop in rest)
+    return first.strides[0] == 1 and not any(step % 2 for step in steps)
+
+
+def _index_type(*reaches: int) -> Any:
+    import triton.language as tl
+
+    return tl.uint64 if max(reaches) >= 1 << 31 else tl.uint32
+
+
+def _reach(loops: list[Loop], operand: int) -> int:
+    return sum((loop.count - 1) * loop.strides[operand] for loop in loops)
+
+
+def _launch_nest(walk: Walk, nest: Nest) -> Run:
+    from ...triton_kernels.walk import walk_nest
+    from . import tiling
+    from .launch import Launch
+
+    # The innermost counter rides along as one more operand, which tells the padding from the data.
+    specs, (first, *rest) = walk.operands, nest.loops
+    loops = [Loop(first.count + nest.padding, (*first.strides, 1)), *(Loop(n, (*strides, 0)) for n, strides in rest)]
+    tiles = tiling.choose(loops, nest.transposed, [spec.type.bits for spec in specs], device.gpu_for(walk.device))
+    *operands, counter = (tiling.operand_argument(tiles, *pair) for pair in enumerate((*nest.offsets, 0)))
+    steps, numbers, fast = chain.arguments(walk.chain, walk.dst.type)
+    flipped = tuple(i > 0 and tiles.flips(i) for i in range(len(specs)))
+    return Launch(
+        walk_nest,
+        (tiles.programs,),
+        walk.device,
+        **tiling.geometry(tiles),
+        operands=tuple(operands),
+        padding=(counter, tiling.number(first.count)) if nest.padding else None,
+        numbers=numbers,
+        ARITHMETIC=walk.arithmetic.name if walk.arithmetic else "",
+        STEPS=steps,
+        FAST=fast,
+        CODES=tuple("" if spec.type.triton else spec.type.name for spec in specs),
+        FLIPPED=flipped,
+        TRANSPOSES=any(flipped),
+        INDEX=_index_type(nest.size, *(offset + _reach(loops, i) for i, offset in enumerate(nest.offsets))),
+        num_warps=tiles.warps,
+        enable_fp_fusion=False,  # Each step rounds to f32, as on every other back end.
+    )
+
+
+def _launch_table(walk: Walk, table: Table) -> Run:
+    from ...triton_kernels.walk import fill_table
+    from . import tiling
+    from .launch import Launch
+
+    # Few rows to a program, so that there are many programs, but enough to read whole sectors.
+    flipped = table.kept[0].strides < table.summed[0].strides
+    down = 32 if flipped else 8
+    columns = tiling.vectorized(table.summed, _TABLE_TILE // down, [8])
+    tiles = tiling.Tiling(tiling.Axis(), columns, tiling.vectorized(table.kept, down, [8]))
+    return Launch(
+        fill_table,
+        (tiles.rows.tiles,),
+        walk.device,
+        axes=tuple(map(tiling.axis_argument, tiles.axes, (None, 0, 1))),
+        operand=tiling.operand_argument(tiles, 0, 0),
+        steps=tiling.number(columns.tiles),
+        start=tiling.number(table.offset),
+        FACTOR=table.factor,
+        FLIPPED=flipped,
+        INDEX=_index_type(table.offset),
+    )
+
+
+def _plan(walk: Walk) -> Run:
+    nests = [_launch_nest(walk, nest) for nest in walk.nests]
+    tables = [_launch_table(walk, table) for table in walk.tables]
+    has_e8m0 = any(operand.type is E8M0 for operand in walk.operands)
+
+    def run(*tensors: Tensor) -> None:
+        if has_e8m0:  # Triton does not know the dtype.
+            tensors = tuple(tensor.view(torch.uint8) if tensor.dtype is E8M0.dtype else tensor for tensor in tensors)
+        for launch in nests:
+            launch(tensors)
+        for launch in tables:
+            launch(tensors[0])
+
+    return run
+
+
+IMPLEMENTATIONS = (
+    Implementation("triton:stream", functools.partial(_objections, transposed=False), _plan),
+    Implementation("triton:transpose", functools.partial(_objections, transposed=True), _plan),
+)

@@ -1,0 +1,41 @@
+"""The types that Triton lacks: s4, u4, f4_e2m1 and e8m0. A code has a uint8 to itself."""
+
+import triton
+import triton.language as tl
+
+from . import elementary as fn
+from .convert import narrow
+
+
+@triton.jit
+def decode(code, CODE: tl.constexpr):
+    """The same values in a type that Triton has. Where CODE is "", they are in one already."""
+    if CODE == "s4":
+        y = (code << 4).to(tl.int8) >> 4
+    elif CODE == "f4_e2m1":  # At the bottom of f16's exponent, the subnormal code is a subnormal too.
+        bits = ((code & 8).to(tl.uint16) << 12) | ((code & 7).to(tl.uint16) << 9)
+        y = bits.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+    elif CODE == "e8m0":
+        bits = tl.maximum(code.to(tl.int32) << 23, 1 << 22)  # 2^-127 is subnormal.
+        y = tl.where(code == 255, float("nan"), bits.to(tl.float32, bitcast=True))
+    else:
+        y = code
+    return y
+
+
+@triton.jit
+def encode(x, CODE: tl.constexpr):
+    """f32 as codes: nearest even and saturating, but for e8m0, which keeps the exponent's bits as oneDNN does."""
+    if CODE == "s4":
+        code = narrow(fn.clamp(x, -8.0, 7.0), tl.int8) & 15
+    elif CODE == "u4":
+        code = narrow(fn.minimum(x, 15.0), tl.uint8)
+    elif CODE == "f4_e2m1":
+        size = tl.where(tl.abs(x) < 6.0, tl.abs(x), 6.0)  # NaN too.
+        # Codes are evenly spaced below 2, from 2 to 4, and from 4 to 6.
+        rounded = tl.where(size < 4.0, tl.fma(size, tl.where(size < 2.0, 2.0, 1.0), fn.ROUNDER), size * 0.5 + fn.ROUNDER)
+        code = rounded.to(tl.int32, bitcast=True) + tl.where(size < 2.0, 0, tl.where(size < 4.0, 2, 4))
+        code += tl.where((x.to(tl.int32, bitcast=True) < 0) & (x == x), 8, 0)
+    else:
+        code = x.to(tl.int32, bitcast=True) >> 23
+    return code.to(tl.uint8)
