@@ -99,7 +99,7 @@ def _launch_table(walk: Walk, table: Table) -> Run:
         fill_table,
         (tiles.rows.tiles,),
         walk.device,
-        axes=tuple(map(tiling.axis_argument, tiles.axes, (None, 0, 1))),
+        axes=tuple(map(tiling.axis_argument, tiles.axes, (-1, 0, 1))),
         operand=tiling.operand_argument(tiles, 0, 0),
         steps=tiling.number(columns.tiles),
         start=tiling.number(table.offset),

@@ -94,41 +94,35 @@ def vectorized(loops: Sequence[Loop], extent: int, bits: Sequence[int]) -> Axis:
 
 def choose(loops: Sequence[Loop], transposed: bool, bits: Sequence[int], gpu: Gpu) -> Tiling:
     """`loops` are a nest's. They have a stride for each operand, whose elements have `bits`, and perhaps some more."""
-    first, *rest = loops
-    size = _size(loops)
-    if size >= (64 if gpu.interpreted else TUNING.small):
-        if transposed:
-            return _rectangle([], [first], rest[:1], rest[1:], bits, gpu)
-        if (resumed := _resumed(loops, bits)) is not None:
-            return _rectangle([first], rest[:1], [rest.pop(resumed - 1)], rest[1:], bits, gpu)
-        if _vector(first, bits) == 1 and first.count >= 256:  # A division for each element would cost too much.
-            return _long_rows(first, rest, _stream_elements(size, bits, gpu))
+    (first, *rest), size = loops, _size(loops)
+    streamed = [max(width, 8) for width, stride in zip(bits, first.strides, strict=False) if stride] or [8]
+    per_thread = max(TUNING.stream_bytes // power_of_two(len(streamed) // 3), ALIGNMENT) * 8 // max(streamed)
+    elements = _interpreted_elements(size, gpu) if gpu.interpreted else 32 * TUNING.warps * per_thread
     vector = _vector(first, bits)
-    lanes, vectors = _split(first, vector if vector * max(bits) >= 8 * ALIGNMENT or size >= TUNING.small else _least(vector, bits))
-    columns = Axis((vectors, *rest), max(_stream_elements(size, bits, gpu) // lanes.count, 1))
-    return Tiling(Axis((lanes,), lanes.count, fixed=1), columns, warps=TUNING.warps)
 
-
-def _least(vector: int, bits: Sequence[int]) -> int:
-    return min(vector, 2) if bits[0] == 4 else 1
-
-
-def _stream_elements(size: int, bits: Sequence[int], gpu: Gpu) -> int:
-    if gpu.interpreted:
-        return _interpreted_elements(size, gpu)
-    per_thread = 8 * TUNING.stream_bytes // max(*bits, 8) // power_of_two(len(bits) // 5)
-    return 32 * TUNING.warps * max(per_thread, 8 * ALIGNMENT // max(*bits, 8))
+    if size < (64 if gpu.interpreted else TUNING.small):
+        if vector * max(streamed) < 8 * ALIGNMENT:  # Not a kernel for each shorter vector. A byte needs both halves.
+            vector = 2 if bits[0] == 4 else 1
+    elif transposed:
+        return _rectangle([], [first], rest[:1], rest[1:], bits, gpu)
+    elif resumed := _resumed(loops, bits):
+        return _rectangle([first], rest[:1], [rest.pop(resumed - 1)], rest[1:], bits, gpu)
+    elif vector == 1 and first.count >= 256:  # Spares each element a division.
+        across = min(elements, power_of_two(first.count) // 4)
+        return Tiling(Axis(), Axis((first,), across), Axis((rest[0],), elements // across), (*rest[1:],), TUNING.warps)
+    lanes, vectors = _split(first, vector)
+    return Tiling(Axis((lanes,), vector, fixed=1), Axis((vectors, *rest), elements // vector), warps=TUNING.warps)
 
 
 def _interpreted_elements(size: int, gpu: Gpu) -> int:
     """The interpreter's time goes by the number of programs."""
-    return min(power_of_two(max(size // gpu.processors, 16)), 1 << 18)
+    return min(power_of_two(max(size // gpu.processors, 256 if size < 64 else 16)), 1 << 18)
 
 
 def _resumed(loops: Sequence[Loop], bits: Sequence[int]) -> int | None:
     """If an input breaks off after a short first loop, the later loop that continues it."""
     first = loops[0]
-    for operand, width in enumerate(bits):
+    for operand, width in enumerate(bits[1:], 1):
         strides = [loop.strides[operand] for loop in loops]
         short = first.count * width < 16 * TUNING.run_bytes
         if short and strides[0] == 1 and strides[1] > first.count and first.count in strides[2:]:
@@ -136,51 +130,59 @@ def _resumed(loops: Sequence[Loop], bits: Sequence[int]) -> int | None:
     return None
 
 
-def _long_rows(first: Loop, rest: Sequence[Loop], elements: int) -> Tiling:
-    across = min(elements, power_of_two(first.count) // 4 if rest[0].count > 1 else elements)
-    return Tiling(Axis(), Axis((first,), across), Axis((rest[0],), elements // across), (*rest[1:],), TUNING.warps)
+def _continue(loops: list[Loop], rest: list[Loop], operand: int) -> bool:
+    """Move over the loop, if there is one, along which the operand goes straight on."""
+    end = loops[-1].count * loops[-1].strides[operand]
+    position = next((i for i, loop in enumerate(rest) if loop.strides[operand] == end), None)
+    if position is not None:
+        loops.append(rest.pop(position))
+    return position is not None
+
+
+def _is_wasteful(loops: Sequence[Loop], extent: int) -> bool:
+    return _size(loops) < 4 * extent and _size(loops) % extent != 0
 
 
 def _rectangle(
     lanes: list[Loop], columns: list[Loop], rows: list[Loop], rest: list[Loop], bits: Sequence[int], gpu: Gpu
 ) -> Tiling:
     """Lengthen the columns and the rows, where they are short, with loops from the rest."""
-    reader = next(i for i in range(1, len(bits)) if 0 < rows[0].strides[i] < columns[0].strides[i])
+    reader = next((i for i in range(1, len(bits)) if 0 < rows[0].strides[i] < columns[0].strides[i]), 1)
     depth = power_of_two(_size(lanes))
     across, down = (max(8 * TUNING.run_bytes // max(bits[i], 8) // depth, 1) for i in (0, reader))
-    area = max(across * down, TUNING.transpose_elements // depth // power_of_two(len(bits) // 3))
+    while _size(columns) * 2 < across and _continue(columns, rest, 0):
+        pass
+    across = min(across, power_of_two(_size(columns)))
+
+    area = max(TUNING.transpose_elements // depth // power_of_two(len(bits) // 3), across * down)
     if gpu.interpreted:
-        area = max(_interpreted_elements(_size([*lanes, *columns, *rows, *rest]), gpu) // depth, 4)
-    across = min(across * power_of_two(math.isqrt(area // (across * down))), area)
+        area = max(_interpreted_elements(_size([*lanes, *columns, *rows, *rest]), gpu) // depth, across, 2)
+    across = min(across * power_of_two(math.isqrt(area // (across * down))), power_of_two(_size(columns)))
+    while _is_wasteful(rows, area // across) and _continue(rows, rest, reader):
+        pass
+    if power_of_two(_size(columns)) * power_of_two(_size(rows)) < area:
+        rest.sort(key=lambda loop: loop.strides[reader])
+        while rest and _is_wasteful(rows, area // across):
+            rows.append(rest.pop(0))
 
-    for loops, operand, wanted in ((columns, 0, across), (rows, reader, area // across)):
-        while _size(loops) < 4 * wanted and _size(loops) % wanted:
-            end = loops[-1].count * loops[-1].strides[operand]
-            if (following := next((loop for loop in rest if loop.strides[operand] == end), None)) is None:
-                break
-            loops.append(rest.pop(rest.index(following)))
-    rest.sort(key=lambda loop: loop.strides[reader])
-    while rest and power_of_two(_size(columns)) * power_of_two(_size(rows)) < area:
-        rows.append(rest.pop(0))
-
-    down = min(power_of_two(_size(rows)), area // min(power_of_two(_size(columns)), across))
+    down = min(power_of_two(_size(rows)), area // across)
     across = min(power_of_two(_size(columns)), area // down)
-    warps = min(max(TUNING.warps * depth * area // (2 * TUNING.transpose_elements), TUNING.warps), 16)
-    axes = (vectorized(*pair, bits) for pair in ((lanes, depth), (columns, across), (rows, down)))
-    return Tiling(*axes, tuple(rest), warps)  # type: ignore[call-arg, arg-type]
+    warps = TUNING.warps * min(max(depth * area // (2 * TUNING.transpose_elements), 1), 4)
+    axes = vectorized(lanes, depth, bits), vectorized(columns, across, bits), vectorized(rows, down, bits)
+    return Tiling(*axes, tuple(rest), warps)
 
 
-def number(value: int, unit: int = 1) -> tuple[Any, Any]:
-    return 2 * (value // unit) + 3, tl.constexpr(unit)
+def number(value: int, unit: int = 1) -> tuple[Any, ...]:
+    return tl.constexpr(unit), 2 * (value // unit) + 3
 
 
-def _constant(value: int) -> tuple[Any, Any]:
-    return None, tl.constexpr(value)
+def _constant(value: int) -> tuple[Any, ...]:
+    return (tl.constexpr(value),)
 
 
-def axis_argument(axis: Axis, digit: int | None) -> tuple[Any, ...]:
+def axis_argument(axis: Axis, digit: int) -> tuple[Any, ...]:
     counts = [_constant(loop.count) if i < axis.fixed else number(loop.count) for i, loop in enumerate(axis.loops)]
-    return tl.constexpr(axis.extent), None if digit is None else tl.constexpr(digit), (*counts,) or (_constant(1),)
+    return tl.constexpr(axis.extent), tl.constexpr(digit), (*counts,) or (_constant(1),)
 
 
 def _tile_loops(tiling: Tiling) -> list[Axis]:
@@ -192,25 +194,23 @@ def _tile_loops(tiling: Tiling) -> list[Axis]:
 def geometry(tiling: Tiling) -> dict[str, Any]:
     """`program_counts` and `axes`. The program's first digits count tiles, and the others are the outer loops."""
     tiled = _tile_loops(tiling)
-    digits = (next((i for i, each in enumerate(tiled) if each is axis), None) for axis in tiling.axes)
+    digits = (next((i for i, each in enumerate(tiled) if each is axis), -1) for axis in tiling.axes)
     counts = [axis.tiles for axis in tiled] + [loop.count for loop in tiling.outer]
     return {"program_counts": tuple(map(number, counts)), "axes": tuple(map(axis_argument, tiling.axes, digits))}
 
 
 def operand_argument(tiling: Tiling, operand: int, offset: int) -> tuple[Any, ...]:
     vectors = [axis.loops[0] for axis in tiling.axes if axis.fixed and axis.loops[0].strides[operand] == 1]
-    free = [*tiling.outer, *(loop for axis in tiling.axes for loop in axis.loops[axis.fixed :])]
-    unit = math.gcd(vectors[0].count, offset, *(loop.strides[operand] for loop in free)) if vectors else 1
+    others = [*tiling.outer, *(loop for axis in tiling.axes for loop in axis.loops)]
+    steps = [loop.strides[operand] for loop in others if not vectors or loop is not vectors[0]]
+    unit = math.gcd(vectors[0].count, offset, *steps) if vectors else 1
 
-    def along(axis: Axis) -> tuple[Any, ...] | None:
+    def along(axis: Axis) -> tuple[Any, ...]:
         strides = [loop.strides[operand] for loop in axis.loops]
         # In a stream, a single token must not look like an operand that never varies.
-        if not any(strides) and (axis is not tiling.columns or tiling.rows.loops) and (operand or not strides):
-            return None
-        return tuple(
-            number(stride, unit) if i >= axis.fixed else _constant(stride) if stride <= 1 else number(stride)
-            for i, stride in enumerate(strides)
-        )
+        if operand and not any(strides) and (axis is not tiling.columns or tiling.rows.loops):
+            return ()
+        return tuple(_constant(s) if i < axis.fixed and s <= 1 else number(s, unit) for i, s in enumerate(strides))
 
     outer = [_constant(0) for _ in _tile_loops(tiling)] + [number(loop.strides[operand], unit) for loop in tiling.outer]
-    return number(offset, unit), (*outer,) if tiling.outer else None, *map(along, tiling.axes)
+    return number(offset, unit), (*outer,) if tiling.outer else (), *map(along, tiling.axes)
