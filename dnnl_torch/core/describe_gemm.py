@@ -8,15 +8,20 @@ from typing import Any
 import torch
 
 from .chain import describe_chain
+from .describe_factor import describe_factor, locate
 from .errors import InvalidArguments
-from .products import Dynamic, Factor, GroupedGemm
+from .products import GroupedGemm
 from .spec import Spec
-from .types import BF16, BOOL, E8M0, F32, S32, S64, DataType, data_type
+from .types import BF16, BOOL, E8M0, F32, S32, S64, data_type
 
-Block = tuple[int, int]
+MAX_GROUPS = 2**16 - 1
+MAX_SIZE = 2**30
+"""Of one dimension. Kernels count along each in 32 bits, and address elements in 64."""
 
 
 def describe_grouped_gemm(
+    out: Spec | None,
+    tf32: bool,
     src: Spec,
     weights: Spec,
     offsets: Spec,
@@ -30,10 +35,9 @@ def describe_grouped_gemm(
     post_ops: str,
     post_operands: Sequence[Spec] | None,
     post_params: Sequence[float] | None,
-    out_dtype: DataType | torch.dtype | str | None,
-    out: Spec | None = None,
-    dynamic: Dynamic | None = None,
-    tf32: bool = False,
+    out_dtype: torch.dtype | None,
+    src_form: str,
+    weight_form: str,
 ) -> GroupedGemm:
     extras = {
         "bias": bias,
@@ -44,6 +48,8 @@ def describe_grouped_gemm(
     }
     given = {name: spec for name, spec in extras.items() if spec is not None}
     require_tensors(src=src, weights=weights, offsets=offsets, **given, **({} if out is None else {"out": out}))
+    src, own_src_block, _ = locate(src, src_form, "src")
+    weights, own_weight_block, dynamic = locate(weights, weight_form, "weights")
     shape = _result_shape(src, weights, offsets)
     groups, cuts_k = offsets.shape[0], weights.ndim == 2
     if cuts_k and (given or post_ops):
@@ -55,8 +61,8 @@ def describe_grouped_gemm(
         require_shape(bias, (groups, shape[-1]), "bias", "[G, N]")
     dst = _destination(shape, src, out_dtype, out)
     return GroupedGemm(
-        describe_factor("src", src, src_scales, src_zero_points, src_block),
-        describe_factor("weight", weights, weight_scales, weight_zero_points, weight_block),
+        describe_factor("src", src, src_scales, src_zero_points, own_src_block or src_block),
+        describe_factor("weight", weights, weight_scales, weight_zero_points, own_weight_block or weight_block),
         offsets,
         dst,
         bias,
@@ -92,14 +98,21 @@ def require_indices(spec: Spec, argument: str) -> None:
         raise InvalidArguments(f"{argument} has type {spec.type}; expected int32 or int64")
 
 
+def require_factor(spec: Spec, argument: str, groups: int) -> None:
+    """Of a type that products take, and within the limits. A symbolic size is checked when the call runs."""
+    if spec.type in (BOOL, E8M0):
+        raise InvalidArguments(f"{argument} has type {spec.type}; expected a type that can be multiplied and summed")
+    if isinstance(groups, int) and not 0 < groups <= MAX_GROUPS:
+        raise InvalidArguments(f"there are {groups} groups; expected from 1 to the limit of {MAX_GROUPS}")
+    if any(isinstance(size, int) and size > MAX_SIZE for size in spec.shape):
+        raise InvalidArguments(f"{argument} has shape {list(spec.shape)}; the limit is {MAX_SIZE} in each dimension")
+
+
 def _result_shape(src: Spec, weights: Spec, offsets: Spec) -> tuple[int, ...]:
     require_rank(src, (2,), "src", "[M, K]")
     require_rank(weights, (2, 3), "weights", "[G, K, N], or [K, N] for offsets that cut K")
     require_rank(offsets, (1,), "offsets", "[G], the running ends of the groups")
     require_indices(offsets, "offsets")
-    for name, spec in (("src", src), ("weights", weights)):
-        if spec.type in (BOOL, E8M0):
-            raise InvalidArguments(f"{name} has type {spec.type}; expected a type that can be multiplied and summed")
     (m, k), n, groups = src.shape, weights.shape[-1], offsets.shape[0]
     if weights.shape[-2] != k:
         hint = ". Pass weights stacked from nn.Linear as weights.mT" if n == k else ""
@@ -108,13 +121,13 @@ def _result_shape(src: Spec, weights: Spec, offsets: Spec) -> tuple[int, ...]:
         )
     if weights.ndim == 3:
         require_shape(offsets, weights.shape[:1], "offsets", "a running end for each of the weights' groups, [G]")
-    if groups == 0:
-        raise InvalidArguments("offsets is empty; expected at least one group")
+    require_factor(src, "src", groups)
+    require_factor(weights, "weights", groups)
     return (m, n) if weights.ndim == 3 else (groups, m, n)
 
 
 def _destination(
-    shape: tuple[int, ...], src: Spec, out_dtype: DataType | torch.dtype | str | None, out: Spec | None
+    shape: tuple[int, ...], src: Spec, out_dtype: torch.dtype | None, out: Spec | None
 ) -> Spec:
     asked = None if out_dtype is None else data_type(out_dtype, "out_dtype")
     if out is None:
@@ -122,56 +135,4 @@ def _destination(
     elif asked not in (None, out.type):
         raise InvalidArguments(f"out_dtype is {asked}; expected out's type, {out.type}")
     require_shape(out, shape, "out", "the result's")
-    if out.type.dtype is None:
-        raise InvalidArguments(f"out_dtype is {out.type}; expected a type of ordinary tensors, which reorder can pack")
     return out
-
-
-def describe_factor(
-    name: str, data: Spec, scales: Spec | None, zero_points: Spec | None, block: Sequence[int] | None
-) -> Factor:
-    """`name` is the prefix of the arguments that errors speak of."""
-    if block is not None:
-        if not (isinstance(block, tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
-            raise InvalidArguments(f"{name}_block is {block!r}; expected two positive integers")
-        if scales is None and zero_points is None:
-            raise InvalidArguments(f"{name}_block is {block}; expected {name}_scales or {name}_zero_points with it")
-    factor = Factor(data)
-    if scales is not None:
-        if not scales.type.is_float:
-            raise InvalidArguments(f"{name}_scales has type {scales.type}; expected a floating-point type")
-        scales, scale_block = _spread(scales, data, block, f"{name}_scales", f"{name}_block")
-        factor = factor._replace(scales=scales, scale_block=scale_block)
-    if zero_points is not None:
-        if zero_points.type.kind != "int":
-            raise InvalidArguments(f"{name}_zero_points has type {zero_points.type}; expected an integer type")
-        if data.type.is_float:
-            raise InvalidArguments(f"{name}_zero_points is given for {data.type} data; only integers take them")
-        zero_points, zero_block = _spread(zero_points, data, block, f"{name}_zero_points", f"{name}_block")
-        factor = factor._replace(zero_points=zero_points, zero_point_block=zero_block)
-    return factor
-
-
-def _spread(given: Spec, data: Spec, block: Sequence[int] | None, name: str, block_name: str) -> tuple[Spec, Block]:
-    """Scales or zero points in data's rank, and their block. Where they repeat: data's size, stride 0 and block 1."""
-    shape, strides = list(given.shape), list(given.strides)
-    if given.ndim == 0:
-        return given.broadcast_to(data.shape, name), (1, 1)
-    blocks = [1] * data.ndim
-    if given.ndim == data.ndim - 1:  # Only K is missing, and it is dimension 1 of both src and weights.
-        shape.insert(1, 1)
-        strides.insert(1, 0)
-    elif block is not None:
-        blocks[-2:] = block
-    counts = [(size + step - 1) // step for size, step in zip(data.shape, blocks, strict=True)]
-    if len(shape) != data.ndim or any(have != want and have != 1 for have, want in zip(shape, counts, strict=True)):
-        plain = [*data.shape[:1], *data.shape[2:]]
-        blocked = f"{counts} for {block_name}={block}" if block and given.ndim == data.ndim else None
-        raise InvalidArguments(
-            f"{name} has shape {list(given.shape)}; expected [], {plain}, or "
-            + (blocked or f"a count of blocks in {data.ndim}-D along with {block_name}, as sizes are never guessed")
-        )
-    for dim, count in enumerate(shape):
-        if count == 1:
-            shape[dim], strides[dim], blocks[dim] = data.shape[dim], 0, 1
-    return given._replace(shape=tuple(shape), strides=tuple(strides)), (blocks[-2], blocks[-1])

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from .activation import describe_gate
-from .describe_gemm import require_indices, require_rank, require_shape, require_tensors
+from .describe_factor import describe_factor, locate
+from .describe_gemm import require_factor, require_indices, require_rank, require_shape, require_tensors
 from .errors import InvalidArguments
-from .products import Factor, Moe, MoeBackward, MoeGradients
+from .products import Moe, MoeBackward, MoeGradients
 from .spec import Spec
 from .types import F64, FLOATS, S32
 
@@ -17,6 +21,8 @@ MAX_SLOTS = 2**30 - 1
 
 
 def describe_moe(
+    training: bool,
+    tf32: bool,
     hidden: Spec,
     gate_up: Spec,
     down: Spec,
@@ -24,26 +30,46 @@ def describe_moe(
     expert_weights: Spec,
     gate_up_bias: Spec | None,
     down_bias: Spec | None,
-    gate_arguments: tuple[Any, ...],
-    training: bool = False,
-    tf32: bool = False,
+    *others: Any,
 ) -> Moe:
+    """`others` are the gate's six arguments, each weight's scales and zero points, and the two weights' forms."""
+    gate, scaling, (gate_up_form, down_form) = describe_gate(*others[:6]), others[6:10], others[10:]
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    floats = {"hidden": hidden, "gate_up": gate_up, "down": down, "expert_weights": expert_weights}
-    floats |= {name: bias for name, bias in biases.items() if bias is not None}
-    require_tensors(**floats, expert_ids=expert_ids)
+    floats = {"hidden": hidden, "expert_weights": expert_weights} | _given(biases)
+    scaling_names = ("gate_up_scales", "gate_up_zero_points", "down_scales", "down_zero_points")
+    extras = _given(dict(zip(scaling_names, scaling, strict=True)))
+    require_tensors(**floats, gate_up=gate_up, down=down, expert_ids=expert_ids, **extras)
     require_indices(expert_ids, "expert_ids")
-    for name, spec in floats.items():
+    gate_up, gate_up_block, gate_up_dynamic = locate(gate_up, gate_up_form, "gate_up")
+    down, down_block, down_dynamic = locate(down, down_form, "down")
+    unpacked = {"gate_up": None if gate_up_form else gate_up, "down": None if down_form else down}
+    for name, spec in (floats | _given(unpacked)).items():
         if spec.type not in (*FLOATS, F64):
-            raise InvalidArguments(f"{name} has type {spec.type}; expected f32, bf16, f16 or f64")
-    gate = describe_gate(*gate_arguments)
+            quantized = ", or a Packed" if name in unpacked else ""
+            raise InvalidArguments(f"{name} has type {spec.type}; expected f32, bf16, f16 or f64{quantized}")
     _check_shapes(hidden, gate_up, down, expert_ids, expert_weights, gate.gated)
     for (name, bias), weights in zip(biases.items(), (gate_up, down), strict=True):
+        require_factor(weights, name.removesuffix("_bias"), weights.shape[0])
         if bias is not None:
             require_shape(bias, weights.shape[::2], name, "a row for each expert,")
-    dst = Spec.dense(hidden.shape, hidden.type, hidden.device)
-    factors = Factor(gate_up), Factor(down)
-    return Moe(hidden, *factors, expert_ids, expert_weights, gate, dst, gate_up_bias, down_bias, None, tf32, training)
+    return Moe(
+        hidden,
+        describe_factor("gate_up", gate_up, scaling[0], scaling[1], gate_up_block),
+        describe_factor("down", down, scaling[2], scaling[3], down_block),
+        expert_ids,
+        expert_weights,
+        gate,
+        Spec.dense(hidden.shape, hidden.type, hidden.device),
+        gate_up_bias,
+        down_bias,
+        gate_up_dynamic if gate_up_dynamic == down_dynamic else None,
+        tf32,
+        training,
+    )
+
+
+def _given(arguments: dict[str, Spec | None]) -> dict[str, Spec]:
+    return {name: spec for name, spec in arguments.items() if spec is not None}
 
 
 def _check_shapes(hidden: Spec, gate_up: Spec, down: Spec, expert_ids: Spec, expert_weights: Spec, gated: bool) -> None:
@@ -54,8 +80,8 @@ def _check_shapes(hidden: Spec, gate_up: Spec, down: Spec, expert_ids: Spec, exp
     require_rank(expert_ids, (2,), "expert_ids", "[T, k]")
     (tokens, width), (groups, rows, columns) = hidden.shape, gate_up.shape
     require_shape(gate_up, (groups, width, rows if columns == width != rows else columns), "gate_up", letters)
-    if groups == 0 or (gated and columns % 2):
-        raise InvalidArguments(f"gate_up has shape {list(gate_up.shape)}; expected {letters}, with G at least 1")
+    if gated and columns % 2:
+        raise InvalidArguments(f"gate_up has shape {list(gate_up.shape)}; expected {letters}, with an even last size")
     require_shape(down, (groups, columns // 2 if gated else columns, width), "down", "[G, I, H]")
     require_shape(expert_ids, (tokens, expert_ids.shape[1]), "expert_ids", "[T, k]")
     require_shape(expert_weights, expert_ids.shape, "expert_weights", "[T, k]")
@@ -72,10 +98,19 @@ def saved_specs(p: Moe) -> tuple[Spec, Spec]:
     )
 
 
+def check_routing(routing: Tensor, slots: int) -> None:
+    """Refuse a routing that no forward call could have saved."""
+    row_slots, slot_rows, ends = routing.long().tensor_split((slots, 2 * slots))
+    steps = ends.diff(prepend=ends.new_zeros(1), append=ends.new_full((1,), slots))
+    ordered, rows = row_slots.sort()
+    if steps.min() < 0 or not (torch.equal(ordered, torch.arange(slots, device="cpu")) and torch.equal(rows, slot_rows)):
+        raise InvalidArguments("moe_backward: routing is damaged; expected what the forward call saved")
+
+
 def describe_moe_backward(
-    grad_dst: Spec, pre_activation: Spec, routing: Spec, needs: Sequence[bool], *forward_arguments: Any
+    tf32: bool, grad_dst: Spec, pre_activation: Spec, routing: Spec, needs: Sequence[bool], *forward_arguments: Any
 ) -> MoeBackward:
-    p = describe_moe(*forward_arguments)
+    p = describe_moe(True, tf32, *forward_arguments)
     require_tensors(hidden=p.hidden, grad_dst=grad_dst, pre_activation=pre_activation, routing=routing)
     require_shape(grad_dst, p.dst.shape, "grad_dst", "[T, H]")
     if grad_dst.type is not p.dst.type:
@@ -86,6 +121,9 @@ def describe_moe_backward(
     inputs = (p.hidden, p.gate_up.data, p.down.data, p.expert_weights, p.gate_up_bias, p.down_bias)
     if len(needs) != len(inputs):
         raise InvalidArguments(f"needs is {list(needs)}; expected a flag for each of {', '.join(MoeGradients._fields)}")
+    for name, need, form in zip(("gate_up", "down"), needs[1:3], forward_arguments[-2:], strict=True):
+        if need and form:
+            raise InvalidArguments(f"needs asks for the gradient of {name}, and a Packed has none")
     gradients = (_gradient(spec) if spec and need else None for spec, need in zip(inputs, needs, strict=True))
     return MoeBackward(p, grad_dst, MoeGradients(*gradients))
 

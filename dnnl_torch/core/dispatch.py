@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 import warnings
@@ -86,9 +87,25 @@ class _Explained(BaseException):
 
 
 _request: ContextVar[_Request] = ContextVar("dnnl_torch_request", default=_Request())  # noqa: B039
-_plans: dict[tuple[Any, ...], Plan[Any]] = {}
+_plans: dict[tuple[Any, ...], Any] = {}
 _plans_lock = threading.Lock()
-_warned: set[tuple[str, str]] = set()
+_warned: set[tuple[Any, ...]] = set()
+os.register_at_fork(before=_plans_lock.acquire, after_in_parent=_plans_lock.release, after_in_child=_plans_lock.release)
+
+request = _request.get
+"""What `using` and `explain` ask of calls on this thread. It is part of every key."""
+
+
+def recall(key: tuple[Any, ...]) -> Any:
+    return _plans.get(key)
+
+
+def keep(key: tuple[Any, ...], value: Any) -> None:
+    """Put a plan, or something that holds one, in the cache. The oldest entry makes room."""
+    with _plans_lock:
+        _plans[key] = value
+        if len(_plans) > CACHE_CAPACITY:
+            del _plans[next(iter(_plans))]
 
 
 class Primitive(Generic[D]):
@@ -114,16 +131,13 @@ class Primitive(Generic[D]):
         request = _request.get()
         try:
             key = (self, request, *map(signature, arguments))
-            plan = _plans.get(key)
+            plan: Plan[D] | None = _plans.get(key)
         except (TypeError, RuntimeError):
             self.describe(*arguments)  # An argument without a signature is a malformed one: say which.
             raise
         if plan is None:
             plan = self._create(self.describe(*arguments, has_data=True), request)
-            with _plans_lock:
-                _plans[key] = plan
-                if len(_plans) > CACHE_CAPACITY:
-                    del _plans[next(iter(_plans))]
+            keep(key, plan)
         elif verbose.TOPICS and verbose.wants("profile_create", self.kind):
             verbose.emit("create:cache_hit", self._line(plan.problem, plan.impl), 0)
         return plan
@@ -163,7 +177,8 @@ class Primitive(Generic[D]):
         raise Unimplemented(f"no implementation takes {self._heading(problem)}\n{_table(declined)}")
 
     def _warn_once(self, problem: D, declined: dict[str, list[str]]) -> None:
-        if (key := (self.kind, problem.info().attributes + str(problem.device))) not in _warned:
+        causes = frozenset(reason.partition(":")[0] for reasons in declined.values() for reason in reasons)
+        if (key := (self.kind, problem.device, causes)) not in _warned:
             _warned.add(key)
             message = f"dnnl_torch runs {self._heading(problem)} on its slow reference:\n{_table(declined)}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -48,7 +48,8 @@ class GroupedGemm:
 
     A plan runs as run(dst, src, weights, offsets, bias, src_scales, weight_scales, src_zero_points,
     weight_zero_points, operands), with None for what is absent and the chain's operands in one sequence.
-    It writes all of dst and checks the offsets. Only a tensor's data pointer counts: its spec says how to read it.
+    It writes all of dst and checks the offsets. Only a tensor's data pointer counts: its spec says how to read it,
+    and a `Packed`'s data comes as flat uint8. No size is past describe_gemm's limits.
     """
 
     src: Factor
@@ -173,7 +174,8 @@ class MoeBackward:
     """Quantized weights stand for their values, and activations are not quantized on the way back.
 
     A plan runs as run(gradients, grad_dst, saved, hidden, gate_up, down, expert_weights, down_bias), with tensors in
-    the order of `MoeGradients`, each written in full, and the rest as in `Moe`.
+    the order of `MoeGradients`, each written in full, and the rest as in `Moe`. On the CPU the routing has been checked;
+    a GPU kernel clamps what it reads from it.
     """
 
     forward: Moe

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import torch_internals
 from .errors import InvalidArguments
 from .types import DataType, data_type
 
@@ -79,6 +80,10 @@ class Spec(NamedTuple):
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.type.storage, device=self.device)
 
+    def allocator(self) -> Callable[[], Tensor]:
+        """`empty`, at a third of the cost. It is for plans, as modes and fake tensors do not see it."""
+        return torch_internals.allocator(self.shape, self.strides, self.type.storage, self.device)
+
     def view(self, tensor: Tensor) -> Tensor:
         """`tensor`'s memory as this spec describes it."""
         return tensor.as_strided(self.shape, self.strides)
@@ -89,6 +94,8 @@ def specify(value: Any, *, has_data: bool = True) -> Any:
     if isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_nested:
             raise InvalidArguments("an operand is sparse or nested; expected a dense tensor")
+        if has_data and value.numel() and not value.data_ptr() and not value.is_meta:
+            raise InvalidArguments(f"an operand of shape {list(value.shape)} has no memory; its storage was freed")
         aligned = not has_data or value.data_ptr() % ALIGNMENT == 0
         return Spec(
             tuple(value.shape), value.stride(), data_type(value.dtype, "an operand's dtype"), value.device, aligned
@@ -107,7 +114,7 @@ def signature(value: Any) -> Any:
     if kind in _OWN_SIGNATURE:
         return value
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT == 0
+        return value.shape, value.stride(), value.dtype, value.device, (at := value.data_ptr()) and at % ALIGNMENT + 1
     if kind is tuple or isinstance(value, list):
         return tuple(map(signature, value))
     if isinstance(value, (float, int)):

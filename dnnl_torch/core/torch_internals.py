@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 _C = torch._C
+_GUARDS: Any = _C._dynamo.guards
 _BACKENDS = frozenset({_C.DispatchKey.CPU, _C.DispatchKey.CUDA})
 
 # An autograd.Function that, like a built-in operator's node, belongs to one level of torch.func's transforms.
@@ -34,6 +36,27 @@ def is_observed() -> bool:
         or _C._autograd._profiler_enabled()
         or forward_ad._current_level >= 0
     )
+
+
+def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether other tensors have these ones' classes, dispatch keys, types, devices, shapes, strides and need
+    for a gradient, in a tenth of the time that Python would take. It says no to a tensor that is given twice."""
+    check: Callable[..., bool] = _GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """torch.empty_strided. Where it can, this goes past the dispatcher, as Inductor's code does."""
+    if device.type == "cpu" or (device.type == "cuda" and torch.cuda.device_count() == 1):
+        return functools.partial(getattr(_GUARDS, f"_empty_strided_{device.type}"), shape, strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values: a negated view, or the zeros that some gradients are."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def in_forward_ad() -> bool:

@@ -9,13 +9,24 @@ import torch
 from torch import Tensor
 
 from ..backends import ordered
+from ..core import packed
 from ..core.chain import PostOp, encode
 from ..core.describe_gemm import describe_grouped_gemm
-from ..core.dispatch import Primitive
+from ..core.dispatch import Primitive, Run
+from ..core.errors import InvalidArguments
+from ..core.packed import Packed
+from ..core.products import GroupedGemm
 from ..core.types import data_type
-from .operator import can_skip_dispatcher, define
+from . import factors, gemm_gradients
+from .autograd import define_node
+from .gemm_gradients import Call
+from .operator import allows_tf32, define
+from .out import check_overlap, define_out, name_operands, refuse_autograd
+from .reorder import reorder
+from .shortcut import Shortcut
 
-GROUPED_GEMM = Primitive("grouped_gemm", describe_grouped_gemm, ordered.GROUPED_GEMM)
+_PRIMITIVE = Primitive("grouped_gemm", describe_grouped_gemm, ordered.GROUPED_GEMM)
+_NO_CHAIN = encode(())
 
 
 def grouped_gemm(
@@ -34,45 +45,144 @@ def grouped_gemm(
     out_dtype: torch.dtype | str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiply each group of src's rows by its own matrix."""
-    tensors = (src, weights, offsets, bias, src_scales, weight_scales, src_zero_points, weight_zero_points)
+    """Multiply each group of src's rows by its own matrix, add its bias, and finish with `post_ops`.
+
+    src is [M, K], weights [G, K, N] in any strides or `Packed`, and offsets [G] the groups' running ends. Rows from
+    the last offset on come out zero. With weights [K, N] the offsets cut K instead, and the result is [G, M, N].
+    """
+    chain = _NO_CHAIN if post_ops == () else _encode(post_ops)
+    dtype = None if out_dtype is None else _result_dtype(out_dtype, out)
+    x, x_form, w, w_form = src, "", weights, ""
+    if type(src) is Packed:
+        x, src_scales, src_zero_points, x_form = _unwrap("src", src, src_scales, src_zero_points, src_block)
+    if type(weights) is Packed:
+        unwrapped = _unwrap("weight", weights, weight_scales, weight_zero_points, weight_block)
+        w, weight_scales, weight_zero_points, w_form = unwrapped
+    extras: Sequence[Any] = bias, src_scales, weight_scales, src_zero_points, weight_zero_points
+    if Packed in map(type, extras):
+        extras = [factors.ordinary(extra) for extra in extras]
+    arguments = x, w, offsets, *extras, src_block, weight_block, *chain, dtype, x_form, w_form
+    if out is not None:
+        return _write_into(out, Call(*arguments))
+    return packed.refuse_gradient(_multiply(arguments), src, weights) if x_form or w_form else _multiply(arguments)
+
+
+def _encode(post_ops: Sequence[PostOp]) -> tuple[Any, ...]:
     words, operands, params = encode(post_ops)
-    arguments = (*tensors, src_block, weight_block, words, operands, params)
-    if out is not None or can_skip_dispatcher(*tensors, *(operands or ())):
-        return _run(*arguments, out_dtype, out)
-    return _OPERATOR(*arguments, out_dtype and data_type(out_dtype, "out_dtype").dtype)
+    return words, operands and [factors.ordinary(operand) for operand in operands], params
 
 
-def allows_tf32(tensor: Tensor) -> bool:
-    """PyTorch's own switch, which 2.9 renamed."""
-    if getattr(tensor, "dtype", None) is not torch.float32 or not tensor.is_cuda:
-        return False
-    matmul = torch.backends.cuda.matmul
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+def _result_dtype(out_dtype: torch.dtype | str, out: Tensor | None) -> torch.dtype | None:
+    type = data_type(out_dtype, "grouped_gemm: out_dtype")
+    if isinstance(out, Packed):
+        if type.name != out.data_type:
+            raise InvalidArguments(f"grouped_gemm: out_dtype is {type}; expected out's type, {out.data_type}")
+    elif type.dtype is None:
+        raise InvalidArguments(f"grouped_gemm: out_dtype is {type}; only a Packed holds that, so give one as out")
+    return type.dtype
 
 
-_DEFAULTS = (None,) * 10 + ("", None, None, None, None)
+def _unwrap(name: str, given: Packed, scales: Any, zero_points: Any, block: Any) -> tuple[Tensor, Any, Any, str]:
+    own = packed.parts(given)
+    if own[1] is None and own[2] is None:
+        return own[0], scales, zero_points, own[3]
+    if scales is not None or zero_points is not None or block is not None:
+        raise InvalidArguments(
+            f"grouped_gemm: {name}_scales, {name}_zero_points or {name}_block is given for a Packed that has its own"
+        )
+    return own
 
 
-def _run(*given: Any) -> Tensor:
-    *arguments, out = given + _DEFAULTS[len(given) :]
-    plan = GROUPED_GEMM.plan(*arguments, out, None, allows_tf32(arguments[0]))
-    dst = plan.problem.dst.empty() if out is None else out
-    plan.run(dst, *arguments[:8], arguments[11] or ())
-    return dst
+def _multiply(arguments: Sequence[Any]) -> Tensor:
+    """`arguments` are all of a `Call`'s."""
+    if not arguments[10]:
+        return _SHORTCUT(arguments, arguments[:8], arguments[8:])
+    *others, operands, params = arguments[8:13]
+    return _SHORTCUT(arguments, (*arguments[:8], *(operands or ())), repr((others, params, arguments[13:])))
 
 
-def _fake(*given: Any) -> Tensor:
-    return GROUPED_GEMM.describe(*given, *_DEFAULTS[len(given) :]).dst.empty()
+def _write_into(out: Tensor, call: Call) -> Tensor:
+    tensors = [*call[:8], *(call.post_operands or ())]
+    refuse_autograd("grouped_gemm", out, tensors)
+    if isinstance(out, Packed):
+        wide = {"f64": torch.float64, "s32": torch.int32}.get(out.data_type) if out.scales is None else None
+        return reorder(_multiply(call._replace(out_dtype=wide or torch.float32)), out=out)
+    if not all(isinstance(tensor, Tensor | None) for tensor in tensors):
+        _describe(*call)  # It says which.
+    _write(out, tensors, *call)
+    return out
 
 
-_OPERATOR = define(
-    "grouped_gemm(Tensor src, Tensor weights, Tensor offsets, Tensor? bias=None, Tensor? src_scales=None, "
+def _describe(*given: Any) -> GroupedGemm:
+    return _PRIMITIVE.describe(None, False, *Call(*given))
+
+
+def _prepare(*arguments: Any) -> Run:
+    plan = _PRIMITIVE.plan(None, allows_tf32(arguments[0]), *arguments)
+    allocate, multiply = plan.problem.dst.allocator(), plan.run
+
+    def run(*arguments: Any) -> Tensor:
+        dst = allocate()
+        multiply(dst, *arguments[:8], arguments[11] or ())
+        return dst
+
+    return factors.unblocking(run, {0: arguments[-2], 1: arguments[-1]})
+
+
+def _kernel(*given: Any) -> Tensor:
+    call = Call(*given)
+    return _prepare(*call)(*call)
+
+
+def _kernel_out(out: Tensor, *given: Any) -> None:
+    call = Call(*given)
+    plan = _PRIMITIVE.plan(out, allows_tf32(call.src), *call)
+    operands = name_operands(call.post_operands)
+    by_group = [step.per_group and not i for step in plan.problem.chain for i in range(len(step.operands))]
+    others = {name: operands.pop(name) for name, flag in zip(list(operands), by_group, strict=True) if flag}
+    check_overlap("grouped_gemm", out, operands, dict(zip(Call._fields, call[:8], strict=False)) | others)
+    factors.unblocking(plan.run, {1: call.src_form, 2: call.weight_form})(out, *call[:8], call.post_operands or ())
+
+
+def _flops(*shapes: Any) -> int:
+    call = Call(*shapes)
+    (m, k), n = factors.shape_of(call[0], call.src_form), factors.shape_of(call[1], call.weight_form)[-1]
+    return 2 * m * k * n
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    return gemm_gradients.differentiate(_multiply, ctx, grad)
+
+
+def _define(name: str, arguments: str) -> Run:
+    return define(
+        f"{name}({arguments}) -> Tensor",
+        _kernel,
+        lambda *given: _describe(*given).dst.empty(),
+        gemm_gradients.remember,
+        _gradients,
+        autocast=("src", "weights", "bias"),
+        flops=_flops,
+    )
+
+
+def _operator(*arguments: Any) -> Tensor:
+    return _WITH_FORMS(*arguments) if arguments[-2] or arguments[-1] else _OPERATOR(*arguments[:-2])
+
+
+_PUBLIC = (
+    "Tensor src, Tensor weights, Tensor offsets, Tensor? bias=None, Tensor? src_scales=None, "
     "Tensor? weight_scales=None, Tensor? src_zero_points=None, Tensor? weight_zero_points=None, int[]? src_block=None, "
     'int[]? weight_block=None, str post_ops="", Tensor[]? post_operands=None, float[]? post_params=None, '
-    "ScalarType? out_dtype=None) -> Tensor",
-    _run,
-    _fake,
-    autocast=("src", "weights", "bias"),
-    flops=lambda src, weights, *_: 2 * src[0] * src[1] * weights[-1],
+    "ScalarType? out_dtype=None"
+)
+_PRIVATE = f'{_PUBLIC}, str src_form="", str weight_form=""'
+_OPERATOR, _WITH_FORMS = _define("grouped_gemm", _PUBLIC), _define("_grouped_gemm", _PRIVATE)
+_SHORTCUT = Shortcut(_operator, _describe, _prepare, define_node("grouped_gemm", gemm_gradients.remember, _gradients))
+_write = define_out(
+    "grouped_gemm",
+    _PRIVATE,
+    _kernel_out,
+    lambda out, *given: _PRIMITIVE.describe(out, False, *Call(*given)),
+    flops=lambda out, *shapes: _flops(*shapes),
 )

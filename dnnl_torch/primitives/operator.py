@@ -102,8 +102,19 @@ def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
         return False
     recording = torch.is_grad_enabled()
     for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or (recording and tensor.requires_grad) or tensor.is_meta or tensor.is_neg()
-        ):
+        if tensor is not None and (not is_plain(tensor) or (recording and tensor.requires_grad)):
             return False
     return True
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor whose values a kernel can read from its memory."""
+    return type(value) in _PLAIN and not (value.is_meta or torch_internals.is_lazy(value))
+
+
+def allows_tf32(tensor: Tensor) -> bool:
+    """PyTorch's own switch, which 2.9 renamed."""
+    if getattr(tensor, "dtype", None) is not torch.float32 or not tensor.is_cuda:
+        return False
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)

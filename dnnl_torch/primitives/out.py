@@ -20,7 +20,9 @@ _Extent = tuple[tuple[int, ...], tuple[int, ...], int]
 _OVERLAP_SEARCH_LIMIT = 100_000
 
 
-def define_out(kind: str, arguments: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., None]:
+def define_out(
+    kind: str, arguments: str, kernel: Callable[..., Any], fake: Callable[..., Any], **options: Any
+) -> Callable[..., None]:
     """Register `_<kind>_out(out, <arguments>)`, and return write(out, inputs, *args), which picks the way to it.
 
     kernel(out, *args) plans, calls `check_overlap` and runs. fake(out, *args) describes. `inputs` are the tensors.
@@ -35,7 +37,7 @@ def define_out(kind: str, arguments: str, kernel: Callable[..., Any], fake: Call
     def describing(*args: Any) -> None:
         fake(*args)
 
-    operator = define(f"_{kind}_out(Tensor(a!) out, {arguments}) -> ()", writing, describing)
+    operator = define(f"_{kind}_out(Tensor(a!) out, {arguments}) -> ()", writing, describing, **options)
 
     def write(out: Tensor, inputs: Sequence[Tensor | None], *args: Any) -> None:
         if can_skip_dispatcher(out, *inputs):

@@ -92,6 +92,9 @@ def requantize(x: Tensor, dynamic: Dynamic | None) -> Tensor:
 
 def _matrix(tensor: Tensor, spec: Spec, group: int, dtype: torch.dtype) -> Tensor:
     first, matrix = group * spec.strides[0], spec._replace(shape=spec.shape[-2:], strides=spec.strides[-2:])
+    if matrix.numel == 0:
+        return tensor.new_zeros(matrix.shape, dtype=dtype)
+    tensor = tensor.view(spec.type.storage)
     if spec.type.bits == 4:
         skipped = first % 2
         pairs = tensor.as_strided(((skipped + matrix.span + 1) // 2,), (1,), tensor.storage_offset() + first // 2)
