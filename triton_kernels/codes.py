@@ -33,7 +33,9 @@ def encode(x, CODE: tl.constexpr):
     elif CODE == "f4_e2m1":
         size = tl.where(tl.abs(x) < 6.0, tl.abs(x), 6.0)  # NaN too.
         # Codes are evenly spaced below 2, from 2 to 4, and from 4 to 6.
-        rounded = tl.where(size < 4.0, tl.fma(size, tl.where(size < 2.0, 2.0, 1.0), fn.ROUNDER), size * 0.5 + fn.ROUNDER)
+        rounded = tl.where(
+            size < 4.0, tl.fma(size, tl.where(size < 2.0, 2.0, 1.0), fn.ROUNDER), size * 0.5 + fn.ROUNDER
+        )
         code = rounded.to(tl.int32, bitcast=True) + tl.where(size < 2.0, 0, tl.where(size < 4.0, 2, 4))
         code += tl.where((x.to(tl.int32, bitcast=True) < 0) & (x == x), 8, 0)
     else:

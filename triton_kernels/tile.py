@@ -34,7 +34,9 @@ def _along(axis, program, DIM: tl.constexpr):
     index = tl.arange(0, axis[0]).to(program[0].dtype)
     if axis[1] >= 0:
         index += program[axis[1]] * axis[0]
-    return digits(index[:, None, None] if DIM == 0 else index[None, :, None] if DIM == 1 else index[None, None, :], axis[2])
+    return digits(
+        index[:, None, None] if DIM == 0 else index[None, :, None] if DIM == 1 else index[None, None, :], axis[2]
+    )
 
 
 @triton.jit

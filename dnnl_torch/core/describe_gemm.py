@@ -126,9 +126,7 @@ def _result_shape(src: Spec, weights: Spec, offsets: Spec) -> tuple[int, ...]:
     return (m, n) if weights.ndim == 3 else (groups, m, n)
 
 
-def _destination(
-    shape: tuple[int, ...], src: Spec, out_dtype: torch.dtype | None, out: Spec | None
-) -> Spec:
+def _destination(shape: tuple[int, ...], src: Spec, out_dtype: torch.dtype | None, out: Spec | None) -> Spec:
     asked = None if out_dtype is None else data_type(out_dtype, "out_dtype")
     if out is None:
         out = Spec.dense(shape, asked or (BF16 if src.type.bits <= 8 else src.type), src.device)

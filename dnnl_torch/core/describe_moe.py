@@ -103,7 +103,8 @@ def check_routing(routing: Tensor, slots: int) -> None:
     row_slots, slot_rows, ends = routing.long().tensor_split((slots, 2 * slots))
     steps = ends.diff(prepend=ends.new_zeros(1), append=ends.new_full((1,), slots))
     ordered, rows = row_slots.sort()
-    if steps.min() < 0 or not (torch.equal(ordered, torch.arange(slots, device="cpu")) and torch.equal(rows, slot_rows)):
+    inverse = torch.equal(ordered, torch.arange(slots, device="cpu")) and torch.equal(rows, slot_rows)
+    if steps.min() < 0 or not inverse:
         raise InvalidArguments("moe_backward: routing is damaged; expected what the forward call saved")
 
 

@@ -174,8 +174,8 @@ class MoeBackward:
     """Quantized weights stand for their values, and activations are not quantized on the way back.
 
     A plan runs as run(gradients, grad_dst, saved, hidden, gate_up, down, expert_weights, down_bias), with tensors in
-    the order of `MoeGradients`, each written in full, and the rest as in `Moe`. On the CPU the routing has been checked;
-    a GPU kernel clamps what it reads from it.
+    the order of `MoeGradients`, each written in full, and the rest as in `Moe`. On the CPU the routing has been
+    checked; a GPU kernel clamps what it reads from it.
     """
 
     forward: Moe

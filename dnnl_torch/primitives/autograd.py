@@ -16,6 +16,12 @@ from ..core.dispatch import restriction, using
 from ..core.errors import InvalidArguments, Unimplemented
 
 
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    """The tensors among an operator's arguments, those in lists included."""
+    items = (item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,)))
+    return [item for item in items if isinstance(item, Tensor)]
+
+
 class Needs(NamedTuple):
     """Which arguments need a gradient. An operator's formulas follow its schema, and its node only its tensors."""
 

@@ -62,7 +62,9 @@ def _step(sums, x, t, s, group, src_rows, row_mask, column, k, k_end, INDEX: tl.
 
 @triton.jit
 def _multiply(t, s, group, src_rows, row_mask, column, k_start, k_end, C: tl.constexpr):
-    first = tl.zeros((C.columns, C.rows) if C.swap else (C.rows, C.columns), tl.float32 if C.stepwise else C.accumulator)
+    first = tl.zeros(
+        (C.columns, C.rows) if C.swap else (C.rows, C.columns), tl.float32 if C.stepwise else C.accumulator
+    )
     second = first
     for k in range(k_start, k_end, C.depth):
         x = load_tile(t.src, s.src, (0, src_rows, row_mask, k, k_end), C.depth, C.even_k, C.src, C)
