@@ -1,10 +1,8 @@
-"""Time dnnl_torch beside its peers. Tables go to standard output, and progress to standard error."""
+"""Time dnnl_torch beside its peers. Tables and a summary go to standard output, and progress to standard error."""
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import json
 import platform
 import re
 import sys
@@ -35,55 +33,89 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--warm-up", type=int, default=0, metavar="N", help="first compile over N processes")
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, to try the suites out on any device")
     parser.add_argument("--list", action="store_true", help="name the chosen cases, and run nothing")
+    parser.add_argument("--show", nargs="+", type=Path, metavar="FILE", help="print saved results, and run nothing")
     options = parser.parse_args(argv)
     if unknown := [name for name in options.suites if name not in known]:
         parser.error(f"there is no suite {unknown[0]!r}; the suites are {', '.join(known)}")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json is {options.json}; expected a file in a folder that exists")
-    options.suites = options.suites or known
+    options.suites = list(dict.fromkeys(options.suites or known))
     return options
 
 
-def machine(device: torch.device) -> dict[str, str | int]:
+def machine(device: torch.device) -> report.Machine:
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     name = torch.cuda.get_device_name() if device.type == "cuda" else processor
     return {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
 
 
-def progress(text: str) -> None:
-    print(f"\r\033[K{text}" if sys.stderr.isatty() else f"{text}\n", end="", file=sys.stderr, flush=True)
+def heading(machine: report.Machine) -> str:
+    return ", ".join(f"{key} {value}" for key, value in machine.items())
 
 
-def main(argv: list[str] | None = None) -> int:
-    options, start = parse(argv), time.monotonic()
-    device = torch.device(options.device)
-    selection = runner.Selection(device, options.k, options.tiny)
-    chosen: dict[str, list[Case]] = {}
-    for suite in options.suites:
+class Progress:
+    """One line that is rewritten on a terminal. A log gets one every few seconds."""
+
+    def __init__(self) -> None:
+        self._start = self._logged = time.monotonic()
+
+    def show(self, text: str) -> None:
+        now = time.monotonic()
+        line = text and f"[{now - self._start:.0f} s] {text}"
+        if sys.stderr.isatty():
+            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+        elif line and now - self._logged > 5:
+            print(line, file=sys.stderr, flush=True)
+            self._logged = now
+
+
+def choose(selection: runner.Selection, suites: list[str]) -> dict[str, list[Case]]:
+    """A suite that cannot be loaded says why, and is left out."""
+    chosen = {}
+    for suite in suites:
         try:
             chosen[suite] = selection.cases(suite)
         except Exception:
             traceback.print_exc()
+    return chosen
+
+
+def show(paths: list[Path]) -> int:
+    try:
+        recorded_on, rows = report.load(paths)
+    except ValueError as error:
+        sys.exit(f"--show: {error}")
+    print(heading(recorded_on), report.tables(rows) + report.summary(rows, runner.goals(rows)), sep="\n", end="")
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    options, progress = parse(argv), Progress()
+    if options.show:
+        return show(options.show)
+    device = torch.device(options.device)
+    selection = runner.Selection(device, options.k, options.tiny)
+    progress.show("loading and warming up" if options.warm_up else "loading")
+    with runner.warming_up(selection, options.suites, 0 if options.list else options.warm_up):
+        chosen = choose(selection, options.suites)
+    progress.show("")
     titles = [f"{suite}: {case.title}" for suite, cases in chosen.items() for case in cases]
     if options.list or not titles:
         print("\n".join(titles) or f"No case matches on {device}.")
         return int(not titles)
-    if options.warm_up > 0:
-        progress(f"warming up over {options.warm_up} processes")
-        runner.warm_up(selection, chosen, options.warm_up)
 
-    print(", ".join(f"{key} {value}" for key, value in machine(device).items()))
+    print(heading(machine(device)))
     rows: list[report.Row] = []
     for suite, cases in chosen.items():
         for case in cases:
-            progress(f"[{len(rows) + 1}/{len(titles)}, {time.monotonic() - start:.0f} s] {suite}: {case.title}")
+            progress.show(f"{len(rows) + 1}/{len(titles)} {suite}: {case.title}")
             rows.append(runner.run(suite, case, device))
             if options.json:
-                results = {"version": 1, "machine": machine(device), "rows": list(map(dataclasses.asdict, rows))}
-                options.json.write_text(json.dumps(results, indent=1))
-        progress("")
+                report.save(options.json, machine(device), rows)
+        progress.show("")
         print(report.tables([row for row in rows if row.suite == suite]), end="", flush=True)
-    return int(any(row.error for row in rows) or len(chosen) < len(set(options.suites)))
+    print(report.summary(rows, runner.goals(rows)), end="")
+    return int(any(row.error for row in rows) or len(chosen) < len(options.suites))
 
 
 if __name__ == "__main__":

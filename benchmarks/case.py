@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -43,3 +44,22 @@ class Case:
     @property
     def title(self) -> str:
         return f"{self.group}: {self.name}" if self.group else self.name
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A line of the summary: `reduce` of a table's column, over the rows whose "group: name" matches the regex `rows`.
+
+    The figure should reach `need`, and ideally `aim`. With `at_most`, it should not exceed them.
+    """
+
+    name: str
+    rows: str
+    column: str
+    need: float
+    aim: float | None = None
+    reduce: Callable[[list[float]], float] = statistics.geometric_mean
+    at_most: bool = False
+
+    def is_met(self, figure: float, bound: float) -> bool:
+        return figure <= bound if self.at_most else figure >= bound

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import json
 from pathlib import Path
 from xml.sax.saxutils import escape
 
@@ -24,8 +23,7 @@ def _mark(x: float, y: float, height: float, colour: str, width: float = 2) -> s
 
 def _ratios(row: report.Row) -> tuple[float, float]:
     """Ours and the best other library's (0 if none is recorded), both over the row's second candidate."""
-    recorded = (float(value) for name, value in row.figures.items() if name.endswith(report.RECORDED))
-    return next(iter(row.ratios.values())), next(recorded, 0.0)
+    return next(iter(row.ratios.values())), row.recorded or 0.0
 
 
 def draw(rows: list[report.Row], device: str) -> str:
@@ -56,22 +54,21 @@ def draw(rows: list[report.Row], device: str) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path, help="a file that `python -m benchmarks --json` wrote")
+    parser.add_argument("results", nargs="+", type=Path, help="files that `python -m benchmarks --json` wrote")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     parser.add_argument("--groups", nargs="+", type=str.lower, default=["forward", "training"], help="tables to draw")
     options = parser.parse_args(argv)
     if options.chart.suffix.lower() != ".svg" or not options.chart.parent.is_dir():
         parser.error(f"chart is {options.chart}; expected a name ending in .svg, in a folder that exists")
     try:
-        results = json.loads(options.results.read_text())
-        rows, device = [report.Row(**row) for row in results["rows"]], results["machine"]["device"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{options.results} holds no results of the benchmark ({type(error).__name__}: {error})")
+        machine, rows = report.load(options.results)
+    except ValueError as error:
+        parser.error(str(error))
     groups = {row.group.lower() or row.suite: None for row in rows if row.ratios}
     if missing := [group for group in options.groups if group not in groups]:
-        parser.error(f"{options.results} has no timed group {missing[0]!r}; it has {', '.join(map(repr, groups))}")
+        parser.error(f"the results have no timed group {missing[0]!r}; they have {', '.join(map(repr, groups))}")
     chosen = [row for name in options.groups for row in rows if row.ratios and name == (row.group.lower() or row.suite)]
-    options.chart.write_text(draw(chosen, device))
+    options.chart.write_text(draw(chosen, str(machine["device"])))
 
 
 if __name__ == "__main__":

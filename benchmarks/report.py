@@ -1,14 +1,23 @@
-"""Results as Markdown tables with geometric means."""
+"""Results as Markdown tables with geometric means, a summary of the goals, and JSON."""
 
 from __future__ import annotations
 
+import json
+import re
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
-from .case import Figures
+from .case import Figures, Goal
 
 RECORDED = "recorded best peer"
-"""Ends the name of a figure that holds another library's ratio, from an earlier run."""
+"""Ends the name of a figure that holds another library's ratio to the second candidate, from an earlier run."""
+
+OVER_RECORDED = "x that peer"
+FORMAT = 1
+
+Machine = dict[str, str | int]
 
 
 @dataclass
@@ -22,6 +31,14 @@ class Row:
     bytes: float = 0
     figures: Figures = field(default_factory=dict)
     error: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.group}: {self.name}" if self.group else self.name
+
+    @property
+    def recorded(self) -> float | None:
+        return next((float(value) for name, value in self.figures.items() if name.endswith(RECORDED)), None)
 
     @property
     def ratios(self) -> dict[str, float]:
@@ -43,6 +60,7 @@ class Row:
             **{unit: amount / ours / 1e9 for unit, amount in rates.items() if amount and ours},
             **{f"eager {name} us": seconds * 1e6 for name, seconds in self.eager_seconds.items()},
             **self.figures,
+            **({OVER_RECORDED: next(iter(self.ratios.values())) / self.recorded} if self.recorded else {}),
         }
 
 
@@ -52,17 +70,22 @@ def _text(value: float | str) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:#.3g}"
 
 
-def table(rows: list[Row]) -> str:
-    """Columns whose names start with "x " hold ratios, and get a geometric mean."""
-    lines = [{"case": row.name, **row.cells()} for row in rows]
+def _markdown(lines: list[Figures]) -> str:
     columns = list(dict.fromkeys(column for line in lines for column in line))
-    ratios = {name: [float(line[name]) for line in lines if name in line] for name in columns if name.startswith("x ")}
-    if ratios and len(rows) > 1:
-        lines.append({"case": "geometric mean"} | {name: statistics.geometric_mean(x) for name, x in ratios.items()})
     grid = [columns, *([_text(line.get(column, "")) for column in columns] for line in lines)]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
     grid.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in grid)
+
+
+def table(rows: list[Row]) -> str:
+    """Columns whose names start with "x " hold ratios, and get a geometric mean."""
+    lines = [{"case": row.name, **row.cells()} for row in rows]
+    columns = {column for line in lines for column in line if column.startswith("x ")}
+    ratios = {name: [float(line[name]) for line in lines if name in line] for name in columns}
+    if ratios and len(rows) > 1:
+        lines.append({"case": "geometric mean"} | {name: statistics.geometric_mean(x) for name, x in ratios.items()})
+    return _markdown(lines)
 
 
 def tables(rows: list[Row]) -> str:
@@ -70,3 +93,48 @@ def tables(rows: list[Row]) -> str:
     for row in rows:
         groups.setdefault(f"{row.suite}: {row.group}" if row.group else row.suite, []).append(row)
     return "".join(f"\n### {title}\n{table(members)}\n" for title, members in groups.items())
+
+
+def _judged(goal: Goal, rows: list[Row]) -> Figures:
+    values = [float(cells[goal.column]) for row in rows if goal.column in (cells := row.cells())]
+    line: Figures = {"goal": goal.name, "rows": len(rows), "measured": goal.reduce(values) if values else ""}
+    line |= {"need": f"{'<=' if goal.at_most else '>='} {goal.need:.3g}", "aim": f"{goal.aim:.3g}" if goal.aim else ""}
+    if len(values) < len(rows):
+        return line | {"verdict": f"{len(rows) - len(values)} FAILED"}
+    figure = float(line["measured"])
+    if not goal.is_met(figure, goal.need):
+        return line | {"verdict": "MISSED"}
+    return line | {"verdict": "aim met" if goal.aim and goal.is_met(figure, goal.aim) else "met"}
+
+
+def summary(rows: list[Row], goals: Mapping[str, Sequence[Goal]]) -> str:
+    """`goals` are by suite. One of whose rows none was run is left out."""
+    lines = [
+        {"suite": suite, **_judged(goal, matched)}
+        for suite in goals
+        for goal in goals[suite]
+        if (matched := [row for row in rows if row.suite == suite and re.search(goal.rows, row.title)])
+    ]
+    return f"\n### Summary\n{_markdown(lines)}\n" if lines else ""
+
+
+def save(path: Path, machine: Machine, rows: list[Row]) -> None:
+    path.write_text(json.dumps({"version": FORMAT, "machine": machine, "rows": list(map(asdict, rows))}, indent=1))
+
+
+def load(paths: Sequence[Path]) -> tuple[Machine, list[Row]]:
+    """The results of runs on one kind of device. Where a case was run twice, the later file wins."""
+    machines: dict[str, Machine] = {}
+    rows: dict[tuple[str, str], Row] = {}
+    for path in paths:
+        try:
+            results = json.loads(path.read_bytes())
+            if results["version"] != FORMAT:
+                raise ValueError(f"its version is {results['version']!r}; expected {FORMAT}")
+            machines[results["machine"]["device"]] = results["machine"]
+            rows |= {(row.suite, row.title): row for row in (Row(**fields) for fields in results["rows"])}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} holds no results of the benchmark ({type(error).__name__}: {error})") from None
+    if len(machines) > 1:
+        raise ValueError(f"the results come from {' and '.join(machines)}; expected one kind of device")
+    return machines.popitem()[1], list(rows.values())

@@ -6,17 +6,18 @@ import contextlib
 import importlib
 import multiprocessing
 import pkgutil
+import random
 import re
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from . import suites, timing
-from .case import Case, Contest
+from .case import Case, Contest, Figures, Goal
 from .report import Row
 
 
@@ -26,6 +27,12 @@ def suite_names() -> list[str]:
 
 def load(suite: str) -> ModuleType:
     return importlib.import_module(f"{suites.__name__}.{suite}")
+
+
+def goals(rows: list[Row]) -> dict[str, Sequence[Goal]]:
+    """Those of the suites that `rows` come from."""
+    names = dict.fromkeys(row.suite for row in rows)
+    return {suite: getattr(load(suite), "GOALS", ()) for suite in names if suite in suite_names()}
 
 
 @dataclass(frozen=True)
@@ -63,18 +70,39 @@ def run(suite: str, case: Case, device: torch.device) -> Row:
     return row
 
 
-def _warm(selection: Selection, suite: str, index: int) -> None:
-    with contextlib.suppress(Exception):  # The timed run reports a fault, and has all the memory to itself.
-        if isinstance(built := selection.cases(suite)[index].build(), Contest):
-            for call in built.candidates.values():
-                call()
-    torch.cuda.empty_cache()
+def _warm(selection: Selection, names: Sequence[str], taken: Any) -> None:
+    """Take cases until none is left. A timed run reports any fault, and has all the memory to itself."""
+    torch.set_num_threads(1)
+    cases: list[Case] = []
+    for suite in names:
+        with contextlib.suppress(Exception):
+            cases += [case for case in selection.cases(suite) if case.warm_up]
+    random.Random(0).shuffle(cases)  # Neighbours share kernels, which two processes would then both compile.
+    while True:
+        with taken.get_lock():
+            index = taken.value
+            taken.value += 1
+        if index >= len(cases):
+            return
+        with contextlib.suppress(Exception):
+            _call_once(cases[index].build())
+        torch.cuda.empty_cache()
 
 
-def warm_up(selection: Selection, chosen: dict[str, list[Case]], processes: int) -> None:
-    """Run every candidate once, over many processes, so that compilers fill their disk caches in parallel."""
-    jobs = [(suite, index) for suite, cases in chosen.items() for index, case in enumerate(cases) if case.warm_up]
+def _call_once(built: Contest | Figures) -> None:
+    if isinstance(built, Contest):
+        for call in filter(None, (*built.candidates.values(), built.expected)):
+            call()
+
+
+@contextlib.contextmanager
+def warming_up(selection: Selection, names: Sequence[str], count: int) -> Iterator[None]:
+    """Meanwhile `count` processes run every case once, so that compilers fill their disk caches in parallel."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(processes, context, partial(torch.set_num_threads, 1)) as pool:
-        for job in jobs:
-            pool.submit(_warm, selection, *job)
+    arguments = selection, names, context.Value("i")
+    processes = [context.Process(target=_warm, args=arguments, daemon=True) for _ in range(count)]
+    for process in processes:
+        process.start()
+    yield
+    for process in processes:
+        process.join()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -53,11 +55,24 @@ def _eviction(device: torch.device) -> Call:
     return torch.ones(EVICTION_BYTES // 4, device=device).sum
 
 
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Finds a call that cannot be captured beforehand: a failed capture would spoil every later case."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def _captured(call: Call) -> Call:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # Not torch.cuda.graph, which may collect garbage: slow, with transformers loaded.
-        call()
+        with _refusing_to_wait():
+            call()
         stream.synchronize()
         torch.cuda.empty_cache()  # A capture cannot reclaim what earlier graphs held.
         graph.capture_begin()

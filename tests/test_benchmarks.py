@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import __main__ as command
 from benchmarks import chart, models, report, runner, timing
-from benchmarks.case import Case, Contest
+from benchmarks.case import Case, Contest, Goal
 
 CPU = torch.device("cpu")
 
@@ -35,6 +35,32 @@ def test_ratios_and_their_geometric_mean():
     assert re.findall(r"[\d.]+", report.table(rows).splitlines()[-1]) == ["4.00", "4.00", "2.83"]
 
 
+def test_the_summary_judges_each_goal_by_its_own_rows():
+    times = {"few: a": 2.0, "few: b": 8.0, "many: a": 0.5}
+    rows = [report.Row("s", *title.split(": "), {"ours": 1.0, "peer": time}) for title, time in times.items()]
+    rows[0].figures = {report.RECORDED: 2.5}
+    rows += [report.Row("s", "broken", "a", error="no"), report.Row("other", "few", "a", {"ours": 1.0, "peer": 99.0})]
+    goals = {
+        Goal("mean", "^few", "x peer", 3, 5): ("4.00", "met"),
+        Goal("least", "^few", "x peer", 1, 2, reduce=min): ("2.00", "aim met"),
+        Goal("most", "^few", "x peer", 7, reduce=max, at_most=True): ("8.00", "MISSED"),
+        Goal("beside a record", "^few: a", report.OVER_RECORDED, 0.93): ("0.800", "MISSED"),
+        Goal("with a failure", "^many|^broken", "x peer", 0.1): ("0.500", "1 FAILED"),
+    }
+    lines = report.summary(rows, {"s": [*goals, Goal("not run", "^none", "x peer", 1)]}).splitlines()[4:]
+    assert [tuple(cell.strip() for cell in line.split("|")[4::3]) for line in lines] == list(goals.values())
+
+
+def test_saved_runs_merge_and_the_later_wins(tmp_path):
+    first, second, elsewhere = paths = [tmp_path / name for name in "abc"]
+    old, kept, new = (report.Row("s", "", name, {"ours": time}) for name, time in (("a", 1), ("b", 2), ("a", 3)))
+    for path, device, rows in zip(paths, "xxy", ([old, kept], [new], []), strict=True):
+        report.save(path, {"device": device}, rows)
+    assert report.load([first, second]) == ({"device": "x"}, [new, kept])
+    with pytest.raises(ValueError, match="come from x and y"):
+        report.load([first, elsewhere])
+
+
 def test_real_routing_keeps_its_histogram():
     histogram = models.GRANITE_HISTOGRAMS[512, 2]
     ids, _ = models.routing_like(histogram, 8, CPU)
@@ -47,7 +73,9 @@ def test_the_command_writes_json_that_the_chart_draws(tmp_path, capsys):
     assert (
         command.main(["GPU_MOE", "--tiny", "--device", "cpu", "-k", "^forward: mixtral", "--json", str(results)]) == 0
     )
-    assert "geometric mean" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "geometric mean" in printed and "forward, over transformers" in printed
+    assert command.main(["--show", str(results)]) == 0 and capsys.readouterr().out == printed
     chart.main([str(results), str(picture), "--groups", "Forward"])
     texts = [element.text for element in ElementTree.parse(picture).iter()]
     rows = [report.Row(**row) for row in json.loads(results.read_text())["rows"]]
@@ -79,12 +107,26 @@ def test_refused(main, arguments, message, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", runner.suite_names())
-def test_a_case_of_every_group_runs_at_a_tiny_size(suite, monkeypatch):
+def test_a_case_of_every_group_and_goal_runs_at_a_tiny_size(suite, monkeypatch):
     measure = timing.measure
     monkeypatch.setattr(
         timing, "measure", lambda c, device: measure(dataclasses.replace(c, rounds=1, repeats=1), device)
     )
-    cases = {case.group: case for case in runner.Selection(CPU, re.compile(""), tiny=True).cases(suite)}
+    everything = runner.Selection(CPU, re.compile(""), tiny=True).cases(suite)
+    goals = getattr(runner.load(suite), "GOALS", ())
+    cases = {case.title: case for case in {case.group: case for case in everything}.values()}
+    cases |= {
+        case.title: case for goal in goals for case in [c for c in everything if re.search(goal.rows, c.title)][:1]
+    }
     rows = [runner.run(suite, case, CPU) for case in cases.values()]
     assert [row.error for row in rows if row.error] == []
     assert rows and all(row.cells() for row in rows)
+    assert "FAILED" not in report.summary(rows, {suite: goals})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", runner.suite_names())
+def test_every_goal_has_rows(suite):
+    module = runner.load(suite)
+    titles = [case.title for case in module.cases(torch.device(module.DEVICES[0]), False)]
+    assert [g.name for g in getattr(module, "GOALS", ()) if not any(re.search(g.rows, title) for title in titles)] == []

@@ -7,21 +7,24 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import cache, partial
 
 import torch
 
 import dnnl_torch as dt
 
 from .. import models
-from ..case import Case, Figures
+from ..case import Case, Figures, Goal
 
 DEVICES = ("cuda",)
+GOALS = [Goal("the slowest first call, seconds", "", "seconds", 30, 10, reduce=max, at_most=True)]
+MODEL = models.MODELS["Qwen3-30B"]
+CALLS = {"1, forward": (1, False), "4096, forward": (4096, False), "4096, forward and backward": (4096, True)}
 
 
-def _seconds(model: models.Model, tokens: int, trained: bool, device: torch.device, cache: str) -> float:
-    os.environ["TRITON_CACHE_DIR"] = cache
+def _seconds(model: models.Model, tokens: int, trained: bool, device: torch.device, folder: str) -> float:
+    os.environ["TRITON_CACHE_DIR"] = folder
     hidden = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device=device)
     gate_up, down = (models.weights(model.experts, *model.projection(p), hidden.dtype, device) for p in ("up", "down"))
     ids, weights = models.routing(model, tokens, device)
@@ -36,13 +39,21 @@ def _seconds(model: models.Model, tokens: int, trained: bool, device: torch.devi
     return time.perf_counter() - start
 
 
-def first_call(model: models.Model, tokens: int, trained: bool, device: torch.device) -> Figures:
-    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return {"seconds": pool.submit(_seconds, model, tokens, trained, device, cache).result()}
+@cache
+def _all_at_once(device: torch.device, tiny: bool) -> dict[str, Future[float]]:
+    """Compiling takes one core, so the processes do not slow each other."""
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(CALLS), context) as pool:
+        return {
+            name: pool.submit(_seconds, MODEL.shrunk(tiny), 4 if tiny else tokens, trained, device, f"{folder}/{index}")
+            for index, (name, (tokens, trained)) in enumerate(CALLS.items())
+        }
+
+
+def first_call(name: str, device: torch.device, tiny: bool) -> Figures:
+    return {"seconds": _all_at_once(device, tiny)[name].result()}
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
-    model = models.MODELS["Qwen3-30B"].shrunk(tiny)
-    for tokens, trained in ((1, False), (4096, False), (4096, True)):
-        name = f"{model.name}, {tokens}, {'forward and backward' if trained else 'forward'}"
-        yield Case(name, partial(first_call, model, 4 if tiny else tokens, trained, device), warm_up=False)
+    for name in CALLS:
+        yield Case(f"{MODEL.name}, {name}", partial(first_call, name, device, tiny), warm_up=False)

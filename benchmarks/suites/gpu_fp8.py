@@ -12,10 +12,14 @@ from torch.nn import functional
 
 import dnnl_torch as dt
 
-from ..case import Case, Contest
+from ..case import Case, Contest, Goal
 from ._products import MANY_TOKENS, Product, flops, per_expert, products
 
 DEVICES = ("cuda",)
+GOALS = [
+    Goal("fp8 with row scales, over torch's bf16", "^row scales", "x torch bf16", 1.65, 1.95),
+    Goal("fp8 with block scales, over torch's bf16", "^block scales", "x torch bf16", 1.55, 1.9),
+]
 BLOCK = 128
 
 
@@ -27,7 +31,7 @@ def _dequantized(data: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor
 def fp8(product: Product, blocks: bool) -> Contest:
     src, weights, offsets = product.operands()
     groups, k, n = weights.shape
-    src8, weights8 = src.to(torch.float8_e4m3fn), (weights * k**0.5).to(torch.float8_e4m3fn)
+    src8, weights8 = src.to(torch.float8_e4m3fn), (weights * k**0.5).to(torch.float8_e4m3fn)  # Both keep K fastest.
     src_block, weight_block = ((1, BLOCK), (BLOCK, BLOCK)) if blocks else ((1, k), (k, 1))
     k_blocks, n_blocks = math.ceil(k / weight_block[0]), math.ceil(n / weight_block[1])
     src_scales = torch.rand(len(src), k_blocks, device=src.device) + 0.5

@@ -12,10 +12,20 @@ import dnnl_torch as dt
 from dnnl_torch import post
 
 from .. import report
-from ..case import Case, Contest
+from ..case import Case, Contest, Goal
 from ._products import MANY_TOKENS, RECORDED, Product, against_torch, flops, forward, per_expert, products
 
 DEVICES = ("cuda",)
+GOALS = [
+    Goal("bf16, 1 token, over torch", "^bf16, tokens = 1:", "x torch", 1.34, 1.45),
+    Goal("bf16, 16 tokens, over torch", "^bf16, tokens = 16:", "x torch", 1.2, 1.25),
+    Goal("bf16, 4096 tokens and up, over torch", "^bf16, many", "x torch", 1.14, 1.22),
+    Goal("the worst of those shapes", "^bf16, many", "x torch", 0.95, reduce=min),
+    Goal("input gradient, over torch", "^input gradient", "x torch", 1.05, 1.2),
+    Goal("weight gradient, over torch", "^weight gradient", "x torch", 1.05, 1.2),
+    Goal("f16, over our bf16", "^f16", "x bf16", 0.95, 1),
+    Goal("with bias, swish and a row multiplier, over bare", "^epilogue", "x bare", 1 / 1.08, 1 / 1.03),
+]
 
 
 def bf16(product: Product) -> Contest:

@@ -9,11 +9,21 @@ from functools import partial
 import torch
 
 from .. import report
-from ..case import Case, Contest
+from ..case import Case, Contest, Goal
 from ..models import GRANITE_HISTOGRAMS, MODELS
 from ._layers import Layer, forward, training
 
 DEVICES = ("cuda",)
+KEPT = "kept over the recorded best"
+GOALS = [
+    Goal("forward, over transformers", "^forward", "x transformers", 2.3, 2.5),
+    Goal("its worst row, over the best peer", "^forward", report.OVER_RECORDED, 0.93, reduce=min),
+    Goal("one Qwen3-30B token with no graph, us", "no graph: Qwen3-30B", "ours us", 70, 45, at_most=True),
+    Goal("forward and backward, over transformers", "^training", "x transformers", 2.2, 2.6),
+    Goal("its worst row, over the best peer", "^training", report.OVER_RECORDED, 0.93, reduce=min),
+    Goal("most memory kept, over the best peer's", "^training", KEPT, 1.05, reduce=max, at_most=True),
+    Goal("other shapes and real routing: the worst row", "^other|^real", "x transformers", 1, reduce=min),
+]
 
 # The best other library's speed over transformers' default, recorded on an H100: vLLM 0.24 up to 256 tokens, and
 # OpenAI's triton_kernels above.
@@ -40,7 +50,7 @@ def forward_beside_peer(layer: Layer) -> Contest:
 
 def training_beside_peer(layer: Layer) -> Contest:
     contest, (ratio, kept) = training(layer), TRAINING[layer.name, layer.tokens]
-    contest.figures = {RECORDED: ratio, **contest.figures, "recorded best MiB kept": kept}
+    contest.figures = {RECORDED: ratio, **contest.figures, KEPT: float(contest.figures["ours MiB kept"]) / kept}
     return contest
 
 

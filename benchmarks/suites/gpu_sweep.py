@@ -3,16 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
-from ..case import Case, Contest
+from ..case import Case, Contest, Goal
 from . import _layers, _products
 
 DEVICES = ("cuda",)
 TOKENS = sorted({2**power for power in range(17)} | {3 * 2**power for power in range(11)})
+SHAPES = (("Qwen3-30B", "up"), ("Mixtral", "down"))
+
+
+def steepest_fall(times: list[float]) -> float:
+    """The least ratio of a time to any at fewer tokens."""
+    return min(time / peak for time, peak in zip(times, itertools.accumulate(times, max), strict=True))
+
+
+GOALS = [
+    goal
+    for name, projection in SHAPES
+    for group, peer in ((f"{name} layer", "transformers"), (f"{name} {projection}", "torch"))
+    for goal in (
+        Goal(f"{group}: the steepest fall in time", f"^{group}:", "ours us", 0.95, reduce=steepest_fall),
+        Goal(f"{group}: the worst row, over {peer}", f"^{group}:", f"x {peer}", 1, reduce=min),
+    )
+]
 
 
 def briefly(build: Callable[[], Contest], tokens: int) -> Contest:
@@ -21,7 +39,7 @@ def briefly(build: Callable[[], Contest], tokens: int) -> Contest:
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
-    for name, projection in (("Qwen3-30B", "up"), ("Mixtral", "down")):
+    for name, projection in SHAPES:
         for tokens in TOKENS:
             builds = {
                 f"{name} layer": partial(_layers.forward, _layers.Layer(name, tokens, device, tiny)),

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 import dnnl_torch as dt
 import dnnl_torch.hf
 
-from ..case import Case, Figures
+from ..case import Case, Figures, Goal
 
 DEVICES = ("cpu",)
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -37,6 +37,13 @@ WAYS = {
     "dnnl and the override": Way("dnnl", override=True),
     "dnnl, the override and int4": Way("dnnl", override=True, scheme="int4"),
 }
+GOALS = [
+    Goal("prompt, over transformers", "^prompt.*: dnnl$", "speed-up", 3, 3.4),
+    Goal("the same with the override", "^prompt.*override$", "speed-up", 6, 8),
+    Goal("generating, over transformers", "^generating: dnnl$", "speed-up", 1.4, 1.65),
+    Goal("the same with the override", "^generating.*override$", "speed-up", 1.7, 2),
+    Goal("the same with int4 experts too", "^generating.*int4$", "speed-up", 2.3, 2.9),
+]
 
 
 @functools.cache
