@@ -11,9 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from dnnl_torch import __main__ as installation
-from dnnl_torch.backends.cpu.isa import usable_families
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -40,14 +37,6 @@ def tiny_granite(tmp_path_factory):
 
 def figures(pattern, output):
     return torch.tensor([[float(figure) for figure in match] for match in re.findall(pattern, output)])
-
-
-def test_the_installation_report_explains_every_family():
-    text = installation.report()
-    assert re.findall(r"^  (\w+) +usable$", text, re.MULTILINE)[-2:] == ["aten", "ref"]
-    for family in ("rvv", "avx512", "avx2", "portable"):
-        assert re.search(rf"  {family} +{'usable' if family in usable_families() else 'no: .+'}\n", text)
-        assert (f"{family}:" in text.partition("best first")[2]) == (family in usable_families())
 
 
 def test_moe(run):

@@ -4,7 +4,9 @@ try:
     from transformers import modeling_utils
     from transformers.integrations.moe import ExpertsInterface
 except ImportError as error:
-    raise ImportError(f"dnnl_torch.hf needs transformers 5.17 or later ({error})") from error
+    raise ImportError(
+        f"dnnl_torch.hf needs transformers 5.17 or later: pip install 'dnnl_torch[hf]' ({error})"
+    ) from error
 
 from .experts import experts_forward
 from .foreign import preferring_ours
