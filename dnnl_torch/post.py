@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .core.algorithms import binary_algorithm, eltwise_algorithm
+from .core.algorithms import binary_algorithm, eltwise_algorithm, number
 from .core.chain import PostOp
 from .core.errors import InvalidArguments
 
@@ -23,14 +23,14 @@ def binary(alg: str, other: Tensor | float, *, cond: Tensor | None = None, per_g
     if cond is not None and name != "select":
         raise InvalidArguments(f"cond is given; only select takes one, not {name}")
     conds = (_tensor(cond, "cond"),) if name == "select" else ()
-    if isinstance(other, (int, float)):
-        return PostOp(f"{name}:scalar", (float(other), 0.0), conds)
-    return PostOp(f"{name}:per_group" if per_group else name, operands=(_tensor(other, "other"), *conds))
+    if not isinstance(other, Tensor):
+        return PostOp(f"{name}:scalar", (number(other, "other"), 0.0), conds)
+    return PostOp(f"{name}:per_group" if per_group else name, operands=(other, *conds))
 
 
 def sum(old: Tensor, scale: float = 1.0, zero_point: int = 0) -> PostOp:
     """r += scale * (old - zero_point). Pass `out=old` as well to accumulate in place."""
-    return PostOp("sum", (_number(scale, "scale"), _number(zero_point, "zero_point")), (_tensor(old, "old"),))
+    return PostOp("sum", (number(scale, "scale"), number(zero_point, "zero_point")), (_tensor(old, "old"),))
 
 
 def prelu(weights: Tensor) -> PostOp:
@@ -42,9 +42,3 @@ def _tensor(value: object, argument: str) -> Tensor:
     if not isinstance(value, Tensor):
         raise InvalidArguments(f"{argument} is {value!r}; expected a tensor")
     return value
-
-
-def _number(value: object, argument: str) -> float:
-    if not isinstance(value, (int, float)):
-        raise InvalidArguments(f"{argument} is {value!r}; expected a number")
-    return float(value)

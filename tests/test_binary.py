@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -110,6 +111,12 @@ def test_python_numbers_on_either_side(number, dtype, target):
     for actual, sign in ((dt.binary(x, number, "sub"), 1), (dt.binary(number, x, "sub"), -1)):
         assert actual.dtype is torch.result_type(x, number)
         assert_rounded(actual, sign * (x.cpu().double() - float(number)))
+
+
+def test_numpys_numbers_count_as_pythons():
+    x, half = torch.tensor([-2, 2], dtype=BF16), np.float32(0.5)
+    actual = dt.binary(x, np.int64(1), "add", scales=(half, 1), post_ops=[dt.post.binary("sub", half)])
+    assert (actual.dtype, dt.eltwise(actual, "relu", half).tolist()) == (BF16, [-0.25, 1.5])
 
 
 def test_a_number_is_not_rounded_to_the_tensors_type(target):

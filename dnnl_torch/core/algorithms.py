@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import math
+import numbers
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from .errors import InvalidArguments
+from .spec import Spec
 
 REQUIRED = math.nan
 """Stands for the default of a parameter that has none."""
@@ -65,14 +70,23 @@ def _known(alg: object, prefix: str, names: Iterable[str]) -> str:
     return name
 
 
+def number(value: object, argument: str) -> float:
+    """Python's and NumPy's real numbers, as a float."""
+    if not isinstance(value, (float, int, numbers.Real)):
+        shown = "a tensor" if isinstance(value, (Tensor, Spec)) else repr(value)
+        raise InvalidArguments(f"{argument} is {shown}; expected a number")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise InvalidArguments(f"{argument} has {value.bit_length()} bits; expected a number that a float can hold")
+    return float(value)
+
+
 def _parameter(alg: str, name: str, given: float | None, default: float | None) -> float:
-    if given is not None and not isinstance(given, (int, float)):
-        raise InvalidArguments(f"{name} is {given!r}; expected a number")
+    given = None if given is None else number(given, name)
     if default is None:
         if given:
             raise InvalidArguments(f"{name} is {given}; {alg} does not use it")
         return 0.0
-    value = default if given is None else float(given)
+    value = default if given is None else given
     if math.isnan(value):
         raise InvalidArguments(f"{name} is {given}; {alg} needs a number for it")
     return value

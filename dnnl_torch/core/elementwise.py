@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from . import verbose
-from .algorithms import COMPARISONS, ELTWISE, binary_algorithm, eltwise_algorithm
+from .algorithms import COMPARISONS, ELTWISE, binary_algorithm, eltwise_algorithm, number
 from .chain import Chain, Step, describe_chain
 from .errors import InvalidArguments
 from .form import Form
@@ -139,11 +139,9 @@ def describe_packed(describe: Callable[..., Elementwise], forms: Sequence[str], 
 def checked_scales(scales: object) -> tuple[float, float]:
     if scales is None:
         return 1.0, 1.0
-    if not (
-        isinstance(scales, (tuple, list)) and len(scales) == 2 and all(isinstance(s, (int, float)) for s in scales)
-    ):
+    if not (isinstance(scales, (tuple, list)) and len(scales) == 2):
         raise InvalidArguments(f"scales is {scales!r}; expected two numbers")
-    return float(scales[0]), float(scales[1])
+    return number(scales[0], "scales[0]"), number(scales[1], "scales[1]")
 
 
 def result_dtype(alg: str, first: torch.dtype, first_say: int, second: torch.dtype, second_say: int) -> torch.dtype:

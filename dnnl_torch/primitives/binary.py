@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ def binary(
     Operands broadcast and promote as in PyTorch. select is src0 where `cond` holds, and src1 elsewhere.
     """
     words, operands, params = encode(post_ops)
-    unscaled = type(scales) is tuple and scales == _UNSCALED
+    unscaled = scales is _UNSCALED or checked_scales(scales) == _UNSCALED
     bare = unscaled and not words and cond is None and out is None and out_dtype is None
     if bare and isinstance(src0, Tensor) and isinstance(src1, Tensor) and can_skip_dispatcher(src0, src1):
         return _BINARY.run((src0, src1), src0, src1, alg)
@@ -47,6 +48,7 @@ def binary(
     if cond is not None and not isinstance(cond, Tensor):
         raise InvalidArguments(f"binary: cond is {cond!r}; expected a tensor")
     if not (isinstance(src0, Tensor) and isinstance(src1, Tensor)):
+        src0, src1 = (each.item() if isinstance(each, np.generic) else each for each in (src0, src1))
         others = [out, cond, *(operands or ())]
         standings = *_standing(src0, "src0"), *_standing(src1, "src1")
         if out is None and out_dtype is None:
