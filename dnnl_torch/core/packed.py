@@ -13,6 +13,7 @@ from .errors import InvalidArguments, Unimplemented
 from .form import Form
 from .scales import spread_scales, spread_zero_points
 from .spec import specify
+from .torch_internals import is_observed
 from .types import F64, FLOATS, DataType
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ class Packed(Tensor):
     scales: Tensor | None
     zero_points: Tensor | None
     _form: str
+    _transposed: Packed | None = None
 
     @staticmethod
     def from_buffer(
@@ -86,6 +88,25 @@ class Packed(Tensor):
     @property
     def compensation(self) -> Compensation | None:
         return form_of(self).compensation
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """PyTorch's own would take the other's shape and device, and leave the old buffer."""
+        if not isinstance(other, Packed):
+            _unsupported("taking an ordinary tensor as its data")
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.buffer, self.scales, self.zero_points, self._form = parts(other)
+        self._transposed = None
+
+    def tolist(self) -> NoReturn:
+        _unsupported("tolist")
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        _unsupported("numpy")
 
     def __repr__(self) -> str:  # type: ignore[override]
         form = form_of(self)
@@ -148,6 +169,15 @@ def parts(tensor: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
     if isinstance(tensor, Packed):
         return tensor.buffer, tensor.scales, tensor.zero_points, tensor._form
     return tensor, None, None, ""
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """`tensor.mT`, to be read at once. A frozen `Packed` keeps that view, which costs as much as a launch to make."""
+    if type(tensor) is not Packed or tensor.requires_grad or torch.compiler.is_compiling() or is_observed():
+        return tensor.mT
+    if tensor._transposed is None:
+        tensor._transposed = _transpose(tensor, -2, -1)
+    return tensor._transposed
 
 
 def allocate(form: Form, device: torch.device) -> Packed:
