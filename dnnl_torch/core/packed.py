@@ -13,7 +13,7 @@ from .errors import InvalidArguments, Unimplemented
 from .form import Form
 from .scales import spread_scales, spread_zero_points
 from .spec import specify
-from .torch_internals import is_observed
+from .torch_internals import is_observed, mark_parameter, wrapper_subclass
 from .types import F64, FLOATS, DataType
 
 aten = torch.ops.aten
@@ -131,7 +131,7 @@ class Packed(Tensor):
 
     def __setstate__(self, flags: dict[str, bool]) -> None:
         self.requires_grad_(bool(flags["requires_grad"]))
-        self._is_param = bool(flags["parameter"])
+        mark_parameter(self, bool(flags["parameter"]))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
         return [name for name in _PARTS if getattr(self, name) is not None], (self._form, self.dtype)
@@ -242,7 +242,7 @@ def _meaning(form: Form, dtype: torch.dtype | None, *, scaled: bool) -> torch.dt
 
 def _wrap(form: Form, dtype: torch.dtype, *tensors: Any, geometry: tuple[Any, Any] | None = None) -> Packed:
     size, strides = geometry or (form.shape, form.strides)
-    packed: Packed = Tensor._make_wrapper_subclass(Packed, size, strides, dtype=dtype, device=tensors[0].device)
+    packed: Packed = wrapper_subclass(Packed, size, strides, dtype, tensors[0].device)
     packed.buffer, packed.scales, packed.zero_points = tensors
     packed._form = str(form)
     return packed
