@@ -102,6 +102,15 @@ def test_assigning_to_data_takes_the_new_buffer(packed):
         parameter.data = VALUES
 
 
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, lambda out, src: dt.reorder(values(src), out=out)])
+def test_a_write_between_forward_and_backward_is_noticed(write):
+    weights, x = holder(examples()["quantized"])["weight"], torch.ones(4, 3, requires_grad=True)
+    loss = dt.grouped_gemm(x, weights.mT, torch.tensor([1, 4])).sum()
+    write(weights.detach(), examples()["quantized"])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_from_buffers_arguments_are_its_attributes(packed):
     keywords = {name: getattr(packed, name) for name in ("dtype", "scales", "zero_points", "block", "compensation")}
     again = dt.Packed.from_buffer(packed.buffer, packed.shape, packed.data_type, packed.tag, **keywords)

@@ -208,7 +208,7 @@ def encode(numbers, type):
         return exact.to(type.dtype)
     if type.name == "e8m0":
         powers = [math.frexp(abs(each))[1] + 126 if each else 0 for each in exact.tolist()]
-        return torch.tensor(powers).clamp(0, 255).where(exact.abs() < 2.0**128, 255).to(U8)
+        return torch.tensor(powers).clamp(0, 254).where(exact.isfinite(), 255).to(U8)
     table, size = magnitudes(type), exact.abs().nan_to_num(math.inf)
     above = torch.searchsorted(table, size).clamp(1, len(table) - 1)
     middle = (table[above - 1] + table[above]) / 2

@@ -8,7 +8,7 @@ import torch
 import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.core.types import data_type
-from tests.layouts import bytes_of, laid_out
+from tests.layouts import bytes_of, laid_out, nibbles
 from tests.targets import SHARED_DATA
 from tools import onednn_oracle as onednn
 
@@ -30,7 +30,8 @@ OURS = [
     case((2, 19, 3, 5), "f16 f32", "aBcd8b acdb", scales=masks(src=2)),
     case((77, 15, 3), "f32 f16", "cab ABc16b16a2b"),
     case((100, 3, 2, 2), "s32 s32", "Acdb48a Acdb32a"),
-    case((5, 7, 6), "u8 s8", "abc aCb4c", scales=masks(5, 5), zero_points=masks(0, 0)),
+    case((5, 7, 6), "u8 s8", "abc aCb4c", scales=masks(2, 2), zero_points=masks(0, 0)),
+    case((5, 7, 6), "f32 s8", "abc acb", scales=masks(src=5)),
     case((5, 18), "f32 u8", "ab Ab8a", scales=masks(dst=2), post_ops=[{"scale": 0.5, "zero_point": 0}]),
     case((6, 20), "f32 f8_e4m3", "ab ba"),
     case((6, 20), "f8_e5m2 f32", "ba aB8b"),
@@ -45,7 +46,8 @@ OURS = [
 def draw(shape, name):
     """Quarters or integers, which keep the arithmetic exact."""
     type = data_type(name)
-    return (torch.randint(-32 * (type.min < 0), 32, shape) / (4 if type.is_float else 1)).to(type.dtype)
+    drawn = torch.randint(int(max(type.min, -32)), int(min(type.max, 31)) + 1, shape)
+    return (drawn / (4 if type.is_float else 1)).to(type.dtype or torch.int8)
 
 
 class Problem:
@@ -74,11 +76,12 @@ class Problem:
         for scale, zero_point in self.sums:
             result += scale * (self.old.double() - zero_point)
         type, result = data_type(self.types[1]), result / div + add if self.tables else result
-        stored = (result if type.is_float else result.round()).clamp(type.min, type.max).to(type.dtype)
-        return laid_out(stored, self.tags[1]).view(torch.uint8)
+        stored = (result if type.is_float else result.round()).clamp(type.min, type.max)
+        return self._buffer(stored.to(self.old.dtype), 1)
 
     def _buffer(self, values, side):
-        return laid_out(values, self.tags[side]).view(torch.uint8)
+        flat = laid_out(values, self.tags[side])
+        return nibbles(flat) if data_type(self.types[side]).bits == 4 else flat.view(torch.uint8)
 
     def ours(self, device):
         names = [alias or tag for alias, tag in zip(self.case.get("aliases", self.tags), self.tags, strict=True)]

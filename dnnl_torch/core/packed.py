@@ -252,6 +252,19 @@ def _each(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor | None]
     return [None if tensor is None else function(tensor) for tensor in tensors]
 
 
+def _view(packed: Packed, form: Form, *tensors: Tensor | None) -> Packed:
+    """PyTorch hands a view its base's version counter, which a tensor made under inference_mode cannot take."""
+    if torch.is_inference_mode_enabled() and not packed.is_inference():
+        with torch.inference_mode(False):
+            return _wrap(form, packed.dtype, *tensors)
+    return _wrap(form, packed.dtype, *tensors)
+
+
+def _alias(packed: Packed) -> Packed:
+    """It has the very same parts, so that autograd sees a write through either."""
+    return _view(packed, form_of(packed), *parts(packed)[:3])
+
+
 def _map(function: Callable[[Tensor], Tensor], packed: Packed, dtype: torch.dtype | None = None) -> Packed:
     form = form_of(packed)
     dtype = _meaning(form, dtype, scaled=is_scaled(packed)) if dtype else packed.dtype
@@ -272,7 +285,7 @@ def _transpose(packed: Packed, first: int = 0, second: int = -1) -> Packed:
     if packed.ndim < 2 or {dim + packed.ndim * (dim < 0) for dim in (first, second)} != last_two:
         _unsupported("a transpose of other than its last two dimensions")
     scales = _each(lambda part: part.mT if part.ndim else part, (packed.scales, packed.zero_points))
-    return _wrap(form_of(packed).mT, packed.dtype, packed.buffer.detach(), *scales)
+    return _view(packed, form_of(packed).mT, packed.buffer, *scales)
 
 
 def _copy(packed: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
@@ -286,6 +299,7 @@ def _copy(packed: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
     for part, new in zip(parts(packed)[:3], parts(other)[:3], strict=True):
         if part is not None and new is not None:
             part.copy_(new, non_blocking)
+            torch.autograd.graph.increment_version(part)  # Operators save the parts for their backward.
     return packed
 
 
@@ -297,8 +311,8 @@ def _unsupported(operation: str) -> NoReturn:
 
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {
-    aten.alias.default: lambda packed: _map(Tensor.detach, packed),
-    aten.detach.default: lambda packed: _map(Tensor.detach, packed),
+    aten.alias.default: _alias,
+    aten.detach.default: _alias,
     aten.clone.default: _move(aten.clone.default),
     aten._to_copy.default: _move(aten._to_copy.default),
     aten.empty_like.default: _move(aten.empty_like.default),
