@@ -7,21 +7,18 @@ import functools
 import statistics
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 
 import dnnl_torch as dt
 import dnnl_torch.hf
 
 from ..case import Case, Figures, Goal
+from . import _granite
 
 DEVICES = ("cpu",)
-NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TEXT = Path(__file__).parents[2] / "examples" / "data" / "moby_dick.txt"
 PROMPT, SHORT_PROMPT, GENERATED, ROUNDS = 512, 16, 8, 3
 
 
@@ -48,20 +45,10 @@ GOALS = [
 
 @functools.cache
 def _model(scheme: str | None, tiny: bool) -> nn.Module:
-    if tiny:
-        torch.manual_seed(0)
-        config = GraniteMoeConfig(256, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    else:
-        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
+    model = _granite.model(tiny)
     if scheme:
         dnnl_torch.hf.quantize(model, scheme)
     return model
-
-
-def _tokens(tiny: bool) -> Tensor:
-    text = TEXT.read_text()[: 8 * PROMPT]
-    return torch.tensor([list(text.encode()) if tiny else AutoTokenizer.from_pretrained(NAME).encode(text)])
 
 
 @torch.inference_mode()
@@ -80,7 +67,7 @@ def _run(model: nn.Module, way: Way, tokens: Tensor, generating: bool) -> tuple[
 @functools.cache
 def _rates(generating: bool, tiny: bool) -> dict[Way, float]:
     """All the ways take turns, after a first round that checks them."""
-    tokens = _tokens(tiny)
+    tokens = _granite.tokens(PROMPT, tiny)
     runs = {
         way: functools.partial(_run, _model(way.scheme, tiny), way, tokens, generating)
         for way in (DEFAULT, *WAYS.values())
