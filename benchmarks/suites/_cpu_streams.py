@@ -32,6 +32,7 @@ class Ways(NamedTuple):
         torch.set_num_threads(threads)
         candidates: dict[str, Callable[[], Any]] = {"ours": self.ours, "torch": self.torch}
         try:
+            onednn.library().omp_set_num_threads(threads)  # It may have an OpenMP runtime of its own.
             primitive, like = self.onednn(), self.ours()
         except (FileNotFoundError, onednn.OneDNNError):
             pass
