@@ -17,7 +17,7 @@ if not dist.is_available():
     pytest.skip("this build of PyTorch lacks torch.distributed", allow_module_level=True)
 
 from torch.distributed import checkpoint
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
@@ -209,6 +209,9 @@ def refuses(mesh):
             sharded(*(bad if odd else good))
     with pytest.raises(dt.InvalidArguments, match=r"is \[False, True\]"), torch.set_grad_enabled(odd):
         sharded(*good)
+    autocast = torch.autocast("cpu", torch.float16 if odd else torch.bfloat16)
+    with pytest.raises(dt.InvalidArguments, match=r"is \[torch.bfloat16, torch.float16\]"), autocast:
+        sharded(*good)
     assert_close(sharded(*good), whole(*good))
 
 
@@ -216,17 +219,33 @@ def test_every_rank_raises_and_the_group_stays_usable(run):
     run(refuses, 2)
 
 
-def one_dies(mesh):
+def one_dies(mesh, before):
     _, layer = whole_and_sharded(mesh)
+    result = layer(torch.randn(3, H))
     dist.barrier()
     if mesh.get_rank() == 1:
         os._exit(0)
-    layer(torch.randn(3, H))
+    result.sum().backward() if before == "backward" else layer(torch.randn(3, H))
 
 
-def test_a_dead_rank_is_an_error(run):
-    survivor, _ = run.for_logs(one_dies, 2)
-    assert "all_to_all_single" in survivor and "Error" in survivor
+@pytest.mark.parametrize("before", ["forward", "backward"])
+def test_a_dead_rank_is_an_error(run, before):
+    survivor, _ = run.for_logs(one_dies, 2, before)
+    assert all(word in survivor for word in ("all_to_all_single", "Error", f"in {before}"))
+
+
+def one_never_calls(mesh):
+    dist.barrier()
+    impatient = DeviceMesh.from_group(dist.new_group(timeout=timedelta(seconds=5)), "cpu")
+    _, layer = whole_and_sharded(impatient)
+    if mesh.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            layer(torch.randn(3, H))
+
+
+@pytest.mark.slow
+def test_a_silent_rank_is_an_error_after_the_groups_timeout(run):
+    run(one_never_calls, 2)
 
 
 def transformers_matches(mesh, folder):

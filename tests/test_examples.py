@@ -65,7 +65,7 @@ def assert_the_loss_falls(output):
 
 
 def test_finetune(run, tiny_granite):
-    assert_the_loss_falls(run("finetune.py", "--model", tiny_granite, "--steps", 10))
+    assert_the_loss_falls(run("finetune.py", "--model", tiny_granite))
 
 
 @pytest.mark.slow

@@ -78,13 +78,15 @@ def _plan(hidden: Tensor, ids: Tensor, weights: Tensor, share: int, group: dist.
         hidden = weights = torch.empty(0, 0, device=device)
         ids = hidden.long()
     wanted = (ids // share == torch.arange(ranks, device=device)[:, None, None]).any(-1)
+    autocast = torch.is_autocast_enabled(device.type)
     facts = {
         "the hidden size": hidden.shape[1],
         "top_k": ids.shape[1],
         "hidden's dtype": hidden.dtype,
         "expert_weights' dtype": weights.dtype,
         "torch.is_grad_enabled()": torch.is_grad_enabled(),
-        "torch.is_autocast_enabled()": torch.is_autocast_enabled(device.type),
+        "torch.is_autocast_enabled()": autocast,
+        "autocast's dtype": torch.get_autocast_dtype(device.type) if autocast else hidden.dtype,
     }
     codes = [_FLOATS.index(fact) if isinstance(fact, torch.dtype) else fact for fact in facts.values()]
     header = torch.tensor([0, bool(fault), hidden.requires_grad or weights.requires_grad, *codes], device=device)
