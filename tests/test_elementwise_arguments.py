@@ -149,6 +149,47 @@ def test_refusals_name_the_cause_and_write_nothing(message, call):
     assert x._version == 0
 
 
+def test_a_warm_call_is_refused_like_a_cold_one(device):
+    x, y = torch.ones(2, 12, device=device)
+    with torch.inference_mode():
+        frozen = torch.ones(8, device=device)
+        dt.eltwise(y[:8], "exp", out=frozen)
+    for out in (x[:8], x[:8], y[:8]):
+        dt.eltwise(y[:8], "exp", out=out)
+    assert x._version == 3
+    for message, src, out in [
+        ("out overlaps src", x[:8], x[4:]),
+        ("out overlaps src", x[4:], x[:8]),
+        ("made under inference_mode", y[:8], frozen),
+        ("an input requires grad", y[:8].detach().requires_grad_(), x[:8]),
+        ("out requires grad", y[:8], x[:8].detach().requires_grad_()),
+        ("out has shape", y[:8], x[:4]),
+    ]:
+        with pytest.raises(dt.InvalidArguments, match=message):
+            dt.eltwise(src, "exp", out=out)
+    assert x._version == 3
+
+
+def test_a_warm_call_tells_apart_what_python_finds_equal(device):
+    x, whole = torch.ones(4, device=device), torch.ones(4, dtype=S8, device=device)
+    for zero in (0.0, -0.0, 0.0):
+        results = [
+            dt.binary(x, zero, "div"),
+            dt.binary(x, x, "div", scales=(1, zero)),
+            dt.eltwise(x, "abs", post_ops=[post.binary("div", zero)]),
+        ]
+        assert [each[0].item() for each in results] == [math.copysign(math.inf, zero)] * 3
+    assert [dt.binary(whole, one, "add").dtype for one in (1.0, 1, 1.0)] == [F32, S8, F32]
+
+
+def test_a_warm_call_sees_a_lazy_negation_and_a_new_need_for_a_gradient(device):
+    x = torch.ones(4, device=device)
+    assert [dt.eltwise(each, "linear")[0].item() for each in (x, x, x._neg_view())] == [1, 1, -1]
+    with torch.no_grad():
+        assert not dt.eltwise(x.requires_grad_(), "linear").requires_grad
+    assert dt.eltwise(x, "linear").requires_grad
+
+
 def unpacked(tensor):
     return dt.reorder(tensor, out_dtype=F32)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -22,6 +23,11 @@ class PostOp:
     word: str
     params: tuple[float, float] = (0.0, 0.0)
     operands: tuple[Tensor, ...] = ()
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """All but the tensors."""
+        return f"{self.word}{self.params}"
 
 
 def encode(post_ops: Sequence[PostOp] | PostOp) -> tuple[str, list[Tensor] | None, list[float] | None]:

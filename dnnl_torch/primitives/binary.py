@@ -18,6 +18,7 @@ from ..core.types import F32, F64, S64, U64, data_type
 from .chain_gradients import Stage, Wanted, backpropagate, by_operand, stages_of, wanted, working_dtype
 from .elementwise import ElementwiseOperator, logical_dtype
 from .operator import can_skip_dispatcher
+from .replay import is_eager
 
 _UNSCALED = (1.0, 1.0)
 _NEED_NO_SOURCES = ("add", "sub", "select", *COMPARISONS)
@@ -38,12 +39,16 @@ def binary(
 
     Operands broadcast and promote as in PyTorch. select is src0 where `cond` holds, and src1 elsewhere.
     """
+    key = None
+    if is_eager():
+        inputs, number = ((src0, src1), None) if isinstance(src1, Tensor) else ((src0,), repr(src1))
+        attributes = alg, number, scales is _UNSCALED or repr(scales), out_dtype
+        key, result = _BINARY.attempt(attributes, inputs if cond is None else (*inputs, cond), post_ops, out)
+        if result is not None:
+            return result
+
     words, operands, params = encode(post_ops)
     unscaled = scales is _UNSCALED or checked_scales(scales) == _UNSCALED
-    bare = unscaled and not words and cond is None and out is None and out_dtype is None
-    if bare and isinstance(src0, Tensor) and isinstance(src1, Tensor) and can_skip_dispatcher(src0, src1):
-        return _BINARY.run((src0, src1), src0, src1, alg)
-
     alg, factors = binary_algorithm(alg), None if unscaled else checked_scales(scales)
     if cond is not None and not isinstance(cond, Tensor):
         raise InvalidArguments(f"binary: cond is {cond!r}; expected a tensor")
@@ -56,8 +61,8 @@ def binary(
         if unscaled and _is_constant(src0, src1) and can_skip_dispatcher(src0, *others):  # type: ignore[arg-type]
             src1 = float(src1)
         else:
-            src0, src1 = _as_tensors(src0, src1, others, out_dtype)
-    return _BINARY.call(out, out_dtype, src0, src1, alg, cond, factors, words, operands, params)
+            key, (src0, src1) = None, _as_tensors(src0, src1, others, out_dtype)
+    return _BINARY.call(key, out, out_dtype, src0, src1, alg, cond, factors, words, operands, params)
 
 
 def _is_constant(src0: object, src1: object) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from ..backends import ordered
 from ..core import packed
+from ..core.chain import PostOp
 from ..core.dispatch import Primitive
 from ..core.elementwise import Elementwise, describe_packed, holding_dtype
 from ..core.errors import InvalidArguments
 from ..core.packed import Packed
 from ..core.types import DataType, data_type
+from . import replay
 from .autograd import tensors_in
 from .operator import can_skip_dispatcher, define
 from .out import check_overlap, define_out, name_operands, refuse_autograd
@@ -44,32 +46,44 @@ class ElementwiseOperator:
         self.op = define(f"{kind}({arguments}) -> Tensor", self._kernel, self._fake, remember, gradients)
         self._write = define_out(kind, re.sub("=[^,]*", "", arguments), self._kernel_out, self._plain.describe)
 
-    def run(self, inputs: Sequence[Tensor], *arguments: Any) -> Tensor:
-        """The kernel, for a caller who knows that the dispatcher has nothing to add. `inputs` are the tensors."""
-        plan = self._plain.plan(None, *arguments)
-        dst = plan.problem.dst.empty()
-        plan.run(dst, *inputs)
-        return dst
+    def attempt(
+        self, attributes: Hashable, inputs: tuple[Any, ...], post_ops: Sequence[PostOp], out: Tensor | None
+    ) -> tuple[Any, Tensor | None]:
+        """`replay.attempt`, for a call with a chain."""
+        attributes = self, attributes, type(post_ops)
+        try:
+            for op in post_ops:
+                attributes += (op.signature,)
+                inputs += op.operands
+        except (AttributeError, TypeError, RuntimeError):
+            return None, None
+        return replay.attempt(attributes, out, inputs)
 
     def _kernel_out(self, out: Tensor, *arguments: Any) -> None:
         plan, inputs = self._plain.plan(out, *arguments), self._named(arguments)
         check_overlap(self.kind, out, inputs)
         plan.run(out, *inputs.values())
 
-    def call(self, out: Tensor | None, out_dtype: torch.dtype | str | None, *arguments: Any) -> Tensor:
-        """Any call. `arguments` are the schema's, but for `out_dtype`."""
+    def call(self, key: Any, out: Tensor | None, out_dtype: torch.dtype | str | None, *arguments: Any) -> Tensor:
+        """Any call, to be remembered under `key` if there is one. `arguments` are the schema's, but for `out_dtype`."""
         type = None if out_dtype is None else data_type(out_dtype, f"{self.kind}: out_dtype")
         inputs = tensors_in(arguments)
         if (type and type.dtype is None) or any(isinstance(tensor, Packed) for tensor in (out, *inputs)):
             return self._call_packed(out, type, inputs, arguments)
-        dtype = type and type.dtype
-        if out is not None:
-            self._write(out, inputs, *arguments, dtype)
-            return out
-        return self.run(inputs, *arguments, dtype) if can_skip_dispatcher(*inputs) else self.op(*arguments, dtype)
+        arguments, direct = (*arguments, type and type.dtype), can_skip_dispatcher(out, *inputs)
+        if out is None:
+            dst = self._kernel(*arguments) if direct else self.op(*arguments)
+        else:
+            self._write(dst := out, inputs, *arguments)
+        if direct and key:
+            replay.remember(key, out, inputs, dst, self._plain.plan(out, *arguments).run)
+        return dst
 
     def _kernel(self, *arguments: Any) -> Tensor:
-        return self.run(tensors_in(arguments), *arguments)
+        plan = self._plain.plan(None, *arguments)
+        dst = plan.problem.dst.empty()
+        plan.run(dst, *tensors_in(arguments))
+        return dst
 
     def _fake(self, *arguments: Any) -> Tensor:
         return self._plain.describe(None, *arguments).dst.empty()

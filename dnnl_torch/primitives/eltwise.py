@@ -17,7 +17,8 @@ from ..core.elementwise import describe_eltwise, describe_eltwise_backward
 from ..core.errors import InvalidArguments
 from .chain_gradients import Stage, backpropagate, by_operand, stages_of, wanted, working_dtype
 from .elementwise import ElementwiseOperator
-from .operator import can_skip_dispatcher, define
+from .operator import define
+from .replay import is_eager
 
 _BACKWARD = Primitive("eltwise", describe_eltwise_backward, ordered.ELEMENTWISE)
 
@@ -36,12 +37,15 @@ def eltwise(
 
     The result has src's type and memory order, unless `out_dtype` or `out` says otherwise.
     """
-    words, operands, params = encode(post_ops)
-    if not words and out is None and out_dtype is None and can_skip_dispatcher(src):
-        return _ELTWISE.run((src,), src, alg, alpha, beta)
+    key = None
+    if is_eager():
+        numbers = None if alpha is None and beta is None else f"{alpha!r} {beta!r}"
+        key, result = _ELTWISE.attempt((alg, numbers, out_dtype), (src,), post_ops, out)
+        if result is not None:
+            return result
     if not isinstance(src, Tensor):
         raise InvalidArguments(f"eltwise: src is {src!r}; expected a tensor")
-    return _ELTWISE.call(out, out_dtype, src, *eltwise_algorithm(alg, alpha, beta), words, operands, params)
+    return _ELTWISE.call(key, out, out_dtype, src, *eltwise_algorithm(alg, alpha, beta), *encode(post_ops))
 
 
 def _output_serves(step: Step, src: Tensor, dst: Tensor) -> bool:
