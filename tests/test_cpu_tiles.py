@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from dnnl_torch.backends.cpu import isa, nest
 from tests.guarded import guarded
 
 WIDTHS = [torch.int8, torch.int16, torch.int32, torch.int64]
+NIBBLES = ["s4", "u4", "f4_e2m1"]
 TUNED = [torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int8, torch.uint8]
 
 
@@ -30,6 +32,14 @@ def threads():
     torch.set_num_threads(before)
 
 
+@pytest.fixture(params=["cached", "uncached"])
+def caches(request, monkeypatch):
+    """Small calls also take the way of those that outgrow the caches."""
+    monkeypatch.setattr("dnnl_torch.core.dispatch._plans", {})
+    if request.param == "uncached":
+        monkeypatch.setattr(nest, "CACHED_BYTES", 0)
+
+
 def numbers(*shape, dtype=torch.float32):
     """Small whole numbers, which every type holds and sums exactly."""
     return torch.randint(0, 60, shape).to(dtype)
@@ -43,16 +53,18 @@ def same(actual, expected):
     return actual.shape == expected.shape and actual.contiguous().numpy().tobytes() == expected.numpy().tobytes()
 
 
-def kernels_of(monkeypatch, call):
-    """The kernels of each stage of the largest tiling that a new call plans."""
+def first_tiling(monkeypatch, call):
+    """The largest one that a new call plans."""
     planned, plan = [], nest.tilings
-    monkeypatch.setattr(nest, "tilings", lambda walk: planned.extend(plan(walk)) or planned)
-    monkeypatch.setattr("dnnl_torch.core.dispatch._plans", {})
-    call()
-    return [stage.kernel for stage in planned[0].stages]
+    with monkeypatch.context() as patch:
+        patch.setattr(nest, "tilings", lambda walk: planned.extend(plan(walk)) or planned)
+        patch.setattr("dnnl_torch.core.dispatch._plans", {})
+        call()
+    return planned[0]
 
 
 IMAGE, CHANNELS = torch.ones(2, 32, 16, 16), torch.ones(32, 1, 1)
+CODES = dt.Packed.from_buffer(torch.zeros(64, dtype=torch.uint8), (4, 32), "s4", "ab")
 STAGES = {
     "stream": (lambda: dt.eltwise(IMAGE, "exp"), ["compute"]),
     "broadcast": (lambda: dt.binary(IMAGE, CHANNELS, "add"), ["compute"]),
@@ -64,13 +76,15 @@ STAGES = {
     "widened last": (lambda: dt.reorder(IMAGE.char(), "nhwc", out_dtype="f32"), ["transpose", "compute"]),
     "four bytes as one": (lambda: dt.reorder(torch.ones(64, 64).char(), "AB16b16a4b"), ["transpose"]),
     "padding": (lambda: dt.reorder(IMAGE[:, :3], "nChw16c"), ["copy", "copy", "transpose"]),
+    "to 4 bits": (lambda: dt.reorder(IMAGE, "nhwc", out_dtype="u4"), ["compute", "transpose", "pack"]),
+    "from 4 bits": (lambda: dt.reorder(CODES, out_dtype="bf16"), ["unpack", "compute"]),
 }
 
 
 @pytest.mark.parametrize("case", STAGES)
 def test_stages(case, family, monkeypatch):
     call, expected = STAGES[case]
-    assert kernels_of(monkeypatch, call) == expected
+    assert [stage.kernel for stage in first_tiling(monkeypatch, call).stages] == expected
 
 
 def test_dispatch_takes_the_best_family():
@@ -140,8 +154,8 @@ def random_shape(rng, most):
     return shape
 
 
-@pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.slow)])
-def test_partial_tiles_in_any_orders(rounds, family):
+@pytest.mark.parametrize("rounds", [25, pytest.param(300, marks=pytest.mark.slow)])
+def test_partial_tiles_in_any_orders(rounds, family, caches):
     rng = random.Random(rounds)
     for _ in range(rounds):
         shape, (first, second, result) = random_shape(rng, 150_000), rng.choices(TUNED, k=3)
@@ -164,6 +178,81 @@ def test_padding_and_compensation_match_the_reference(shape, tag, family):
         out.buffer.fill_(0xA5)
         dt.reorder(x, out=out)
         assert torch.equal(out.buffer, expected.buffer)
+
+
+@pytest.mark.parametrize("dtype", TUNED, ids=str)
+@pytest.mark.parametrize("shift", [0, 1, 16], ids="{} elements off a line".format)
+def test_whole_and_partial_cache_lines(dtype, shift, family, caches):
+    shape = (3, 192, 320)
+    x, y = guarded(numbers(*shape, dtype=dtype)), guarded(numbers(*shape))
+    frame = guarded(torch.zeros(x.numel() + 128, dtype=dtype))
+    out = frame[shift : shift + x.numel()].view(shape)
+    crossed, runs = out.view(3, 320, 192).mT, out.view(3, 10, 192, 32).transpose(1, 2)
+    for call, expected in [
+        (lambda: dt.reorder(x, out=out), x),
+        (lambda: dt.reorder(y, out=out), y),
+        (lambda: dt.reorder(x, out=crossed), x),
+        (lambda: dt.reorder(y, out=crossed), y),
+        (lambda: dt.reorder(x.view(3, 192, 10, 32), out=runs), x.view(3, 192, 10, 32)),
+        (lambda: dt.eltwise(x, "clip", 5, 40, out=out), x.clamp(5, 40)),
+        (lambda: dt.binary(x, x[0], "add", out=out), x + x[0]),
+        (lambda: dt.binary(out, y, "add", post_ops=[post.binary("sub", y)], out=out), x + x[0]),
+    ]:
+        assert torch.equal(call(), expected.to(dtype))
+    assert not frame[:shift].any() and not frame[shift + x.numel() :].any()
+
+
+def test_only_large_calls_bypass_the_caches(monkeypatch):
+    def ahead(elements):
+        x, bias = torch.empty(elements // 1024, 1024), torch.empty(1024)
+        return [place.ahead > 0 for place in first_tiling(monkeypatch, lambda: dt.binary(x, bias, "add")).places]
+
+    assert ahead(1 << 20) == [False, False, False] and ahead(1 << 23) == [True, True, False]
+
+
+def like_the_reference(call):
+    with dt.using("ref"):
+        expected = call()
+    actual = call()
+    return torch.equal(getattr(actual, "buffer", actual), getattr(expected, "buffer", expected))
+
+
+@pytest.mark.parametrize("name", NIBBLES)
+def test_every_4_bit_code_and_every_bf16_value(name, family):
+    values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.bfloat16)
+    codes = dt.Packed.from_buffer(guarded(torch.arange(256).byte()), (512,), name, "a")
+    for source in (values, values.float().nextafter(torch.tensor(0.0)), values.view(torch.int16)):
+        assert like_the_reference(lambda source=source: dt.reorder(source, out_dtype=name))
+    for other in ("f32", "bf16", "s8", "u8", *NIBBLES):
+        assert like_the_reference(lambda other=other: dt.reorder(codes, out_dtype=other))
+
+
+@pytest.mark.parametrize("name", NIBBLES)
+@pytest.mark.parametrize("shape", [(2, 2, 2), (4, 34, 6), (2, 260, 386)], ids=str)
+def test_4_bit_layouts(shape, name, family, caches):
+    x = guarded(torch.randint(-9, 17, shape).float())
+    tags = ["abc", "acb", "aBc16b", "aBc128b", "aBC8b8c2b", "cba"]
+    for tag, other in zip(tags, tags[1:] + tags[:1], strict=True):
+        buffer = guarded(torch.full_like(dt.reorder(x, tag, out_dtype=name).buffer, 0xA5))
+        packed = dt.reorder(x, out=dt.Packed.from_buffer(buffer, shape, name, tag))
+        with dt.using("ref"):
+            assert torch.equal(buffer, dt.reorder(x, tag, out_dtype=name).buffer), tag
+        assert like_the_reference(partial(dt.reorder, packed, other)), tag
+        assert like_the_reference(partial(dt.reorder, packed, other, out_dtype="bf16")), tag
+        assert like_the_reference(partial(dt.binary, x, packed, "mul")), tag
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+@pytest.mark.parametrize("k_fastest", [True, False])
+def test_4_bit_weights(scheme, k_fastest, family):
+    weights = torch.randn(2, 130, 330).mT if k_fastest else torch.randn(2, 330, 130)
+    assert like_the_reference(lambda: dt.quantize(weights, scheme))
+    assert like_the_reference(partial(dt.reorder, dt.quantize(weights, scheme), out_dtype="f32"))
+
+
+def test_rows_that_split_a_byte_are_left_to_the_reference():
+    explanation = dt.explain(dt.reorder, torch.ones(3, 4), "ba", out_dtype="u4")
+    assert explanation.impl.startswith("ref") and "middle of a byte" in explanation.declined["portable:tiles"][0]
 
 
 @pytest.mark.parametrize("count", [3, 7])

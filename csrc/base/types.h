@@ -22,9 +22,13 @@ struct E5M2 { uint8_t bits; };
 struct E4M3 { uint8_t bits; };
 struct E8M0 { uint8_t bits; };
 struct Bool { uint8_t bits; };
+// A 4-bit code, unpacked into the low half of a byte.
+struct S4 { uint8_t bits; };
+struct U4 { uint8_t bits; };
+struct F4 { uint8_t bits; };
 // clang-format on
 
-// visit(T{}) for the C++ element T of `type`, or a zero result for the 4-bit types, which have none.
+// visit(T{}) for the C++ element T of `type`, or a zero result if no type has that code.
 template <class Visit>
 constexpr auto with_element(Type type, Visit visit) -> decltype(visit(float{})) {
   // clang-format off
@@ -37,6 +41,9 @@ constexpr auto with_element(Type type, Visit visit) -> decltype(visit(float{})) 
     case Type::e4m3: return visit(E4M3{});
     case Type::e8m0: return visit(E8M0{});
     case Type::boolean: return visit(Bool{});
+    case Type::s4: return visit(S4{});
+    case Type::u4: return visit(U4{});
+    case Type::f4: return visit(F4{});
     case Type::s8: return visit(int8_t{});
     case Type::u8: return visit(uint8_t{});
     case Type::s16: return visit(int16_t{});
@@ -56,10 +63,12 @@ using BitsOf = std::conditional_t<
     sizeof(T) == 1, uint8_t,
     std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
 
-// Bytes in an element, or 0 for the 4-bit types.
+// Bytes in an element, once a 4-bit one is unpacked.
 constexpr int64_t size_of(Type type) {
   return with_element(type, [](auto element) { return int64_t{sizeof element}; });
 }
+
+inline constexpr int64_t kCacheLine = 64;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

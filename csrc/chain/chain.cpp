@@ -17,7 +17,7 @@ constexpr int code(Type type) { return static_cast<int>(type); }
 
 View moved(const View& view, int64_t row, int64_t column) {
   const int64_t bytes = (row * view.row_stride + column * view.column_stride) * size_of(view.type);
-  return {static_cast<char*>(view.data) + bytes, view.type, view.row_stride, view.column_stride};
+  return {static_cast<char*>(view.data) + bytes, view.type, view.row_stride, view.column_stride, view.ahead};
 }
 
 // Whether each row starts where the one before ended, so that the rows may count as one.

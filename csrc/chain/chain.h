@@ -38,7 +38,7 @@ class Chain {
   int operand_count() const { return static_cast<int>(operands_.size()); }
 
   // dst = convert(steps(src)), over any extent. With no steps this is a converting copy.
-  //   src, dst   any type of 8 bits or more, and any strides; they are the same elements or do not overlap.
+  //   src, dst   any type (4-bit ones unpacked) and any strides; they are the same elements or do not overlap.
   //   operands   the data pointer of each operand of each step, in order. One may be dst's own tensor.
   void run(const View& src, const View& dst, Extent extent, const void* const* operands = nullptr,
            Position at = {}) const noexcept;

@@ -19,6 +19,7 @@ struct View {
   void* data;
   Type type;
   int64_t row_stride, column_stride = 1;
+  int64_t ahead = 0;  // For data that outgrows the caches: the bytes from any element to the one to fetch meanwhile.
 };
 
 // A step's numbers, ready for its kernel.

@@ -76,10 +76,12 @@ void combine(const Pass& given, const Constants& constants) noexcept {
     const T* in = row_of<T>(pass.in, row);
     T* out = row_of<T>(pass.out, row);
     const auto finish = [&](V b, int64_t i, auto n) DT_LAMBDA {
+      fetch_ahead(in + i, pass.in.ahead);
       const V a = load<V>(in + i, n);
       V r = Op::template apply<sizeof(T) == 1>(a, b, c);
-      if constexpr (std::is_same_v<Op, Select>)
+      if constexpr (std::is_same_v<Op, Select>) {
         r = select(ne(load<V>(row_of<Lane>(pass.condition, row) + i, n), 0), a, r);
+      }
       if constexpr (kIsFloats<V>) {
         if (c.rectify) r = at_least(r, 0.0f);
       }
@@ -87,10 +89,12 @@ void combine(const Pass& given, const Constants& constants) noexcept {
     };
     if (pass.other.column_stride == 0) {
       const Lane value = *row_of<Lane>(pass.other, row), b = scales ? Lane(value * c.beta) : value;
-      for_each_vector<V>(pass.extent.columns, [&](int64_t i, auto n) DT_LAMBDA { finish(splat<V>(b), i, n); });
+      write_row<V>(out, pass.extent.columns, pass.out.ahead,
+                   [&](int64_t i, auto n) DT_LAMBDA { finish(splat<V>(b), i, n); });
     } else {
       const T* other = row_of<T>(pass.other, row);
-      for_each_vector<V>(pass.extent.columns, [&](int64_t i, auto n) DT_LAMBDA {
+      write_row<V>(out, pass.extent.columns, pass.out.ahead, [&](int64_t i, auto n) DT_LAMBDA {
+        fetch_ahead(other + i, pass.other.ahead);
         const V b = load<V>(other + i, n);
         finish(scales ? mul(b, c.beta) : b, i, n);
       });

@@ -11,40 +11,43 @@ namespace {
 // Strided elements pass through a dense buffer of this many.
 constexpr int64_t kStaged = 512;
 
-// Ints move a Bool as its byte.
-template <class T, class V>
-using Moved = std::conditional_t<!kIsFloats<V> && std::is_same_v<T, Bool>, uint8_t, T>;
-
 template <class V>
 using Lane = std::conditional_t<kIsFloats<V>, float, int32_t>;
+
+struct Ahead {
+  int64_t from, to;
+};
 
 // The nearest T, for the elements that no vector holds.
 template <class T>
 T convert_scalar(double x) {
-  using Limits = std::numeric_limits<T>;
+  using Range = std::numeric_limits<T>;
   if constexpr (std::is_integral_v<T>) {
-    if (x >= static_cast<double>(Limits::max())) return Limits::max();
-    return x != x ? 0 : static_cast<T>(std::nearbyint(std::max<double>(x, Limits::min())));
+    if (x >= static_cast<double>(Range::max())) return Range::max();
+    return x != x ? 0 : static_cast<T>(std::nearbyint(std::max<double>(x, Range::min())));
   }
   return static_cast<T>(x);
 }
 
 template <class T, class V>
-DT_INLINE void widen(const T* from, Lane<V>* to, int64_t count) {
+DT_INLINE void widen(const T* from, Lane<V>* to, int64_t count, Ahead ahead) {
   if constexpr (kVectorElement<T>) {
-    const auto* moved = reinterpret_cast<const Moved<T, V>*>(from);
-    for_each_vector<V>(count, [&](int64_t i, auto n) DT_LAMBDA { store(to + i, load<V>(moved + i, n), n); });
+    write_row<V>(to, count, ahead.to, [&](int64_t i, auto n) DT_LAMBDA {
+      fetch_ahead(from + i, ahead.from);
+      store(to + i, load<V>(from + i, n), n);
+    });
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = from[i];
   }
 }
 
 template <class T, class V>
-DT_INLINE void narrow(const Lane<V>* from, T* to, int64_t count) {
+DT_INLINE void narrow(const Lane<V>* from, T* to, int64_t count, Ahead ahead) {
   if constexpr (kVectorElement<T>) {
-    auto* moved = reinterpret_cast<Moved<T, V>*>(to);
-    for_each_vector<V>(
-        count, [&](int64_t i, auto n) DT_LAMBDA { store(moved + i, saturate_for<T>(load<V>(from + i, n)), n); });
+    write_row<V>(to, count, ahead.to, [&](int64_t i, auto n) DT_LAMBDA {
+      fetch_ahead(from + i, ahead.from);
+      store(to + i, saturate_for<T>(load<V>(from + i, n)), n);
+    });
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = convert_scalar<T>(from[i]);
   }
@@ -64,7 +67,8 @@ void load_rows(const View& from, const View& to, Extent extent) noexcept {
       const int64_t count = std::min(step, extent.columns - i);
       const T* first = row_of<T>(from, row) + i * stride;
       if (stride != 1) restride<BitsOf<T>>(first, stride, staged, 1, count);
-      widen<T, V>(stride == 1 ? first : staged, row_of<Lane<V>>(to, row) + i, count);
+      widen<T, V>(stride == 1 ? first : staged, row_of<Lane<V>>(to, row) + i, count,
+                  {stride == 1 ? from.ahead : 0, to.ahead});
     }
   }
 }
@@ -77,7 +81,8 @@ void store_rows(const View& from, const View& to, Extent extent) noexcept {
     for (int64_t i = 0; i < extent.columns; i += step) {
       const int64_t count = std::min(step, extent.columns - i);
       T* first = row_of<T>(to, row) + i * stride;
-      narrow<T, V>(row_of<Lane<V>>(from, row) + i, stride == 1 ? first : staged, count);
+      narrow<T, V>(row_of<Lane<V>>(from, row) + i, stride == 1 ? first : staged, count,
+                   {from.ahead, stride == 1 ? to.ahead : 0});
       if (stride != 1) restride<BitsOf<T>>(staged, 1, first, stride, count);
     }
   }
@@ -90,7 +95,7 @@ Conversion find_conversion(Type type, Arithmetic arithmetic) {
     // The conversions of small floats need more registers than the widest grouping leaves.
     using V = Floats<std::is_arithmetic_v<T> || kNativeConversion<T> ? 8 : 4>;
     if (arithmetic == Arithmetic::f32) return Stores ? store_rows<T, V> : load_rows<T, V>;
-    if constexpr (kVectorElement<T> && (std::is_integral_v<T> || std::is_same_v<T, Bool>)) {
+    if constexpr (kVectorElement<T> && (kIsInteger<T> || std::is_same_v<T, Bool>)) {
       return Stores ? store_rows<T, Ints<8>> : load_rows<T, Ints<8>>;
     }
     return nullptr;

@@ -13,8 +13,10 @@ void map(const Pass& given, const Constants& constants) noexcept {
   for (int64_t row = 0; row < pass.extent.rows; ++row) {
     const T* in = row_of<T>(pass.in, row);
     T* out = row_of<T>(pass.out, row);
-    for_each_vector<V>(pass.extent.columns,
-                       [&](int64_t i, auto n) DT_LAMBDA { store(out + i, Formula(load<V>(in + i, n), c), n); });
+    write_row<V>(out, pass.extent.columns, pass.out.ahead, [&](int64_t i, auto n) DT_LAMBDA {
+      fetch_ahead(in + i, pass.in.ahead);
+      store(out + i, Formula(load<V>(in + i, n), c), n);
+    });
   }
 }
 

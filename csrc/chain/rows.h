@@ -11,6 +11,12 @@ DT_INLINE T* row_of(const View& view, int64_t row) {
   return static_cast<T*>(view.data) + row * view.row_stride;
 }
 
+// for_each_vector over a row that is written at `out`.
+template <class V, class T, class Body>
+DT_INLINE void write_row(T* out, int64_t count, int64_t ahead, Body body) {
+  for_each_vector<V>(count, body, whole_lines(out, count * sizeof(T), ahead));
+}
+
 // Lanes held within T's limits, where storing them would wrap.
 template <class T, class V>
 DT_INLINE V saturate_for(V v) {
@@ -19,7 +25,7 @@ DT_INLINE V saturate_for(V v) {
   } else if constexpr (std::is_same_v<T, Bool>) {
     return select(ne(v, 0), 1, v);
   } else {
-    return min(max(v, std::numeric_limits<T>::min()), std::numeric_limits<T>::max());
+    return min(max(v, Limits<T>::kMin), Limits<T>::kMax);
   }
 }
 

@@ -6,8 +6,18 @@
 #define DT_AVX2 1
 
 namespace dt::DT_ISA {
+
 inline constexpr int kLanes = 8;
+inline constexpr bool kSteersCaches = true;
+
+template <class R>
+DT_INLINE void stream(void* p, R raw) {
+  if constexpr (sizeof raw == 32) _mm256_stream_si256(static_cast<__m256i*>(p), __m256i(raw));
+  if constexpr (sizeof raw == 16) _mm_stream_si128(static_cast<__m128i*>(p), __m128i(raw));
+  if constexpr (sizeof raw == 8) _mm_stream_si64(static_cast<long long*>(p), raw);
 }
+
+}  // namespace dt::DT_ISA
 
 #include "simd/fixed.h"
 

@@ -1,4 +1,5 @@
 // load and store, with every conversion that a layer has no instruction for.
+// A 4-bit element has a byte to itself, whose upper half is zero for load and junk after store.
 // Floats round once, to nearest even. Integers saturate and take NaN to 0. e4m3 saturates at 448.
 #pragma once
 
@@ -89,38 +90,81 @@ struct Codec<Bool> {
   }
 };
 
+template <>
+struct Codec<F4> {
+  static constexpr int kRebias = 126 << 23;
+
+  template <class I>
+  static DT_INLINE auto decode(I code) {
+    const I magnitude = bit_and(code, 7);
+    const I bits = select(lt(magnitude, 2), mul(magnitude, kRebias), add(shift_left(magnitude, 22), kRebias));
+    return as_floats(bit_or(bits, shift_left(bit_and(code, 8), 28)));
+  }
+
+  // There is no NaN: it becomes 6, as in oneDNN.
+  template <class V>
+  static DT_INLINE auto encode(V given) {
+    const V x = select(ne(given, given), 6.0f, given), magnitude = min(abs(x), 6.0f);
+    const auto bits = as_ints(magnitude);
+    const auto normal = shift_right(add(add(bits, bit_and(shift_right(bits, 22), 1)), (1 << 21) - 1 - kRebias), 22);
+    const auto code = select(lt(magnitude, 1.0f), nearest_ints(add(magnitude, magnitude)), normal);
+    return bit_or(code, bit_and(shift_right(as_ints(x), 28), 8));
+  }
+};
+
+// The range of an integer element.
+template <class T>
+struct Limits {
+  static constexpr int32_t kMin = std::numeric_limits<T>::min(), kMax = std::numeric_limits<T>::max();
+};
+
+// clang-format off
+template <> struct Limits<S4> { static constexpr int32_t kMin = -8, kMax = 7; };
+template <> struct Limits<U4> { static constexpr int32_t kMin = 0, kMax = 15; };
+// clang-format on
+
+template <class T>
+inline constexpr bool kIsInteger = std::is_integral_v<T> || std::is_same_v<T, S4> || std::is_same_v<T, U4>;
+
 // x as the nearest value of the integer type T.
 template <class T, class V>
 DT_INLINE auto saturate(V x) {
-  using Limits = std::numeric_limits<T>;
   if constexpr (sizeof(T) == 4) {
     const auto inside = nearest_ints(min(max(x, -0x1p31f), 0x1.fffffep30f));
-    return select(ne(x, x), 0, select(ge(x, 0x1p31f), Limits::max(), inside));
+    return select(ne(x, x), 0, select(ge(x, 0x1p31f), Limits<T>::kMax, inside));
   } else {
-    const V number = std::is_signed_v<T> ? select(ne(x, x), 0.0f, x) : x;
-    return nearest_ints(min(max(number, Limits::min()), Limits::max()));
+    const V number = Limits<T>::kMin < 0 ? select(ne(x, x), 0.0f, x) : x;
+    return nearest_ints(min(max(number, Limits<T>::kMin), Limits<T>::kMax));
   }
 }
 
 template <class V, class T, class Count = All>
 DT_INLINE V load(const T* p, Count n = {}) {
-  if constexpr (!kIsFloats<V> || kNativeConversion<T>) {
+  const auto* bits = reinterpret_cast<const BitsOf<T>*>(p);
+  if constexpr (kIsFloats<V> ? kNativeConversion<T> : std::is_integral_v<T>) {
     return load_native<V>(p, n);
-  } else if constexpr (std::is_integral_v<T>) {
-    return to_floats(load_native<IntsLike<V>>(p, n));
+  } else if constexpr (kIsFloats<V> && kIsInteger<T>) {
+    return to_floats(load<IntsLike<V>>(p, n));
+  } else if constexpr (kIsFloats<V>) {
+    return Codec<T>::decode(load_native<IntsLike<V>>(bits, n));
+  } else if constexpr (std::is_same_v<T, S4>) {
+    return sub(bit_xor(load_native<V>(bits, n), 8), 8);
   } else {
-    return Codec<T>::decode(load_native<IntsLike<V>>(reinterpret_cast<const BitsOf<T>*>(p), n));
+    return load_native<V>(bits, n);
   }
 }
 
 template <class T, class V, class Count = All>
 DT_INLINE void store(T* p, V v, Count n = {}) {
-  if constexpr (!kIsFloats<V> || kNativeConversion<T>) {
+  auto* bits = reinterpret_cast<BitsOf<T>*>(p);
+  if constexpr (kIsFloats<V> ? kNativeConversion<T> : std::is_integral_v<T>) {
     store_native(p, v, n);
-  } else if constexpr (std::is_integral_v<T>) {
-    store_native(p, saturate<T>(v), n);
+  } else if constexpr (kIsFloats<V> && kIsInteger<T>) {
+    store(p, saturate<T>(v), n);
+  } else if constexpr (kIsFloats<V>) {
+    store_native(bits, Codec<T>::encode(v), n);
   } else {
-    store_native(reinterpret_cast<BitsOf<T>*>(p), Codec<T>::encode(v), n);
+    store_native(bits, v, n);
   }
 }
 

@@ -1,4 +1,5 @@
-// What the layers of fixed width share, on the compiler's own vectors. They define kLanes first.
+// What the layers of fixed width share, on the compiler's own vectors. They first define kLanes and kSteersCaches,
+// and with that a non-temporal stream(p, raw).
 #pragma once
 
 #include <cstring>
@@ -125,7 +126,10 @@ DT_INLINE R read_bytes(const T* p, Count n) {
 template <class R, class T, class Count>
 DT_INLINE void write_bytes(T* p, R raw, Count n) {
   if constexpr (kIsAll<Count>) {
-    std::memcpy(static_cast<void*>(p), &raw, kLanes * sizeof(T));
+    if constexpr (kSteersCaches) {
+      if (n.streamed) return stream(p, raw);
+    }
+    std::memcpy(static_cast<void*>(p), &raw, sizeof raw);
   } else {
     std::memcpy(static_cast<void*>(p), &raw, n * sizeof(T));
   }

@@ -5,7 +5,8 @@
 
 namespace dt::DT_ISA {
 inline constexpr int kLanes = 4;
-}
+inline constexpr bool kSteersCaches = false;
+}  // namespace dt::DT_ISA
 
 #include "simd/fixed.h"
 

@@ -7,7 +7,7 @@
 
 namespace dt::DT_ISA {
 
-inline constexpr bool kFusedFma = true;
+inline constexpr bool kFusedFma = true, kSteersCaches = false;
 
 // What the overloaded intrinsics cannot deduce from their arguments. H and Q are half and a quarter of L.
 template <int L>

@@ -5,9 +5,8 @@
 // arrays or members, and use these functions. An operand in brackets may be a scalar.
 //
 //   splat<V>(x)
-//   load<V>(p, n), store(p, v, n)   n is All{} (the default) or a count from 1 to lanes<V>(). Nothing past n elements
-//   is
-//                                   touched, no alignment is needed, and the other lanes of a load are unspecified.
+//   load<V>(p, n), store(p, v, n)   n is All{} (the default) or a count from 1 to lanes<V>(). They touch nothing past
+//                                   n elements and need no alignment. The other lanes of a load are unspecified.
 //                                   Floats convert from and to any kVectorElement (see convert.h); Ints widen
 //                                   from and truncate to integers of up to 32 bits.
 //   copy_strided(from, stride, to, stride, count)   of any number of elements
@@ -21,6 +20,7 @@
 //   bit_and, bit_or, bit_xor(a, [b]), shift_left, shift_right (zeros), shift_right_signed(a, count)
 //   as_ints, as_floats              the same bits
 //   to_floats, nearest_ints         the same values; the latter for those that fit
+//   kSteersCaches                   whether prefetches and streamed stores pay
 #pragma once
 
 #include <type_traits>
@@ -29,7 +29,9 @@
 
 namespace dt::DT_ISA {
 
-struct All {};
+struct All {
+  bool streamed = false;  // A store bypasses the caches. Only `whole_lines` may say so.
+};
 
 template <class Count>
 inline constexpr bool kIsAll = std::is_same_v<Count, All>;
@@ -48,11 +50,22 @@ namespace dt::DT_ISA {
 
 // body(i, n) for each vector of `count` elements, with i its first and n as load and store take it.
 template <class V, class Body>
-DT_INLINE void for_each_vector(int64_t count, Body body) {
+DT_INLINE void for_each_vector(int64_t count, Body body, All all = {}) {
   const int64_t step = lanes<V>();
   int64_t i = 0;
-  for (; i <= count - step; i += step) body(i, All{});
+  for (; i <= count - step; i += step) body(i, all);
   if (i < count) body(i, count - i);
+}
+
+// `ahead` is 0 for data that the caches may hold, and otherwise the bytes from here to what is needed next.
+DT_INLINE void fetch_ahead(const void* p, int64_t ahead) {
+  if (kSteersCaches && ahead) __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(p) + ahead), 0, 2);
+}
+
+// How to store runs from p on, whose lengths and distances in bytes are or-ed in `sizes`. Streaming a line saves
+// reading it first, but only if all of it is written.
+DT_INLINE All whole_lines(const void* p, int64_t sizes, int64_t ahead) {
+  return {kSteersCaches && ahead && (reinterpret_cast<uintptr_t>(p) | sizes) % kCacheLine == 0};
 }
 
 }  // namespace dt::DT_ISA

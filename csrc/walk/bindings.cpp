@@ -24,24 +24,28 @@ Loops parse_loops(py::handle loops) {
 }
 
 // The arguments are the named tuples of backends/cpu/stages.py and tiling.py.
-Stage parse_stage(py::handle stage, int isa, py::handle chain) {
+Stage parse_stage(py::handle stage, int isa, py::handle chain, const Ahead& by_place) {
   const auto name = stage.attr("kernel").cast<std::string>();
   const Loops columns = parse_loops(stage.attr("columns")), rows = parse_loops(stage.attr("rows"));
   const auto numbers = parse_each(stage.attr("numbers"), small_integer);
+  const auto ports = parse_each(stage.attr("ports"), small_integer);
+  Ahead ahead;
+  for (const int port : ports) ahead.push_back(by_place.at(port));
   Kernel kernel;
   if (name == "compute") {
     std::vector<Type> types;
     for (const int code : numbers) types.push_back(Type(code));
-    kernel = compute_kernel(chain.cast<std::shared_ptr<Chain>>(), types, columns.at(0), rows.at(0));
+    kernel = compute_kernel(chain.cast<std::shared_ptr<Chain>>(), types, columns.at(0), rows.at(0), ahead);
   } else if (name == "transpose") {
-    kernel = transpose_kernel(isa, numbers.at(0), columns, rows);
+    kernel = transpose_kernel(isa, numbers.at(0), columns, rows, ahead);
   } else if (name == "sum") {
     kernel = sum_kernel(isa, numbers.at(0), columns, rows.at(0));
+  } else if (name == "copy") {
+    kernel = copy_kernel(isa, numbers.at(0), columns.at(0), rows.at(0), ahead);
   } else {
-    kernel = copy_kernel(isa, numbers.at(0), columns.at(0), rows.at(0));
+    kernel = nibble_kernel(isa, name == "pack", columns.at(0), rows.at(0));
   }
-  return {kernel, parse_each(stage.attr("ports"), small_integer), parse_loops(stage.attr("repeats")),
-          stage.attr("gathers").cast<bool>()};
+  return {kernel, ports, parse_loops(stage.attr("repeats")), stage.attr("gathers").cast<bool>()};
 }
 
 // A Walk that is called with tensors, which saves a small call a Python frame.
@@ -75,8 +79,9 @@ class Runner {
     const auto place = [](py::handle at) {
       return Place{small_integer(at.attr("tensor")), integer(at.attr("offset"))};
     };
+    const Ahead ahead = parse_each(tiling.attr("places"), [](py::handle at) { return integer(at.attr("ahead")); });
     return {parse_each(tiling.attr("places"), place), parse_loops(tiling.attr("loops")),
-            parse_each(tiling.attr("stages"), [&](py::handle stage) { return parse_stage(stage, isa, chain); })};
+            parse_each(tiling.attr("stages"), [&](py::handle stage) { return parse_stage(stage, isa, chain, ahead); })};
   }
 
   Walk walk_;

@@ -1,71 +1,18 @@
-// Row copies and in-register transposes for vectors of fixed width.
-//
-// Every transpose is made of one step, the perfect shuffle: it interleaves the first half of some registers with the
-// second half, and k of them transpose a matrix of 2^k rows. Each 16-byte part of a register holds a matrix of its own,
-// so that no shuffle crosses parts.
+// Row copies and transposes for vectors of fixed width.
 #pragma once
 
 #include <algorithm>
-#include <cstring>
-#include <utility>
 
-#include "simd/simd.h"
 #include "walk/kernels.h"
-
-#define DT_UNROLLED _Pragma("GCC unroll 16")
+#include "walk/shuffles.h"
 
 namespace dt::DT_ISA {
-
-inline constexpr int kPartBytes = 16, kParts = kLanes > 4 ? 2 : 1, kRegisterBytes = kParts * kPartBytes;
 
 #if DT_PORTABLE && defined(__riscv)
 inline constexpr bool kHasShuffles = false;
 #else
 inline constexpr bool kHasShuffles = true;
 #endif
-
-template <class T, int Bytes>
-struct Packed {
-  typedef T Vector __attribute__((vector_size(Bytes)));
-};
-
-template <class T>
-using Register = typename Packed<T, kRegisterBytes>::Vector;
-
-// Elements in a part.
-template <class T>
-inline constexpr int kSide = kPartBytes / sizeof(T);
-
-template <class R>
-DT_INLINE R read(const char* from) {
-  R value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class R>
-DT_INLINE void write(char* to, R value) {
-  std::memcpy(to, &value, sizeof value);
-}
-
-template <class R>
-DT_INLINE R read_parts(const char* first, [[maybe_unused]] const char* second) {
-#if DT_AVX2 || DT_AVX512
-  return R(_mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(first)), read<__m128i>(second), 1));
-#else
-  return read<R>(first);
-#endif
-}
-
-template <class R>
-DT_INLINE void write_parts(char* first, [[maybe_unused]] char* second, R value) {
-#if DT_AVX2 || DT_AVX512
-  write(first, _mm256_castsi256_si128(__m256i(value)));
-  write(second, _mm256_extracti128_si256(__m256i(value), 1));
-#else
-  write(first, value);
-#endif
-}
 
 // Rows of at least one Chunk. The last chunk of each overlaps the one before.
 template <class Chunk>
@@ -78,8 +25,19 @@ DT_INLINE void copy_chunks(char* to, int64_t to_stride, const char* from, int64_
   }
 }
 
-inline void copy_rows(char* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t rows, int64_t bytes) {
-  if (bytes >= 4096) {
+inline void copy_rows(char* to, Strides to_strides, const char* from, Strides from_strides, int64_t rows,
+                      int64_t bytes) {
+  const int64_t to_stride = to_strides.row, from_stride = from_strides.row;
+  // Short rows make whole lines too, if they follow each other.
+  const bool run_on = to_stride == bytes && bytes % kRegisterBytes == 0;
+  if (whole_lines(to, run_on ? rows * bytes : to_stride | bytes, to_strides.ahead).streamed) {
+    for (; rows > 0; --rows, to += to_stride, from += from_stride) {
+      for (int64_t i = 0; i < bytes; i += kRegisterBytes) {
+        fetch_ahead(from + i, from_strides.ahead);
+        write(to + i, read<Register<uint64_t>>(from + i), All{true});
+      }
+    }
+  } else if (bytes >= 4096) {
     for (; rows > 0; --rows, to += to_stride, from += from_stride) std::memmove(to, from, bytes);
   } else if (bytes >= kRegisterBytes) {
     copy_chunks<Register<uint64_t>>(to, to_stride, from, from_stride, rows, bytes);
@@ -92,37 +50,55 @@ inline void copy_rows(char* to, int64_t to_stride, const char* from, int64_t fro
   }
 }
 
-// Within each part: the elements of a and b from their `Half`th half in turn, or with `Undo` every other one of both.
-template <class T, bool Undo, int Half, size_t... I>
-DT_INLINE Register<T> zip(Register<T> a, Register<T> b, std::index_sequence<I...>) {
-  constexpr size_t n = kSide<T>, all = sizeof...(I);
-  if constexpr (Undo) {
-    return __builtin_shufflevector(a, b, (I / n * n + (2 * I + Half) % n + (I % n >= n / 2) * all)...);
-  } else {
-    return __builtin_shufflevector(a, b, (I / n * n + I % n / 2 + Half * n / 2 + I % 2 * all)...);
-  }
-}
-
-// Transposes a matrix of `Rows` rows, or with `Undo` one of as many columns.
-template <class T, int Rows, bool Undo = false, int Count>
-DT_INLINE void shuffle(Register<T> (&v)[Count]) {
-  if constexpr (Rows > 1) {
-    constexpr auto kElements = std::make_index_sequence<kParts * kSide<T>>{};
-    Register<T> next[Count];
-    DT_UNROLLED for (int i = 0; i < Count / 2; ++i) {
-      const Register<T> a = v[Undo ? 2 * i : i], b = v[Undo ? 2 * i + 1 : i + Count / 2];
-      next[Undo ? i : 2 * i] = zip<T, Undo, 0>(a, b, kElements);
-      next[Undo ? i + Count / 2 : 2 * i + 1] = zip<T, Undo, 1>(a, b, kElements);
-    }
-    DT_UNROLLED for (int i = 0; i < Count; ++i) v[i] = next[i];
-    shuffle<T, Rows / 2, Undo>(v);
-  }
-}
-
 // body(first) for each block of `size` among `count`, which is at least that. The last overlaps the one before.
 template <class Body>
 DT_INLINE void for_each_block(int64_t count, int64_t size, Body body) {
   for (int64_t first = 0; first < count; first += size) body(std::min(first, count - size));
+}
+
+// Squares as wide as a cache line, so that each line is read once and written once, even where rows a power of two
+// apart evict each other.
+template <class T>
+void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) {
+  constexpr int n = kSide<T>, kWideParts = kWideBytes / kPartBytes, kWides = kCacheLine / kWideBytes;
+  constexpr int kSquares = kWides * kWideParts;
+  int64_t sizes = from_rows.count * sizeof(T);
+  for (int64_t i = 0; to_rows.ahead && i < to_rows.count; ++i) sizes |= to_rows.offsets[i];
+  const All how = whole_lines(to, sizes, to_rows.ahead);
+  const int64_t to_ahead = how.streamed ? 0 : to_rows.ahead;
+  for_each_block(to_rows.count, kSquares * n, [&](int64_t i) DT_LAMBDA {
+    for_each_block(from_rows.count, kSquares * n, [&](int64_t j) DT_LAMBDA {
+      Wide<T> turned[kWides][n][kSquares];
+      for (int square = 0; square < kSquares; ++square) {
+        const int64_t* rows = from_rows.offsets + j + square * n;
+        for (int wide = 0; wide < kWides; ++wide) {
+          const char* column = from + i * sizeof(T) + wide * kWideBytes;
+          if (from_rows.ahead && wide == 0) {
+            DT_UNROLLED for (int k = 0; k < n; ++k) fetch_ahead(column + rows[k], from_rows.ahead);
+          }
+          Wide<T> v[n];
+          DT_UNROLLED for (int k = 0; k < n; ++k) v[k] = read<Wide<T>>(column + rows[k]);
+          shuffle<n>(v);
+          DT_UNROLLED for (int k = 0; k < n; ++k) turned[wide][k][square] = v[k];
+        }
+      }
+      for (int wide = 0; wide < kWides; ++wide) {
+        for (int k = 0; k < n; ++k) {
+          Wide<uint64_t> lines[kWides][kWideParts];
+          DT_UNROLLED for (int square = 0; square < kSquares; ++square) {
+            lines[square / kWideParts][square % kWideParts] = Wide<uint64_t>(turned[wide][k][square]);
+          }
+          DT_UNROLLED for (auto& pieces : lines) shuffle<kWideParts, Shuffle::unzip_parts>(pieces);
+          DT_UNROLLED for (int part = 0; part < kWideParts; ++part) {
+            char* line = to + to_rows.offsets[i + (wide * kWideParts + part) * n + k] + j * sizeof(T);
+            fetch_ahead(line, to_ahead);
+            DT_UNROLLED for (int piece = 0; piece < kWides; ++piece)
+                write(line + piece * kWideBytes, lines[piece][part], how);
+          }
+        }
+      }
+    });
+  });
 }
 
 // The parts of a register take neighbouring squares, so that it is stored whole.
@@ -139,7 +115,7 @@ void transpose_squares(char* to, Rows to_rows, const char* from, Rows from_rows)
       DT_UNROLLED for (int k = 0; k < n; ++k) {
         v[k] = read_parts<Register<T>>(column + rows[k], column + rows[k + (kParts - 1) * n]);
       }
-      shuffle<T, n>(v);
+      shuffle<n>(v);
       DT_UNROLLED for (int k = 0; k < n; ++k) write(targets[k] + j * sizeof(T), v[k]);
     });
   });
@@ -155,7 +131,7 @@ void transpose_wide_squares(char* to, Rows to_rows, const char* from, Rows from_
       char* column = to + j * sizeof(T);
       Register<T> v[n];
       DT_UNROLLED for (int k = 0; k < n; ++k) v[k] = read<Register<T>>(from + from_rows.offsets[j + k] + i * sizeof(T));
-      shuffle<T, n>(v);
+      shuffle<n>(v);
       DT_UNROLLED for (int k = 0; k < n; ++k) write_parts(column + rows[k], column + rows[k + (kParts - 1) * n], v[k]);
     });
   });
@@ -176,9 +152,9 @@ void interleave(char* joined, char* planes, const int64_t* offsets, int64_t coun
       v[k] = Joins ? read<Register<T>>(plane(k)) : read_parts<Register<T>>(part(k, 0), part(k, kParts - 1));
     }
     if constexpr (Joins && K != 3) {
-      shuffle<T, K>(v);
+      shuffle<K>(v);
     } else {
-      shuffle<T, 2 * n, Joins>(v);
+      shuffle<2 * n, Joins ? Shuffle::unzip : Shuffle::zip>(v);
     }
     DT_UNROLLED for (int k = 0; k < 2 * K; ++k) {
       Joins ? write_parts(part(k, 0), part(k, kParts - 1), v[k]) : write(plane(k), v[k]);
@@ -219,13 +195,26 @@ void transpose_edges(char* to, Rows to_rows, const char* from, Rows from_rows) {
       }
       Register<T> v[n];
       DT_UNROLLED for (int k = 0; k < n; ++k) v[k] = read_parts<Register<T>>(sources[k], sources[k + (kParts - 1) * n]);
-      shuffle<T, n>(v);
+      shuffle<n>(v);
       for (int k = 0; k < rows; ++k) {
         char* target = to + to_rows.offsets[i + k] + j * kWidth;
-        columns == kParts* n ? write(target, v[k])
-                             : copy_rows(target, 0, reinterpret_cast<char*>(v + k), 0, 1, columns * kWidth);
+        if (columns == kParts * n) {
+          write(target, v[k]);
+        } else {
+          copy_rows(target, {}, reinterpret_cast<char*>(v + k), {}, 1, columns * kWidth);
+        }
       }
     }
+  }
+}
+
+// Inlined, or GCC would drop the call as having no effect.
+DT_INLINE void fetch_rows_ahead(const char* first, const Rows& rows, int64_t bytes) {
+  if (!kSteersCaches || !rows.ahead) return;
+  const bool run_on = rows.even && rows.stride == bytes;
+  for (int64_t i = 0; i < (run_on ? 1 : rows.count); ++i) {
+    const char* row = first + rows.offsets[i];
+    for (int64_t j = 0; j < (run_on ? rows.count : 1) * bytes; j += kCacheLine) fetch_ahead(row + j, rows.ahead);
   }
 }
 
@@ -234,6 +223,11 @@ void transpose(char* to, const Rows& to_rows, const char* from, const Rows& from
   if constexpr (kHasShuffles) {
     constexpr int n = kSide<T>;
     char* source = const_cast<char*>(from);
+    if (std::min(to_rows.count, from_rows.count) * int64_t{sizeof(T)} >= kCacheLine) {
+      return transpose_lines<T>(to, to_rows, from, from_rows);
+    }
+    fetch_rows_ahead(from, from_rows, to_rows.count * sizeof(T));
+    fetch_rows_ahead(to, to_rows, from_rows.count * sizeof(T));
     if (to_rows.count >= n && from_rows.count >= kParts * n) return transpose_squares<T>(to, to_rows, from, from_rows);
     if (kParts > 1 && to_rows.count >= kParts * n && from_rows.count >= n) {
       return transpose_wide_squares<T>(to, to_rows, from, from_rows);
@@ -250,5 +244,3 @@ void transpose(char* to, const Rows& to_rows, const char* from, const Rows& from
 }
 
 }  // namespace dt::DT_ISA
-
-#undef DT_UNROLLED

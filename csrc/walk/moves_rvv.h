@@ -9,12 +9,13 @@
 
 namespace dt::DT_ISA {
 
-inline void copy_rows(char* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t rows, int64_t bytes) {
+inline void copy_rows(char* to, Strides to_strides, const char* from, Strides from_strides, int64_t rows,
+                      int64_t bytes) {
   auto* target = reinterpret_cast<uint8_t*>(to);
   auto* source = reinterpret_cast<const uint8_t*>(from);
   const auto each_row = [&](auto copy) DT_LAMBDA {
 #pragma GCC unroll 4
-    for (; rows > 0; --rows, target += to_stride, source += from_stride) copy();
+    for (; rows > 0; --rows, target += to_strides.row, source += from_strides.row) copy();
   };
   // An instruction costs its whole register group on most cores, however short the row.
   if (bytes <= static_cast<int64_t>(__riscv_vsetvlmax_e8m2())) {
@@ -57,22 +58,22 @@ struct Segments;
                             : __riscv_vlsseg##K##e##Bits##_v_u##Bits##m2x##K(segments, stride, n);        \
       DT_FIELDS_##K(DT_STORE_FIELD);                                                                      \
     }                                                                                                     \
-  };
+  }
 
-DT_SEGMENTS(8, 2) DT_SEGMENTS(8, 3) DT_SEGMENTS(8, 4)
-DT_SEGMENTS(16, 2) DT_SEGMENTS(16, 3) DT_SEGMENTS(16, 4)
-DT_SEGMENTS(32, 2) DT_SEGMENTS(32, 3) DT_SEGMENTS(32, 4)
-DT_SEGMENTS(64, 2) DT_SEGMENTS(64, 3) DT_SEGMENTS(64, 4)
+DT_SEGMENTS(8, 2); DT_SEGMENTS(8, 3); DT_SEGMENTS(8, 4);
+DT_SEGMENTS(16, 2); DT_SEGMENTS(16, 3); DT_SEGMENTS(16, 4);
+DT_SEGMENTS(32, 2); DT_SEGMENTS(32, 3); DT_SEGMENTS(32, 4);
+DT_SEGMENTS(64, 2); DT_SEGMENTS(64, 3); DT_SEGMENTS(64, 4);
 #undef DT_SEGMENTS
 #undef DT_STORE_FIELD
 #undef DT_LOAD_FIELD
 #undef DT_FIELDS_4
 #undef DT_FIELDS_3
 #undef DT_FIELDS_2
-    // clang-format on
+// clang-format on
 
-    template <class T, int K, bool Joins, bool Dense>
-    DT_INLINE void move_segments(char* segments, int64_t stride, int64_t count, char* planes, const int64_t* offsets) {
+template <class T, int K, bool Joins, bool Dense>
+DT_INLINE void move_segments(char* segments, int64_t stride, int64_t count, char* planes, const int64_t* offsets) {
   using S = Segments<T, K>;
   T* rows[K];
 #pragma GCC unroll 4

@@ -23,23 +23,34 @@ std::vector<int64_t> offsets_of(const Loops& loops, int port) {
 
 class Axis {
  public:
-  Axis(const Loops& loops, int port)
-      : offsets_(offsets_of(loops, port)), stride_(loops.front().strides[port]), even_(loops.size() == 1) {}
-  Rows rows() const { return {static_cast<int64_t>(offsets_.size()), stride_, offsets_.data(), even_}; }
+  Axis(const Loops& loops, int port, const Ahead& ahead)
+      : offsets_(offsets_of(loops, port)),
+        stride_(loops.front().strides[port]),
+        ahead_(ahead[port]),
+        even_(loops.size() == 1) {}
+  Rows rows() const { return {static_cast<int64_t>(offsets_.size()), stride_, offsets_.data(), even_, ahead_}; }
 
  private:
   std::vector<int64_t> offsets_;
-  int64_t stride_;
+  int64_t stride_, ahead_;
   bool even_;
 };
+
+Kernel bound(Copy copy, const Loop& columns, const Loop& rows, const Ahead& ahead) {
+  const Strides to{rows.strides[0], columns.strides[0], ahead[0]}, from{rows.strides[1], columns.strides[1], ahead[1]};
+  return [=, extent = Extent{rows.count, columns.count}](char* const* ports) {
+    copy(ports[0], to, ports[1], from, extent.rows, extent.columns);
+  };
+}
 
 }  // namespace
 
 Kernel compute_kernel(std::shared_ptr<const Chain> chain, const std::vector<Type>& types, const Loop& columns,
-                      const Loop& rows) {
+                      const Loop& rows, const Ahead& ahead) {
   std::vector<View> shapes;
   for (size_t i = 0; i < types.size(); ++i) {
-    shapes.push_back({nullptr, types[i], rows.strides[i] / size_of(types[i]), columns.strides[i] / size_of(types[i])});
+    const int64_t width = size_of(types[i]);
+    shapes.push_back({nullptr, types[i], rows.strides[i] / width, columns.strides[i] / width, ahead[i]});
   }
   return [chain, shapes, extent = Extent{rows.count, columns.count}](char* const* ports) {
     alignas(View) char storage[kMaxPorts * sizeof(View)];  // Left uninitialized, unlike an array of views.
@@ -47,22 +58,24 @@ Kernel compute_kernel(std::shared_ptr<const Chain> chain, const std::vector<Type
     for (size_t i = 0; i < shapes.size(); ++i) {
       views[i] = shapes[i];
       views[i].data = ports[i];
+      if (i > 0 && ports[i] == ports[0])
+        views[0].ahead = 0;  // Its lines are in the cache by the time they are written.
     }
     chain->run_views(views[1], views[0], extent, views + 2);
   };
 }
 
-Kernel copy_kernel(int isa, int width, const Loop& columns, const Loop& rows) {
-  const Strides to{rows.strides[0], columns.strides[0]}, from{rows.strides[1], columns.strides[1]};
-  return [to, from, copy = moves(isa, width).copy, extent = Extent{rows.count, columns.count}](char* const* ports) {
-    copy(ports[0], to, ports[1], from, extent.rows, extent.columns);
-  };
+Kernel copy_kernel(int isa, int width, const Loop& columns, const Loop& rows, const Ahead& ahead) {
+  return bound(moves(isa, width).copy, columns, rows, ahead);
 }
 
-Kernel transpose_kernel(int isa, int width, const Loops& columns, const Loops& rows) {
-  return [transpose = moves(isa, width).transpose, to = Axis(rows, 0), from = Axis(columns, 1)](char* const* ports) {
-    transpose(ports[0], to.rows(), ports[1], from.rows());
-  };
+Kernel nibble_kernel(int isa, bool packs, const Loop& columns, const Loop& rows) {
+  return bound(packs ? kernels<WalkKernels>(isa).pack : kernels<WalkKernels>(isa).unpack, columns, rows, {0, 0});
+}
+
+Kernel transpose_kernel(int isa, int width, const Loops& columns, const Loops& rows, const Ahead& ahead) {
+  return [transpose = moves(isa, width).transpose, to = Axis(rows, 0, ahead), from = Axis(columns, 1, ahead)](
+             char* const* ports) { transpose(ports[0], to.rows(), ports[1], from.rows()); };
 }
 
 Kernel sum_kernel(int isa, int32_t factor, const Loops& columns, const Loop& rows) {

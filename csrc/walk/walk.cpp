@@ -9,8 +9,8 @@
 namespace dt {
 namespace {
 
-struct alignas(64) CacheLine {
-  char bytes[64];
+struct alignas(kCacheLine) CacheLine {
+  char bytes[kCacheLine];
 };
 
 constexpr CacheLine kZeros{};
@@ -68,8 +68,9 @@ Walk::Walk(std::vector<Tiling> tilings, int64_t scratch_bytes, int64_t useful_th
     : tilings_(std::move(tilings)), scratch_bytes_(scratch_bytes), useful_threads_(useful_threads) {
   for (const Tiling& tiling : tilings_) {
     bool fits = tiling.places.size() <= kMaxPlaces && tiling.loops.size() <= kMaxLoops;
-    for (const Stage& stage : tiling.stages)
+    for (const Stage& stage : tiling.stages) {
       fits &= stage.ports.size() <= kMaxPorts && stage.repeats.size() <= kMaxLoops;
+    }
     if (!fits) throw std::invalid_argument("the walk has too many operands or loops");
     for (const Place& place : tiling.places) tensor_count_ = std::max(tensor_count_, place.tensor + 1);
   }
@@ -80,7 +81,8 @@ void Walk::run(char* const* tensors, int threads) const {
   parallel(threads, [&](int thread, int team) {
     const int64_t workers = std::min<int64_t>(team, useful_threads_);
     if (thread >= workers) return;
-    const std::unique_ptr<CacheLine[]> scratch(scratch_bytes_ ? new CacheLine[ceil_div(scratch_bytes_, 64)] : nullptr);
+    const std::unique_ptr<CacheLine[]> scratch(scratch_bytes_ ? new CacheLine[ceil_div(scratch_bytes_, kCacheLine)]
+                                                              : nullptr);
     int64_t member = thread;
     for (const Tiling& tiling : tilings_) {
       const int64_t tiles = steps_of(tiling.loops), each = tiles / workers, spare = tiles % workers;
@@ -88,6 +90,7 @@ void Walk::run(char* const* tensors, int threads) const {
       if (begin < end) run_tiles(tiling, begin, end, tensors, reinterpret_cast<char*>(scratch.get()));
       member = (member + workers - spare) % workers;  // The next spare tiles go to those who had none.
     }
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // Streamed stores are in no order with the others.
   });
 }
 

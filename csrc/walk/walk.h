@@ -22,7 +22,7 @@ struct Place {
   int64_t offset;
 };
 
-inline constexpr int kMaxPorts = Chain::kMaxOperands + 2, kMaxPlaces = 2 * kMaxPorts + 1, kMaxLoops = 64;
+inline constexpr int kMaxPorts = Chain::kMaxOperands + 2, kMaxPlaces = 3 * kMaxPorts + 1, kMaxLoops = 64;
 
 // Takes a pointer for each port of its stage, the one that it writes first. It is given its own loops when it is made.
 using Kernel = std::function<void(char* const* ports)>;

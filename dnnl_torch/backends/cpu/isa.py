@@ -11,9 +11,6 @@ import torch  # Before the extension, which then shares its OpenMP threads.
 
 from ...core.errors import InvalidArguments, Reason
 
-FAMILIES = ("rvv", "avx512", "avx2", "portable")
-"""Best first."""
-
 CAP_VARIABLE = "DNNL_TORCH_MAX_CPU_ISA"
 
 
@@ -41,8 +38,13 @@ native, _load_error = _load_extension()
 FEATURES: frozenset[str] = frozenset(native.FEATURES if native else ())
 """What the CPU supports, of the features that some kernel asks about."""
 
-_CAP = _read_cap()
 _BUILDS: list[tuple[str, str]] = native.ISAS if native else []  # A name and the features missing here, plainest first.
+_USUAL = ("rvv", "avx512", "avx2", "portable")
+
+FAMILIES = (*sorted({name.partition("_")[0] for name, _ in _BUILDS}.difference(_USUAL)), *_USUAL)
+"""Best first: any that setup.py has gained, then those that `explain` always names."""
+
+_CAP = _read_cap()
 
 
 def _builds(family: str) -> dict[int, str]:

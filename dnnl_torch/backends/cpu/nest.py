@@ -13,7 +13,7 @@ from ...core.dispatch import Implementation, Run
 from ...core.errors import Reason
 from ...core.types import F64, S32, S64
 from ...core.walk import Walk
-from . import chain, isa, tiling
+from . import chain, isa, nibbles, tiling
 
 THREAD_WORK = 1 << 18
 """What repays waking one more thread, counted as bytes moved."""
@@ -24,14 +24,18 @@ STEP_WORK = 4
 BRIEF_WORK = 1 << 15
 """A call with less keeps the GIL."""
 
+CACHED_BYTES = 32 << 20
+"""A call that moves more fetches its inputs ahead, and writes past the caches."""
+
 
 def objections(family: str, walk: Walk) -> Iterator[str]:
     yield from isa.objections(family, walk.device)
     yield from walk.objections()
+    for each in nibbles.among(walk.operands):
+        if any(nibbles.splits_a_byte(nest, each) for nest in walk.nests):
+            yield f"{Reason.TAG}: a row of {walk.operands[each].type} starts or ends in the middle of a byte"
     for type in dict.fromkeys(operand.type for operand in walk.operands):
-        if type.bits < 8:
-            yield f"{Reason.DATATYPE}: {type} has 4 bits"
-        elif walk.arithmetic is S64 and (type.is_float or type.max > S32.max):
+        if walk.arithmetic is S64 and (type.is_float or type.max > S32.max):
             yield f"{Reason.DATATYPE}: exact integers are computed in s32, which does not hold {type}"
     if walk.arithmetic is F64:
         yield f"{Reason.DATATYPE}: f64 is copied, but not computed on"
@@ -39,15 +43,14 @@ def objections(family: str, walk: Walk) -> Iterator[str]:
 
 def tilings(walk: Walk) -> list[tiling.Tiling]:
     """They write dst, and clear its tables."""
-    copies = walk.arithmetic is None
-    found = [each for nest in walk.nests for each in tiling.of_nest(nest, walk.operands, copies=copies)]
+    of_nest = partial(tiling.of_nest, copies=walk.arithmetic is None, uncached=_moved(walk) > CACHED_BYTES)
+    found = [each for nest in walk.nests for each in of_nest(nest, walk.operands)]
     return found + [each for table in walk.tables for each in tiling.clearing(table)]
 
 
 def plan(family: str, walk: Walk) -> Run:
     steps = walk.arithmetic and chain.native_chain(family, walk.chain, exact=walk.arithmetic is S64)
-    moved = sum(min(operand.span, walk.work) * operand.type.bits // 8 for operand in walk.operands)
-    write = _native(family, steps, tilings(walk), moved + walk.work * STEP_WORK * len(walk.chain))
+    write = _native(family, steps, tilings(walk), _moved(walk) + walk.work * STEP_WORK * len(walk.chain))
     if not walk.tables:
         return write
     add_up = _native(family, None, [each for table in walk.tables for each in tiling.of_table(table)], walk.work)
@@ -57,6 +60,10 @@ def plan(family: str, walk: Walk) -> Run:
         add_up(*tensors)
 
     return run
+
+
+def _moved(walk: Walk) -> int:
+    return sum(min(operand.span, walk.work) * operand.type.bits // 8 for operand in walk.operands)
 
 
 def _native(family: str, steps: Any, tilings: Sequence[tiling.Tiling], work: int) -> Run:

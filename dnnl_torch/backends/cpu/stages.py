@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from ...core.nest import Loop, merged
 from ...core.types import DataType
+from . import nibbles
 
 WIDEST_ELEMENT = 8
 SHORT_ROW = 16
@@ -22,7 +23,7 @@ SUM_COLUMNS = 256
 class Stage(NamedTuple):
     """A kernel over `columns` and `rows`, run at each step of `repeats`. csrc/walk/stages.h describes the kernels."""
 
-    kernel: Literal["compute", "copy", "transpose", "sum"]
+    kernel: Literal["compute", "copy", "transpose", "pack", "unpack", "sum"]
     numbers: Sequence[int]  # The ports' type codes, the width of an element, or the factor of a sum.
     ports: Sequence[int]  # Among the tiling's places, the one that is written first. Loops have a stride for each.
     columns: Sequence[Loop]
@@ -31,9 +32,14 @@ class Stage(NamedTuple):
     gathers: bool = False  # It only moves an input to scratch.
 
 
+def width_of(type: DataType) -> int:
+    """Bytes, once a 4-bit element is unpacked."""
+    return max(type.bits // 8, 1)
+
+
 def compute(ports: Sequence[int], types: Sequence[DataType], loops: Sequence[Loop]) -> Stage:
     """The chain, over `loops` as they come."""
-    columns, rows, *repeats = _at_least_two(loops, [type.bits // 8 for type in types])
+    columns, rows, *repeats = _at_least_two(loops, [width_of(type) for type in types])
     return Stage("compute", [type.code for type in types], ports, [columns], [rows], repeats)
 
 
@@ -51,6 +57,12 @@ def move(to: int, source: int, loops: Sequence[Loop], width: int, alignment: int
     if columns.strides != (width, width) and columns.count < min(SHORT_ROW, rows.count):
         columns, rows = rows, columns
     return Stage("copy", [width], (to, source), [columns], [rows], repeats, gathers)
+
+
+def regroup(to: int, source: int, loops: Sequence[Loop], *, packs: bool) -> Stage:
+    """A copy between 4-bit codes and a byte for each. Here `loops` count codes."""
+    columns, rows, *repeats = _at_least_two(nibbles.in_bytes(merged(loops), 0 if packs else 1), (0, 0))
+    return Stage("pack" if packs else "unpack", [], (to, source), [columns], [rows], repeats, gathers=not packs)
 
 
 def add_up(factor: int, loops: Sequence[Loop]) -> Stage:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ...core.nest import Loop, Nest, merged
 from ...core.spec import ALIGNMENT, Spec
 from ...core.walk import Table
-from . import stages
-from .stages import SHORT_ROW, Stage
+from . import nibbles, stages
+from .stages import SHORT_ROW, Stage, width_of
 
 SCRATCH, ZERO = -1, -2
 CACHE_LINE = 64
@@ -27,6 +27,9 @@ STREAM_ELEMENTS = (1 << 13, 1 << 17)
 TILE_BYTES = 32 << 10
 """Of each operand, where orders differ."""
 
+STREAM_AHEAD = 4 << 10
+"""How far a stream fetches ahead. Other tiles fetch the next one."""
+
 STAGED_BLOCK = 64
 """Elements. The padding of a longer block is written apart from its data."""
 
@@ -34,6 +37,7 @@ STAGED_BLOCK = 64
 class Place(NamedTuple):
     tensor: int  # Among the operands, or SCRATCH or ZERO.
     offset: int
+    ahead: int = 0  # If not 0, the caches are too small: kernels fetch this far ahead, and store past them.
 
 
 class Tiling(NamedTuple):
@@ -53,25 +57,30 @@ class _Cut(NamedTuple):
     offsets: list[int]
 
 
-def of_nest(nest: Nest, operands: Sequence[Spec], *, copies: bool) -> Iterator[Tiling]:
-    """`copies` says that src goes to dst as it is, with no chain."""
-    widths = [operand.type.bits // 8 for operand in operands]
+def of_nest(nest: Nest, operands: Sequence[Spec], *, copies: bool, uncached: bool) -> Iterator[Tiling]:
+    """`copies` says that src goes to dst as it is, with no chain, and `uncached` that they outgrow the caches."""
+    widths, halves = [width_of(operand.type) for operand in operands], nibbles.among(operands)
     loops = [Loop(count, _times(strides, widths)) for count, strides in nest.loops]
     offsets, padding, (count, strides) = _times(nest.offsets, widths), nest.padding, loops[0]
     if padding and not (count and count + padding <= STAGED_BLOCK):
-        zeros = [Loop(padding, strides), *loops[1:]]
-        yield from _fill(offsets[0] + count * strides[0], zeros, widths[0])
+        start, zeros = offsets[0] + count * strides[0], [Loop(padding, strides), *loops[1:]]
+        yield from _fill(start // 2, nibbles.in_bytes(zeros, 0), 1) if 0 in halves else _fill(start, zeros, widths[0])
         padding = 0
     if not count:
         return
     lead, staged = _arrange(loops, widths, padded=bool(padding), copies=copies)
-    orders = {_order(loops, each) for each in {lead, *staged, *_unrepeated(loops)}}
-    if staged or len(orders) > 1:
-        budget = TILE_BYTES // max(widths[0], widths[1], sum(widths[each] for each in staged))
-    else:
+    orders = {_order(loops, each) for each in {lead, *staged, *halves, *_unrepeated(loops)}}
+    if is_stream := not (staged or halves or len(orders) > 1):
         budget = _stream_tile(nest.size)
-    for cut in _cuts(loops, offsets, _box(loops, orders, budget, padding)):
-        yield _Tile(cut, operands, lead).tiling(staged, padding, copies)
+    else:
+        budget = TILE_BYTES // max(widths[0], widths[1], sum(widths[each] for each in staged) + len(halves))
+    box = _box(loops, orders, budget, padding)
+    for each in halves:
+        pairs = _order(loops, each)[0]
+        box[pairs] = max(box[pairs], 2)
+    for cut in _cuts(loops, offsets, box):
+        tiling = _Tile(cut, operands, lead).tiling(staged, padding, copies)
+        yield _looking_ahead(tiling, _unrepeated(loops), is_stream) if uncached else tiling
 
 
 def clearing(table: Table) -> Iterator[Tiling]:
@@ -97,39 +106,53 @@ class _Tile:
     """Lays out the stages and the scratch of one cut."""
 
     def __init__(self, cut: _Cut, operands: Sequence[Spec], lead: int) -> None:
-        self.operands, self.outer = operands, _moving(cut.outer)
+        self.operands, self.outer, self.halves = operands, _moving(cut.outer), nibbles.among(operands)
         self.counts = [loop.count for loop in cut.tile]
         self.order = sorted(range(len(cut.tile)), key=lambda i: cut.tile[i].strides[lead])
-        self.places = [Place(*pair) for pair in enumerate(cut.offsets)]
+        self.places = [Place(*pair) for pair in enumerate(self._in_memory(cut.offsets))]
         self.strides = [[loop.strides[each] for loop in cut.tile] for each in range(len(operands))]  # By place.
         self.scratch = 0
 
     def tiling(self, staged: Sequence[int], padding: int, copies: bool) -> Tiling:
         padded = [self.counts[0] + padding, *self.counts[1:]]
         ports = list(range(len(self.operands)))
-        before, after = [], []
-        for each in staged:
-            ports[each] = self._buffer(each, self.counts if each else padded)
+        before: list[Stage] = []
+        after: list[Stage] = []
+        for each in self.halves:
+            ports[each] = self._buffer(each, self.counts if each else padded, self._own_order(each))
             if each:
-                before.append(self._move(ports[each], each, each, self.counts, gathers=True))
+                before.append(stages.regroup(*self._between(ports[each], each, self.counts), packs=False))
             else:
-                after.append(self._move(0, ports[0], 0, padded))
+                after.append(stages.regroup(*self._between(0, ports[0], padded), packs=True))
+        for each in staged:
+            home, ports[each] = ports[each], self._buffer(each, self.counts if each else padded, self.order)
+            if each:
+                before.append(self._move(ports[each], home, each, self.counts, gathers=home == each))
+            else:
+                after.insert(0, self._move(home, ports[0], 0, padded))
         if padding:
             zero = self._place(Place(ZERO, 0), [0] * len(padded))
             before.append(self._move(ports[0], zero, 0, padded, gathers=True))
         main = self._move(ports[0], ports[1], 1, self.counts) if copies else self._compute(ports)
         still = (0,) * (len(self.places) - len(self.operands))
-        outer = [Loop(count, strides + still) for count, strides in self.outer]
+        outer = [Loop(count, self._in_memory(strides) + still) for count, strides in self.outer]
         return Tiling(self.places, outer, [*before, main, *after], self.scratch)
+
+    def _in_memory(self, distances: Sequence[int]) -> tuple[int, ...]:
+        return tuple(distance // 2 if each in self.halves else distance for each, distance in enumerate(distances))
+
+    def _own_order(self, operand: int) -> list[int]:
+        strides = self.strides[operand]
+        return sorted((i for i, stride in enumerate(strides) if stride), key=strides.__getitem__)
 
     def _place(self, place: Place, strides: list[int]) -> int:
         self.places.append(place)
         self.strides.append(strides)
         return len(self.places) - 1
 
-    def _buffer(self, operand: int, counts: Sequence[int]) -> int:
-        strides, size = [0] * len(counts), self.operands[operand].type.bits // 8
-        for i in self.order:
+    def _buffer(self, operand: int, counts: Sequence[int], order: Sequence[int]) -> int:
+        strides, size = [0] * len(counts), width_of(self.operands[operand].type)
+        for i in order:
             strides[i], size = size, size * counts[i]
         place = Place(SCRATCH, self.scratch)
         self.scratch += size + -size % CACHE_LINE
@@ -141,14 +164,24 @@ class _Tile:
         base = ALIGNMENT if self.operands[place].aligned else 1
         return math.gcd(base, self.places[place].offset, *(loop.strides[place] for loop in self.outer))
 
+    def _between(self, to: int, source: int, counts: Sequence[int]) -> tuple[int, int, list[Loop]]:
+        strides = zip(self.strides[to], self.strides[source], strict=True)
+        return to, source, [Loop(count, pair) for count, pair in zip(counts, strides, strict=True) if pair[0]]
+
     def _move(self, to: int, source: int, operand: int, counts: Sequence[int], gathers: bool = False) -> Stage:
-        loops = [Loop(count, (self.strides[to][i], self.strides[source][i])) for i, count in enumerate(counts)]
-        alignment = math.gcd(self._alignment(to), self._alignment(source))
-        return stages.move(to, source, loops, self.operands[operand].type.bits // 8, alignment, gathers=gathers)
+        width, alignment = width_of(self.operands[operand].type), math.gcd(self._alignment(to), self._alignment(source))
+        return stages.move(*self._between(to, source, counts), width, alignment, gathers=gathers)
 
     def _compute(self, ports: Sequence[int]) -> Stage:
         loops = [Loop(count, tuple(self.strides[port][i] for port in ports)) for i, count in enumerate(self.counts)]
         return stages.compute(ports, [operand.type for operand in self.operands], merged(loops))
+
+
+def _looking_ahead(tiling: Tiling, operands: Sequence[int], is_stream: bool) -> Tiling:
+    places = list(tiling.places)
+    for each in operands if tiling.loops else ():
+        places[each] = places[each]._replace(ahead=STREAM_AHEAD if is_stream else tiling.loops[0].strides[each])
+    return tiling._replace(places=places)
 
 
 def _fill(offset: int, loops: Sequence[Loop], width: int) -> Iterator[Tiling]:
