@@ -1,1 +1,71 @@
-IMPLEMENTATIONS = ()
+"""Grouped GEMM on the C++ kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from ...core import faults
+from ...core.chain import Step
+from ...core.dispatch import Implementation, Run
+from ...core.errors import Reason
+from ...core.products import GroupedGemm
+from ...core.types import F64, S8, S32, U8
+from . import chain, isa, operands
+from .operands import Array, Operand
+
+EXACT_DEPTH = 1 << 15
+"""Up to this K, no sum of products of bytes can leave s32."""
+
+
+class Layout(NamedTuple):
+    src: Operand
+    weights: Operand
+    offsets: Array
+    dst: Array
+    sizes: tuple[int, int, int, int]
+    cuts_k: bool
+    quantizes: bool
+    exact: bool
+
+
+def objections(family: str, p: GroupedGemm) -> Iterator[str]:
+    yield from isa.objections(family, p.device)
+    yield from operands.objections("src", p.src)
+    yield from operands.objections("weights", p.weights)
+    yield from operands.dynamic_objections(p.dynamic)
+    yield from chain.objections(p.chain)
+    if p.dst.type is F64:
+        yield f"{Reason.DATATYPE}: dst is f64"
+    if p.src.data.type.bits == 4 and not operands.operand(p.src).along_k:
+        yield f"{Reason.TAG}: 4-bit src does not lie by rows"
+    if p.cuts_k and 4 in (p.src.data.type.bits, p.weights.data.type.bits):
+        yield f"{Reason.DATATYPE}: offsets could cut a byte of 4-bit data"
+    if _must_be_exact(p) and not _can_be_exact(p):
+        yield f"{Reason.DATATYPE}: exact sums take bytes to s32, by rows, with no zero points and K up to {EXACT_DEPTH}"
+
+
+def _must_be_exact(p: GroupedGemm) -> bool:
+    """Whether integers go to a type that would show the rounding of f32."""
+    integers = not any(factor.data.type.is_float or factor.scales for factor in (p.src, p.weights))
+    return integers and not p.dst.type.is_float and p.dst.type.bits >= 32
+
+
+def _can_be_exact(p: GroupedGemm) -> bool:
+    plain = all(factor.data.type in (S8, U8) and not factor.zero_points for factor in (p.src, p.weights))
+    return plain and p.dst.type is S32 and not (p.cuts_k or p.chain or p.bias) and p.sizes[2] <= EXACT_DEPTH
+
+
+def plan(family: str, p: GroupedGemm) -> Run:
+    quantizes, exact = p.dynamic is not None, _must_be_exact(p)
+    factors = operands.operand(p.src, by_rows=quantizes), operands.operand(p.weights.mT)
+    layout = Layout(*factors, operands.rows(p.offsets), operands.rows(p.dst), p.sizes, p.cuts_k, quantizes, exact)
+    bias = (Step("binary", "add", beta=1.0, operands=(p.bias,), per_group=True),) if p.bias else ()
+    steps = chain.native_chain(family, bias + p.chain, exact=exact)
+    return isa.native.GroupedGemm(isa.index(family), layout, steps, operands.host(faults.BAD_OFFSET)).run
+
+
+IMPLEMENTATIONS = tuple(
+    Implementation(f"{family}:gemm", partial(objections, family), partial(plan, family)) for family in isa.FAMILIES
+)

@@ -1,0 +1,61 @@
+// What the bindings of grouped_gemm and moe share. Layouts are the named tuples of backends/cpu/operands.py.
+#pragma once
+
+#include "base/bindings.h"
+#include "gemm/grouped.h"
+
+namespace dt {
+
+inline Array parse_array(py::handle layout) {
+  if (layout.is_none()) return {};
+  const auto [type, group_stride, line_stride, step, line_block, block] =
+      layout.cast<std::tuple<int, int64_t, int64_t, int64_t, int64_t, int64_t>>();
+  return {nullptr, Type(type), group_stride, line_stride, step, line_block, block};
+}
+
+inline Operand parse_operand(py::handle layout) {
+  return {parse_array(layout.attr("values")), parse_array(layout.attr("scales")),
+          parse_array(layout.attr("zero_points")), layout.attr("along_k").cast<bool>()};
+}
+
+// A tensor's data, or null for None.
+inline void* address_of(py::handle tensor) {
+  static PyObject* const kMethod = PyUnicode_InternFromString("data_ptr");
+  if (tensor.is_none()) return nullptr;
+  const auto address = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), kMethod));
+  if (!address) throw py::error_already_set();
+  void* data = PyLong_AsVoidPtr(address.ptr());
+  if (!data && tensor.attr("numel")().cast<int64_t>()) throw py::value_error("a tensor has no data");
+  return data;
+}
+
+inline void bind(Operand& operand, py::handle values, py::handle scales, py::handle zero_points) {
+  operand.values.data = address_of(values);
+  operand.scales.data = address_of(scales);
+  operand.zero_points.data = address_of(zero_points);
+}
+
+// What a native call needs of Python: the number of threads, and the exception for a bad index.
+class Host {
+ public:
+  explicit Host(py::handle host) : count_threads_(host.attr("count_threads")), bad_index_(host.attr("bad_index")) {}
+
+  // body(threads), without the GIL.
+  template <class Body>
+  void run(const Body& body) const {
+    const int threads = count_threads_().cast<int>();
+    try {
+      const py::gil_scoped_release released;
+      body(threads);
+    } catch (const BadIndex& bad) {
+      const py::object error = bad_index_(bad.position, bad.value);
+      PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+      throw py::error_already_set();
+    }
+  }
+
+ private:
+  py::object count_threads_, bad_index_;
+};
+
+}  // namespace dt

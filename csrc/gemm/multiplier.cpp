@@ -1,0 +1,268 @@
+// There are three ways through a block, and none of them transposes the weights.
+//
+//   few rows           stream the weights past them, unpacked
+//   weights along K    decode a strip of them, and broadcast it against a panel of x. The sums come out transposed
+//   weights across K   decode a panel of them, and broadcast a strip of x against it
+#include "gemm/multiplier.h"
+
+#include <algorithm>
+
+#include "base/isa.h"
+#include "gemm/scratch.h"
+
+namespace dt {
+namespace {
+
+constexpr int64_t kWord = sizeof(Word), kLineWords = kCacheLine / kWord;
+
+// Up to so many rows stream. Beyond them, packing pays.
+int64_t kDotRows = getenv("DR") ? atoi(getenv("DR")) : 8, kAxpyRows = getenv("AR") ? atoi(getenv("AR")) : 4;
+int64_t kPD = getenv("PD") ? atoi(getenv("PD")) : 128, kPW = getenv("PW") ? atoi(getenv("PW")) : 512;
+
+// A stream takes this much of K at a time, and 4-bit ones this many columns' scales.
+constexpr int64_t kStreamDepth = 8192, kStreamColumns = 48;
+
+thread_local struct {
+  Buffer x, dealt, weights, transposed, sums, scales;
+} scratch;
+
+bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
+
+// An odd number of cache lines, so that rows fall in different sets.
+int64_t padded_stride(int64_t words) { return round_up(words, kLineWords) | kLineWords; }
+
+// Takes away scales that are the same all along K, to be applied to the sums. They come back as one line.
+Array defer_scales(Operand& operand) {
+  const Array table = operand.scales;
+  const bool by_line = table.step == 0 && table.line_block == 1, by_element = table.line_stride == 0 && table.block == 1;
+  if (!table.data || !(operand.along_k ? by_line : by_element)) return {};
+  operand.scales = {};
+  return {table.data, table.type, 0, 0, operand.along_k ? table.line_stride : table.step};
+}
+
+template <class Visit>
+void for_each_part(Span span, int64_t size, Visit visit) {
+  for (int64_t at = span.first; at < span.stop(); at += size) visit(Span{at, std::min(size, span.stop() - at)});
+}
+
+// A size up to `limit` that cuts `count` into parts that are all but equal.
+int64_t even_size(int64_t count, int64_t limit, int64_t grain) {
+  return std::min(limit, round_up(ceil_div(count, ceil_div(count, limit)), grain));
+}
+
+// To fetch some of the weights over so many steps of the tile kernels.
+Lookahead lookahead(const Operand& weights, Span columns, Span k, int64_t steps) {
+  const Span lines = weights.along_k ? columns : k, elements = weights.along_k ? k : columns;
+  if (weights.picks || weights.values.step != 1 || lines.count <= 0 || elements.count <= 0) return {};
+  const Lines from = weights.lines(lines.first, elements.first);
+  const int64_t bytes = weights.values.bytes(elements.count) + reinterpret_cast<uintptr_t>(from.data) % kCacheLine;
+  return {from.data, lines.count, from.stride, bytes, 0, ceil_div(lines.count * ceil_div(bytes, kCacheLine), steps)};
+}
+
+// visit(tile, line, lane) for the tiles that cover so many lines of a strip and lanes of a panel.
+template <class Visit>
+void for_each_tile(const Format& format, int64_t lines, int64_t lanes, Visit visit) {
+  for (int64_t lane = 0, width; lane < lanes; lane += width) {
+    width = piece_width(format, lanes - lane);
+    const Tile* tile = &format.tiles.back();
+    while (tile->width != width) --tile;
+    for (int64_t line = 0; line < lines; line += tile->height) {
+      while (tile != format.tiles.data() && tile[-1].width == width && tile[-1].height >= lines - line) --tile;
+      visit(*tile, line, lane);
+    }
+  }
+}
+
+}  // namespace
+
+struct Multiplier::Job {
+  Operand x, weights;
+  Span rows, k, columns;
+  int64_t parts, twin;
+  const Format* format;
+  Word* sums;
+  int64_t stride, part_stride;
+
+  Span columns_of(int64_t part) const { return {columns.first + part * twin, columns.count}; }
+  bool has_integers() const { return format->element != Type::f32 && format->element != Type::bf16; }
+
+  // visit(k, columns, offset among the sums' columns, next k, next columns), for pieces of the weights in turn.
+  template <class Visit>
+  void for_each_piece(int64_t depth, int64_t width, Visit visit) const {
+    const int64_t grain = kDepthStep * kWord / size_of(format->element);
+    const int64_t size = even_size(k.count, depth * kWord / size_of(format->element), std::max<int64_t>(grain, 32));
+    const auto piece_at = [&](int64_t part, int64_t at) {
+      return Span{columns_of(part).first + at, std::min(width, columns.count - at)};
+    };
+    for_each_part(k, size, [&](Span now) {
+      for (int64_t part = 0; part < parts; ++part) {
+        for (int64_t at = 0; at < columns.count; at += width) {
+          const bool part_ends = at + width >= columns.count, k_ends = part_ends && part == parts - 1;
+          const Span next_k = k_ends ? Span{now.stop(), std::min(size, k.stop() - now.stop())} : now;
+          const Span next = part_ends ? piece_at(k_ends ? 0 : part + 1, 0) : piece_at(part, at + width);
+          visit(now, piece_at(part, at), part * part_stride + at, next_k, next);
+        }
+      }
+    });
+  }
+
+  // Adds the product of a strip and a panel to `to`, fetching the next weights meanwhile.
+  void run_tiles(const Word* strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to,
+                 int64_t to_stride, Span next_k, Span next) const {
+    const int64_t depth = depth_of(now, *format);
+    int64_t steps = 0;
+    for_each_tile(*format, lines, lanes, [&](const Tile&, int64_t, int64_t) { steps += depth / kDepthStep; });
+    Lookahead ahead = lookahead(weights, next, next_k, steps);
+    for_each_tile(*format, lines, lanes, [&](const Tile& tile, int64_t line, int64_t lane) {
+      tile.run(strip + line * kStripStride, panel + lane * depth, depth, to + line * to_stride + lane, to_stride,
+               now.first == k.first, ahead);
+    });
+  }
+};
+
+Multiplier::Multiplier(int isa)
+    : tiles_(kernels<TileKernels>(isa)), streams_(kernels<StreamKernels>(isa)), packer_(isa) {}
+
+Sums Multiplier::multiply(Operand x, Operand weights, const Block& block, Precision precision, int64_t twin) const {
+  const Array row_scales = defer_scales(x), column_scales = defer_scales(weights);
+  Job job{x, weights, block.rows, block.k, block.columns, twin ? 2 : 1, twin, nullptr, nullptr, 0, 0};
+  job.format = &choose_format(job, precision);
+  job.part_stride = round_up(block.columns.count + kStripLines, job.format->tiles.back().width);
+  job.stride = padded_stride(job.parts * job.part_stride);
+  job.sums = scratch.sums.hold<Word>(round_up(block.rows.count, kStripLines) * job.stride);
+
+  if (block.k.count == 0) {
+    std::fill_n(job.sums, block.rows.count * job.stride, 0);
+  } else if (!stream(job, precision)) {
+    weights.along_k ? tile_with_weights_in_strips(job) : tile_with_weights_in_panels(job);
+  }
+  for (int64_t i = 0; job.format->weight_element == Type::u8 && i < block.rows.count; ++i) {
+    const auto* line = reinterpret_cast<const int8_t*>(x.lines(block.rows.first + i, block.k.first)[0]);
+    packer_.kernels().compensate(job.sums + i * job.stride, job.stride, line, block.k.count);
+  }
+  if (precision != Precision::exact) scale(job, row_scales, column_scales);
+  const Type type = precision == Precision::exact ? Type::s32 : Type::f32;
+  return {{job.sums, type, job.stride}, {job.sums + job.part_stride, type, job.stride}};
+}
+
+const Format& Multiplier::choose_format(const Job& job, Precision precision) const {
+  const Operand &x = job.x, &weights = job.weights;
+  const Format* format = nullptr;
+  if (is_byte(x.values.type) && is_byte(weights.values.type) && !x.has_tables() && !weights.has_tables()) {
+    const bool quads = x.values.type == Type::s8 && weights.values.type == Type::s8 && x.values.step == 1;
+    if (quads && x.along_k && weights.along_k) format = tiles_.find(Type::s8);
+    // Beyond this K, s32 sums of bytes could wrap where f32 ones only round.
+    if (job.k.count > (1 << 15) && precision != Precision::exact) return *tiles_.find(Type::f32);
+    return format ? *format : *tiles_.find(Type::s32);
+  }
+  const bool narrow = size_of(weights.values.type) <= 1 && Packer::fuses_tables(weights);
+  const bool holds = !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data);
+  const bool in_bf16 = narrow ? holds || precision == Precision::bf16
+                              : weights.values.type == Type::bf16 && !weights.has_tables();
+  if (x.values.type == Type::bf16 && !x.has_tables() && in_bf16) format = tiles_.find(Type::bf16);
+  return format ? *format : *tiles_.find(Type::f32);
+}
+
+// Streams the block if it has few rows and there is a kernel for it, which may take f32 in place of the job's format.
+bool Multiplier::stream(Job& job, Precision precision) const {
+  const Operand& weights = job.weights;
+  const Type type = weights.values.type;
+  if (job.rows.count > (weights.along_k ? kDotRows : kAxpyRows) || weights.values.step != 1) return false;
+  if (size_of(type) == 0) {
+    const auto suits = [](const Array& table) { return !table.step || !(table.block & (table.block - 1)); };
+    if (job.k.count % 8 || !Packer::fuses_tables(weights) || !suits(weights.scales) || !suits(weights.zero_points)) {
+      return false;
+    }
+  } else if (weights.has_tables()) {
+    return false;
+  }
+  const bool whole_words = job.k.count * size_of(job.format->element) % kWord == 0;
+  StreamKernel kernel = weights.along_k && whole_words ? streams_.find_dots(type, job.format->element) : nullptr;
+  if (!kernel && precision != Precision::exact) {
+    kernel = weights.along_k ? streams_.find_dots(type, Type::f32) : streams_.find_axpy(type);
+    if (kernel) job.format = tiles_.find(Type::f32);
+  }
+  if (kernel) stream(job, kernel);
+  return kernel;
+}
+
+void Multiplier::stream(const Job& job, StreamKernel kernel) const {
+  const Operand& weights = job.weights;
+  const bool nibbles = size_of(weights.values.type) == 0;
+  const int64_t rows = job.rows.count, run = 8 * streams_.lanes, width = size_of(job.format->element);
+  std::fill_n(job.sums, rows * job.stride, 0);
+  for_each_part(job.k, kStreamDepth, [&](Span k) {
+    const int64_t words = round_up(k.count, run) * width / kWord, stride = padded_stride(words);
+    Word* x = scratch.x.hold<Word>(rows * stride);
+    packer_.rows(job.x, job.rows, k, job.format->element, x, stride, words);
+    if (nibbles) {
+      Word* dealt = scratch.dealt.hold<Word>(rows * stride);
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t at = row * stride; at < row * stride + words; at += run) {
+          packer_.kernels().transpose({reinterpret_cast<char*>(x + at), 8 * kWord}, streams_.lanes, 8, dealt + at,
+                                      streams_.lanes);
+        }
+      }
+      x = dealt;
+    }
+    for (int64_t part = 0; part < job.parts; ++part) {
+      const Span all = job.columns_of(part);
+      for_each_part(all, nibbles ? kStreamColumns : all.count, [&](Span columns) {
+        const Lines lines = weights.along_k ? weights.lines(columns.first, k.first) : weights.lines(k.first, columns.first);
+        const BlockScales blocks = nibbles ? packer_.block_scales(weights, columns, k) : BlockScales{};
+        Word* sums = job.sums + part * job.part_stride + columns.first - all.first;
+        kernel({x, stride, rows, lines, columns.count, k.count, blocks, sums, job.stride});
+      });
+    }
+  });
+}
+
+void Multiplier::tile_with_weights_in_strips(const Job& job) const {
+  const Format& format = *job.format;
+  const int64_t lanes = round_up(job.rows.count, format.tiles.back().width), stride = padded_stride(lanes);
+  Word* panel = scratch.x.hold<Word>(lanes * kMaxDepth);
+  Word* strip = scratch.weights.hold<Word>(kStripLines * kStripStride);
+  Word* all_transposed = scratch.transposed.hold<Word>((job.stride + kStripLines) * stride);
+  job.for_each_piece(kMaxDepth, kStripLines, [&](Span k, Span columns, int64_t offset, Span next_k, Span next) {
+    Word* transposed = all_transposed + (k.count == job.k.count ? 0 : offset * stride);
+    if (offset == 0) packer_.panel(job.x, job.rows, k, format, panel);
+    packer_.strip(job.weights, columns, k, format, format.weight_element, strip);
+    job.run_tiles(strip, columns.count, panel, job.rows.count, k, transposed, stride, next_k, next);
+    if (k.stop() < job.k.stop()) return;
+    packer_.kernels().transpose({reinterpret_cast<char*>(transposed), stride * kWord}, columns.count, job.rows.count,
+                                job.sums + offset, job.stride);
+  });
+}
+
+void Multiplier::tile_with_weights_in_panels(const Job& job) const {
+  const Format& format = *job.format;
+  const int64_t width = round_up(kPW, format.tiles.back().width), depth = kPD;
+  Word* strip = scratch.x.hold<Word>(round_up(job.rows.count, kStripLines) * kStripStride);
+  Word* panel = scratch.weights.hold<Word>(width * depth);
+  job.for_each_piece(depth, width, [&](Span k, Span columns, int64_t offset, Span next_k, Span next) {
+    if (offset == 0) packer_.strip(job.x, job.rows, k, format, format.element, strip);
+    packer_.panel(job.weights, columns, k, format, panel);
+    job.run_tiles(strip, job.rows.count, panel, columns.count, k, job.sums + offset, job.stride, next_k, next);
+  });
+}
+
+// Applies what scales there are, and leaves f32.
+void Multiplier::scale(const Job& job, const Array& row_scales, const Array& column_scales) const {
+  if (!row_scales.data && !column_scales.data && !job.has_integers()) return;
+  const auto kernel = job.has_integers() ? packer_.kernels().scale_integers : packer_.kernels().scale_floats;
+  const auto widen = [&](const Array& scales, Span span, float* to) {
+    const View from{const_cast<char*>(scales.at(0, span.first)), scales.type, 0, scales.step};
+    packer_.copy().run(from, {to, Type::f32, 0}, {1, span.count});
+  };
+  float* factors = column_scales.data ? scratch.scales.hold<float>(job.columns.count) : nullptr;
+  for (int64_t part = 0; part < job.parts; ++part) {
+    if (factors) widen(column_scales, job.columns_of(part), factors);
+    for (int64_t i = 0, row = job.rows.first; i < job.rows.count; ++i, ++row) {
+      float factor = 1;
+      if (row_scales.data) widen(row_scales, {job.x.picks ? job.x.picks[row] : row, 1}, &factor);
+      kernel(job.sums + i * job.stride + part * job.part_stride, job.columns.count, factor, factors);
+    }
+  }
+}
+
+}  // namespace dt

@@ -1,0 +1,58 @@
+// One side of a product, as it lies in memory: lines of elements, which run either along K or across it.
+#pragma once
+
+#include "gemm/kernels.h"
+
+namespace dt {
+
+struct Span {
+  int64_t first, count;
+
+  int64_t stop() const { return first + count; }
+};
+
+// Elements of any type, with strides that count them. A table has an entry for each block of some lines' elements.
+struct Array {
+  const void* data = nullptr;
+  Type type = Type::f32;
+  int64_t group_stride = 0, line_stride = 0, step = 0;
+  int64_t line_block = 1, block = 1;
+
+  // A 4-bit type takes only even counts.
+  int64_t bytes(int64_t elements) const { return size_of(type) ? elements * size_of(type) : elements / 2; }
+
+  const char* at(int64_t line, int64_t element) const {
+    return static_cast<const char*>(data) + bytes(line * line_stride + element * step);
+  }
+
+  Array of_group(int64_t group) const {
+    Array moved = *this;
+    if (data) moved.data = at(0, 0) + bytes(group * group_stride);
+    return moved;
+  }
+};
+
+// It stands for scales * (values - zero_points). Either table may have no data.
+struct Operand {
+  Array values, scales, zero_points;
+  bool along_k = true;
+  const int32_t* picks = nullptr;  // If given, line i is the picks[i]-th. The only table is then a scale for each line.
+
+  Operand of_group(int64_t group) const {
+    return {values.of_group(group), scales.of_group(group), zero_points.of_group(group), along_k, picks};
+  }
+
+  Operand transposed() const { return {values, scales, zero_points, !along_k, picks}; }
+  Operand picking(const int32_t* lines) const { return {values, scales, zero_points, along_k, lines}; }
+  bool has_tables() const { return scales.data || zero_points.data; }
+
+  // The given line and those after it, each from the given element on.
+  Lines lines(int64_t line, int64_t element) const {
+    return Lines{values.at(0, element), values.bytes(values.line_stride), picks}.from(line);
+  }
+};
+
+// Dense rows that run along K.
+inline Operand dense_rows(const void* data, Type type, int64_t width) { return {{data, type, 0, width, 1}, {}, {}}; }
+
+}  // namespace dt

@@ -1,0 +1,186 @@
+#include "gemm/pack.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/isa.h"
+#include "gemm/scratch.h"
+
+namespace dt {
+namespace {
+
+constexpr int64_t kWholeLine = int64_t{1} << 33;
+
+// Lines that are decoded together, on their way to a transpose or a zip. They stay in the first-level cache.
+constexpr int64_t kStagedLines = 16;
+
+thread_local struct {
+  Buffer restrided, decoded, zipped, entries;
+} scratch;
+
+// Elements of a line that share an entry.
+int64_t block_of(const Array& table) { return table.data && table.step ? table.block : kWholeLine; }
+
+View view_of(const Array& table, int64_t line, int64_t element) {
+  const char* entry = table.at(line / table.line_block, element / table.block);
+  return {const_cast<char*>(entry), table.type, table.line_stride, table.step};
+}
+
+// visit(part) for each part of `span` that lies within one block.
+template <class Visit>
+void for_each_block(Span span, int64_t block, Visit visit) {
+  for (int64_t first = span.first, stop; first < span.stop(); first = stop) {
+    stop = std::min(span.stop(), (first / block + 1) * block);
+    visit(Span{first, stop - first});
+  }
+}
+
+}  // namespace
+
+Packer::Packer(int isa)
+    : kernels_(dt::kernels<PackKernels>(isa)),
+      copy_(isa, {}),
+      subtract_(isa, {with_operand("sub")}),
+      multiply_(isa, {with_operand("mul")}),
+      moves_(dt::kernels<WalkKernels>(isa)) {}
+
+bool Packer::fuses_tables(const Operand& operand) {
+  const int64_t block = std::min(block_of(operand.scales), block_of(operand.zero_points));
+  const auto fits = [&](const Array& table) {
+    return table.line_block == 1 && (block_of(table) == block || block_of(table) == kWholeLine);
+  };
+  return size_of(operand.values.type) <= 1 && block % 8 == 0 && fits(operand.scales) && fits(operand.zero_points);
+}
+
+BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elements) const {
+  constexpr int64_t kSlack = 1024;  // For a vector that starts at the last entry.
+  const int64_t block = std::min(block_of(operand.scales), block_of(operand.zero_points));
+  const int64_t phase = elements.first % block, blocks = ceil_div(phase + elements.count, block);
+  float* entries = scratch.entries.hold<float>(2 * lines.count * blocks + kSlack);
+  const auto widen = [&](const Array& table, float* to, float absent) {
+    if (!table.data) std::fill_n(to, lines.count * blocks, absent);
+    if (table.data) copy_.run(view_of(table, lines.first, elements.first), {to, Type::f32, blocks}, {lines.count, blocks});
+    return to;
+  };
+  return {widen(operand.scales, entries, 1), widen(operand.zero_points, entries + lines.count * blocks, 0), blocks,
+          block, phase};
+}
+
+// Writes some lines' elements as `element`, and then zeros until each has `padded` bytes.
+void Packer::decode(const Operand& operand, Span lines, Span elements, Type element, void* to, int64_t to_stride,
+                    int64_t padded) const {
+  const Array& values = operand.values;
+  Lines from = operand.lines(lines.first, elements.first);
+  if (values.step != 1) {
+    const int64_t width = size_of(values.type), stride = elements.count * width;
+    char* dense = scratch.restrided.hold<char>(lines.count * stride);
+    for (int64_t i = 0; i < lines.count; ++i) {
+      moves_.by_width[width / 2].copy(dense + i * stride, {0, width}, from[i], {0, values.step * width}, 1, elements.count);
+    }
+    from = {dense, stride};
+  }
+  const bool fused = operand.has_tables() && fuses_tables(operand);
+  const BlockScales blocks = fused ? block_scales(operand, lines, elements) : BlockScales{};
+  kernels_.find_decode(values.type, element)(from, lines.count, elements.count, blocks, static_cast<char*>(to), to_stride);
+  if (!fused) {
+    const View floats{to, Type::f32, to_stride / size_of(Type::f32)};
+    apply(subtract_, operand.zero_points, lines, elements, floats);
+    apply(multiply_, operand.scales, lines, elements, floats);
+  }
+  const int64_t bytes = elements.count * size_of(element);
+  for (int64_t i = 0; bytes < padded && i < lines.count; ++i) {
+    std::memset(static_cast<char*>(to) + i * to_stride + bytes, 0, padded - bytes);
+  }
+}
+
+// Any table, a rectangle at a time. Along each side of one, the entry either changes at every step or not at all.
+void Packer::apply(const Chain& step, const Array& table, Span lines, Span elements, View values) const {
+  if (!table.data) return;
+  for_each_block(lines, table.line_block > 1 ? table.line_block : kWholeLine, [&](Span rows) {
+    for_each_block(elements, table.block > 1 ? table.block : kWholeLine, [&](Span columns) {
+      View entries = view_of(table, rows.first, columns.first), part = values;
+      if (table.line_block > 1) entries.row_stride = 0;
+      if (table.block > 1) entries.column_stride = 0;
+      part.data = static_cast<float*>(values.data) + (rows.first - lines.first) * values.row_stride +
+                  (columns.first - elements.first);
+      step.run_views(part, part, {rows.count, columns.count}, &entries);
+    });
+  });
+}
+
+// The lines themselves if they need no change, or else their decoded and padded copy.
+Lines Packer::decoded(const Operand& operand, Span lines, Span elements, Type element, int64_t padded_lines,
+                      int64_t padded_bytes) const {
+  const bool as_wanted = operand.values.type == element && operand.values.step == 1 && !operand.has_tables();
+  if (as_wanted && lines.count == padded_lines && elements.count * size_of(element) == padded_bytes) {
+    return operand.lines(lines.first, elements.first);
+  }
+  const int64_t stride = round_up(padded_bytes, kCacheLine) | kCacheLine;
+  char* staged = scratch.decoded.hold<char>(padded_lines * stride);
+  decode(operand, lines, elements, element, staged, stride, padded_bytes);
+  std::memset(staged + lines.count * stride, 0, (padded_lines - lines.count) * stride);
+  return {staged, stride};
+}
+
+void Packer::rows(const Operand& operand, Span outer, Span k, Type element, Word* to, int64_t to_stride,
+                  int64_t words) const {
+  if (operand.along_k) return decode(operand, outer, k, element, to, to_stride * sizeof(Word), words * sizeof(Word));
+  const int64_t width = size_of(element);
+  const Lines from = decoded(operand, k, outer, element, k.count, outer.count * width);
+  std::fill_n(to, outer.count * to_stride, 0);
+  for (int64_t p = 0; p < k.count; ++p) {
+    moves_.by_width[width / 2].copy(reinterpret_cast<char*>(to) + p * width, {0, to_stride * size_of(Type::s32)},
+                                    from[p], {0, width}, 1, outer.count);
+  }
+}
+
+void Packer::strip(const Operand& operand, Span outer, Span k, const Format& format, Type element, Word* to) const {
+  constexpr int64_t kWord = sizeof(Word);
+  const int64_t depth = depth_of(k, format), joined = kWord / size_of(element);
+  // What a tile reads past the last line is never used, but stale subnormals would slow it down.
+  for (int64_t line = outer.count; line % (kStripLines / 2); ++line) std::fill_n(to + line * kStripStride, depth, 0);
+  if (operand.along_k) return decode(operand, outer, k, element, to, kStripStride * kWord, depth * kWord);
+
+  const int64_t stride = round_up(outer.count, kStagedLines) | kStagedLines;
+  Word* zipped = scratch.zipped.hold<Word>(kStagedLines * stride);
+  for (int64_t p = 0; p < depth; p += kStagedLines) {
+    const int64_t words = std::min(kStagedLines, depth - p);
+    const Span lines{k.first + p * joined, std::min(words * joined, k.count - p * joined)};
+    Lines from = decoded(operand, lines, outer, element, words * joined, outer.count * size_of(element));
+    if (joined > 1) {
+      format.zip(from, words, outer.count, zipped, stride);
+      from = {reinterpret_cast<char*>(zipped), stride * kWord};
+    }
+    kernels_.transpose(from, words, outer.count, to + p, kStripStride);
+  }
+}
+
+void Packer::panel(const Operand& operand, Span outer, Span k, const Format& format, Word* to) const {
+  const Type element = format.element;
+  const int64_t depth = depth_of(k, format), joined = sizeof(Word) / size_of(element);
+  const auto for_each_piece = [&](auto visit) {
+    for (int64_t at = 0, width; at < outer.count; at += width) {
+      width = piece_width(format, outer.count - at);
+      visit(at, std::min(width, outer.count - at), width);
+    }
+  };
+  if (operand.along_k) {
+    return for_each_piece([&](int64_t at, int64_t count, int64_t width) {
+      for (int64_t i = 0; i < count; i += kStagedLines) {
+        const Span lines{outer.first + at + i, std::min(kStagedLines, count - i)};
+        const Lines from = decoded(operand, lines, k, element, lines.count, depth * sizeof(Word));
+        kernels_.transpose(from, lines.count, depth, to + at * depth + i, width);
+      }
+    });
+  }
+  for (int64_t p = 0; p < depth; p += kDepthStep) {
+    const Span lines{k.first + p * joined, std::min(kDepthStep * joined, k.count - p * joined)};
+    const Lines from = decoded(operand, lines, outer, element, kDepthStep * joined, outer.count * size_of(element));
+    for_each_piece([&](int64_t at, int64_t count, int64_t width) {
+      const Lines piece{from.data + at * size_of(element), from.stride, from.picks};
+      format.zip(piece, kDepthStep, count, to + at * depth + p * width, width);
+    });
+  }
+}
+
+}  // namespace dt

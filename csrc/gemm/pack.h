@@ -1,0 +1,61 @@
+// Operands turned into the words that kernels multiply.
+//
+// Take an operand as [outer, K]. A strip has a line of words for each outer index. A panel is its transpose, cut into
+// pieces as wide as a tile, one after the other. Lines along K make a strip and lines across it a panel just by being
+// decoded; the other two cases also transpose.
+#pragma once
+
+#include "chain/chain.h"
+#include "gemm/operand.h"
+#include "walk/kernels.h"
+
+namespace dt {
+
+class Packer {
+ public:
+  explicit Packer(int isa);
+
+  // Whether decoding applies the operand's tables as it goes. If not, it can only decode to f32.
+  static bool fuses_tables(const Operand& operand);
+
+  // The entries of such tables for some of the operand's elements. They last until the thread's next decoding.
+  BlockScales block_scales(const Operand& operand, Span lines, Span elements) const;
+
+  // A line for each of a few outer indices, padded with zeros to so many words.
+  void rows(const Operand& operand, Span outer, Span k, Type element, Word* to, int64_t to_stride, int64_t words) const;
+
+  // Both pad K with zeros, to depth_of(k) words. A strip has room for a multiple of kStripLines lines.
+  void strip(const Operand& operand, Span outer, Span k, const Format& format, Type element, Word* to) const;
+  void panel(const Operand& operand, Span outer, Span k, const Format& format, Word* to) const;
+
+  const PackKernels& kernels() const { return kernels_; }
+  const Chain& copy() const { return copy_; }
+
+ private:
+  void decode(const Operand& operand, Span lines, Span elements, Type element, void* to, int64_t to_stride,
+              int64_t padded) const;
+  Lines decoded(const Operand& operand, Span lines, Span elements, Type element, int64_t padded_lines,
+                int64_t padded_bytes) const;
+  void apply(const Chain& step, const Array& table, Span lines, Span elements, View values) const;
+
+  const PackKernels& kernels_;
+  Chain copy_, subtract_, multiply_;
+  const WalkKernels& moves_;
+};
+
+inline int64_t depth_of(Span k, const Format& format) {
+  return round_up(ceil_div(k.count * size_of(format.element), sizeof(Word)), kDepthStep);
+}
+
+// The width of the next piece of a panel, when so many of its outer indices are left.
+inline int64_t piece_width(const Format& format, int64_t left) {
+  for (const Tile& tile : format.tiles) {
+    if (tile.width >= left) return tile.width;
+  }
+  return format.tiles.back().width;
+}
+
+// A step that combines the running value with one operand, whose view comes with each run.
+inline Step with_operand(const char* alg) { return {"binary", alg, 0, 1, {{Type::f32, 0, 0, false}}}; }
+
+}  // namespace dt

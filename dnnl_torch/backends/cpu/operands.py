@@ -1,0 +1,78 @@
+"""The operands of matrix products, as csrc/gemm/operand.h sees them: lines of elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from ...core import faults
+from ...core.errors import Reason
+from ...core.products import Dynamic, Factor
+from ...core.spec import Spec
+from ...core.types import F64, FLOATS, S8
+
+
+class Array(NamedTuple):
+    type: int
+    group_stride: int
+    line_stride: int
+    step: int
+    line_block: int = 1
+    block: int = 1
+
+
+class Operand(NamedTuple):
+    values: Array
+    scales: Array | None
+    zero_points: Array | None
+    along_k: bool
+
+
+class Host(NamedTuple):
+    """What a native call needs of Python."""
+
+    count_threads: Callable[[], int]
+    bad_index: Callable[[int, int], Exception]
+
+
+def host(fault: int) -> Host:
+    return Host(torch.get_num_threads, partial(faults.error, fault))
+
+
+def rows(spec: Spec, block: tuple[int, int] = (1, 1)) -> Array:
+    """With a line for each row."""
+    return Array(spec.type.code, *(0, 0, *spec.strides)[-3:], *block)
+
+
+def operand(factor: Factor, *, by_rows: bool = False) -> Operand:
+    """`factor` has K last. Its lines follow memory, unless they have to be its rows."""
+    along_k = by_rows or _lies_by_rows(factor.data)
+    data, scales, zero_points, scale_block, zero_point_block = factor if along_k else factor.mT
+    tables = scales and rows(scales, scale_block), zero_points and rows(zero_points, zero_point_block)
+    return Operand(rows(data), *tables, along_k)
+
+
+def _lies_by_rows(spec: Spec) -> bool:
+    down, across = spec.strides[-2:]
+    if down == across:
+        return spec.shape[-1] >= spec.shape[-2]
+    return across == 1 or (down != 1 and across < down)
+
+
+def objections(name: str, factor: Factor) -> Iterator[str]:
+    data = factor.data
+    if data.type.bits > 8 and data.type not in FLOATS:
+        yield f"{Reason.DATATYPE}: {name} is {data.type}"
+    if data.type.bits == 4 and data.shape[-1 if _lies_by_rows(data) else -2] % 2:
+        yield f"{Reason.TAG}: the lines of 4-bit {name} have an odd length, and so share bytes"
+    for table in filter(None, (factor.scales, factor.zero_points)):
+        if table.type.bits < 8 or table.type is F64:
+            yield f"{Reason.DATATYPE}: {name} has {table.type} scales or zero points"
+
+
+def dynamic_objections(dynamic: Dynamic | None) -> Iterator[str]:
+    if dynamic not in (None, Dynamic(S8)):
+        yield f"{Reason.DATATYPE}: activations are quantized on the fly only to s8, by row"
