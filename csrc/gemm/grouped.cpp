@@ -5,9 +5,7 @@
 namespace dt {
 namespace {
 
-thread_local struct {
-  Buffer row, quantized;
-} scratch;
+thread_local struct { Buffer row, quantized; } scratch;
 
 std::vector<Span> read_offsets(const Array& offsets, int64_t groups, int64_t limit) {
   std::vector<Span> spans(groups);
@@ -40,7 +38,8 @@ void multiply_spans(const Multiplier& multiplier, const Operand& x, const Operan
                     const std::vector<Span>& spans, const Array& dst, int64_t first_group, int threads) {
   if (dst.line_stride == 1 && dst.step != 1) {  // The transpose of a product is the product of the transposes.
     const Array transposed{dst.data, dst.type, dst.group_stride, dst.step, 1};
-    return multiply_spans(multiplier, weights, x, {extent.columns, extent.rows}, spans, transposed, first_group, threads);
+    return multiply_spans(multiplier, weights, x, {extent.columns, extent.rows}, spans, transposed, first_group,
+                          threads);
   }
   std::vector<Block> blocks;
   for (size_t i = 0; i < spans.size(); ++i) add_blocks(blocks, first_group + i, {0, extent.rows}, spans[i]);
@@ -69,8 +68,7 @@ void GroupedGemm::run(const Multiplier& multiplier, const Chain& chain, const vo
   });
   scratch.quantized.trim();
   share_rows(threads, m - live, n, [&](Span rows) {
-    float zero = 0;
-    multiplier.packer().copy().run({&zero, Type::f32, 0, 0}, view_at(dst, live + rows.first, 0), {rows.count, n});
+    clear(multiplier.packer().copy(), dst, {live + rows.first, rows.count}, n);
   });
 }
 

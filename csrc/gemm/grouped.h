@@ -24,6 +24,17 @@ inline View view_at(const Array& array, int64_t row, int64_t column) {
   return {const_cast<char*>(array.at(row, column)), array.type, array.line_stride, array.step};
 }
 
+// Rows in `room`, which start on cache lines and not all in the same sets.
+inline Array dense_rows(Buffer& room, Type type, Extent extent) {
+  const int64_t bytes = round_up(extent.columns * size_of(type), kCacheLine) | kCacheLine;
+  return {room.hold<char>(extent.rows * bytes), type, 0, bytes / size_of(type), 1};
+}
+
+inline void clear(const Chain& copy, const Array& array, Span rows, int64_t columns) {
+  float zero = 0;
+  copy.run({&zero, Type::f32, 0, 0}, view_at(array, rows.first, 0), {rows.count, columns});
+}
+
 inline Precision precision_for(Type dst) { return dst == Type::bf16 ? Precision::bf16 : Precision::f32; }
 
 // Rows quantized to s8, each with a scale of its own, in `room`.

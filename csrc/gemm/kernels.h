@@ -73,7 +73,7 @@ using Decode = void (*)(Lines from, int64_t lines, int64_t count, const BlockSca
 // One way to multiply. Integer elements give s32 sums, and the others f32.
 struct Format {
   Type element;
-  Type weight_element;  // If it is u8, the weights are s8 plus 128, and the driver takes that out of the sums.
+  Type weight_element;      // If it is u8, the weights are s8 plus 128, and the driver takes that out of the sums.
   std::vector<Tile> tiles;  // By width, then by height.
 
   // Joins neighbouring lines of elements into `depth` lines of `count` words, each padded to a whole vector.

@@ -28,9 +28,8 @@ template <class T, class Element, class V>
 void widen(Lines from, int64_t lines, int64_t count, const BlockScales&, char* to, int64_t to_stride) noexcept {
   for (int64_t i = 0; i < lines; ++i, to += to_stride) {
     const auto* line = reinterpret_cast<const T*>(from[i]);
-    for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
-      store(reinterpret_cast<Element*>(to) + j, load<V>(line + j, n), n);
-    });
+    for_each_vector<V>(count, [&](int64_t j, auto n)
+                                  DT_LAMBDA { store(reinterpret_cast<Element*>(to) + j, load<V>(line + j, n), n); });
   }
 }
 
@@ -232,16 +231,16 @@ void compensate([[maybe_unused]] Word* row, [[maybe_unused]] int64_t count, [[ma
     sums += _mm512_sad_epu8(bytes ^ _mm512_set1_epi8(-128), __m512i{});
   }
   const auto excess = static_cast<Word>(128 * (_mm512_reduce_add_epi64(sums) - 128 * round_up(depth, 64)));
-  for_each_vector<S32s>(count, [&](int64_t j, auto n) DT_LAMBDA { store(row + j, sub(load<S32s>(row + j, n), excess), n); });
+  for_each_vector<S32s>(count,
+                        [&](int64_t j, auto n) DT_LAMBDA { store(row + j, sub(load<S32s>(row + j, n), excess), n); });
 #endif
 }
 
 float quantize(const float* row, int64_t count, int8_t* codes) noexcept {
   using V = Floats<4>;
   auto largest = splat<IntsLike<V>>(0);  // Compared as integers, NaN is the largest of all.
-  for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
-    largest = max(largest, as_ints(abs(load_or_zeros<V>(row + j, n))));
-  });
+  for_each_vector<V>(
+      count, [&](int64_t j, auto n) DT_LAMBDA { largest = max(largest, as_ints(abs(load_or_zeros<V>(row + j, n)))); });
 #if DT_RVV
   const Word bits = __riscv_vmv_x(__riscv_vredmax(largest, splat<Ints<1>>(0), lanes<V>()));
 #else
@@ -249,16 +248,16 @@ float quantize(const float* row, int64_t count, int8_t* codes) noexcept {
   unroll<kLanes>([&](auto i) DT_LAMBDA { bits = std::max(bits, largest[i()]); });
 #endif
   const float scale = __builtin_bit_cast(float, bits) / 127, divisor = scale == 0 ? 1 : scale;
-  for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA { store(codes + j, div(load<V>(row + j, n), divisor), n); });
+  for_each_vector<V>(count,
+                     [&](int64_t j, auto n) DT_LAMBDA { store(codes + j, div(load<V>(row + j, n), divisor), n); });
   return scale;
 }
 
 float dot(const float* a, const float* b, int64_t count) noexcept {
   using V = Floats<4>;
   V sum = splat<V>(0);
-  for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
-    sum = fma(load_or_zeros<V>(a + j, n), load_or_zeros<V>(b + j, n), sum);
-  });
+  for_each_vector<V>(count, [&](int64_t j, auto n)
+                                DT_LAMBDA { sum = fma(load_or_zeros<V>(a + j, n), load_or_zeros<V>(b + j, n), sum); });
   return reduce_add(sum);
 }
 

@@ -150,7 +150,8 @@ DT_INLINE void add_lines(const Stream& s, int64_t k) {
   for_each_vector<V>(s.columns, [&](int64_t j, auto n) DT_LAMBDA {
     with_registers<V, Depth>([&](auto&& weights) DT_LAMBDA {
       unroll<Depth>([&](auto p) DT_LAMBDA {
-        if (kPrefetches && j * sizeof(T) % kCacheLine == 0) prefetch(reinterpret_cast<const char*>(lines[p] + j) + ahead);
+        if (kPrefetches && j * sizeof(T) % kCacheLine == 0)
+          prefetch(reinterpret_cast<const char*>(lines[p] + j) + ahead);
         weights[p] = load<V>(lines[p] + j, n);
       });
       const auto* x = reinterpret_cast<const float*>(s.x) + k;
@@ -208,5 +209,6 @@ StreamKernel find_axpy(Type weights) {
 }  // namespace dt::DT_ISA
 
 namespace dt {
-DT_EXPORT_KERNELS(StreamKernels, {DT_ISA::find_dots, DT_ISA::find_axpy, DT_ISA::lanes<DT_ISA::Floats<DT_ISA::kGroup>>()})
+DT_EXPORT_KERNELS(StreamKernels,
+                  {DT_ISA::find_dots, DT_ISA::find_axpy, DT_ISA::lanes<DT_ISA::Floats<DT_ISA::kGroup>>()})
 }

@@ -22,9 +22,7 @@ int64_t kPD = getenv("PD") ? atoi(getenv("PD")) : 128, kPW = getenv("PW") ? atoi
 // A stream takes this much of K at a time, and 4-bit ones this many columns' scales.
 constexpr int64_t kStreamDepth = 8192, kStreamColumns = 48;
 
-thread_local struct {
-  Buffer x, dealt, weights, transposed, sums, scales;
-} scratch;
+thread_local struct { Buffer x, dealt, weights, transposed, sums, scales; } scratch;
 
 bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
 
@@ -34,7 +32,8 @@ int64_t padded_stride(int64_t words) { return round_up(words, kLineWords) | kLin
 // Takes away scales that are the same all along K, to be applied to the sums. They come back as one line.
 Array defer_scales(Operand& operand) {
   const Array table = operand.scales;
-  const bool by_line = table.step == 0 && table.line_block == 1, by_element = table.line_stride == 0 && table.block == 1;
+  const bool by_line = table.step == 0 && table.line_block == 1,
+             by_element = table.line_stride == 0 && table.block == 1;
   if (!table.data || !(operand.along_k ? by_line : by_element)) return {};
   operand.scales = {};
   return {table.data, table.type, 0, 0, operand.along_k ? table.line_stride : table.step};
@@ -157,8 +156,8 @@ const Format& Multiplier::choose_format(const Job& job, Precision precision) con
   }
   const bool narrow = size_of(weights.values.type) <= 1 && Packer::fuses_tables(weights);
   const bool holds = !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data);
-  const bool in_bf16 = narrow ? holds || precision == Precision::bf16
-                              : weights.values.type == Type::bf16 && !weights.has_tables();
+  const bool in_bf16 =
+      narrow ? holds || precision == Precision::bf16 : weights.values.type == Type::bf16 && !weights.has_tables();
   if (x.values.type == Type::bf16 && !x.has_tables() && in_bf16) format = tiles_.find(Type::bf16);
   return format ? *format : *tiles_.find(Type::f32);
 }
@@ -168,7 +167,7 @@ bool Multiplier::stream(Job& job, Precision precision) const {
   const Operand& weights = job.weights;
   const Type type = weights.values.type;
   if (job.rows.count > (weights.along_k ? kDotRows : kAxpyRows) || weights.values.step != 1) return false;
-  if (size_of(type) == 0) {
+  if (is_nibble(type)) {
     const auto suits = [](const Array& table) { return !table.step || !(table.block & (table.block - 1)); };
     if (job.k.count % 8 || !Packer::fuses_tables(weights) || !suits(weights.scales) || !suits(weights.zero_points)) {
       return false;
@@ -188,7 +187,7 @@ bool Multiplier::stream(Job& job, Precision precision) const {
 
 void Multiplier::stream(const Job& job, StreamKernel kernel) const {
   const Operand& weights = job.weights;
-  const bool nibbles = size_of(weights.values.type) == 0;
+  const bool nibbles = is_nibble(weights.values.type);
   const int64_t rows = job.rows.count, run = 8 * streams_.lanes, width = size_of(job.format->element);
   std::fill_n(job.sums, rows * job.stride, 0);
   for_each_part(job.k, kStreamDepth, [&](Span k) {
@@ -208,7 +207,8 @@ void Multiplier::stream(const Job& job, StreamKernel kernel) const {
     for (int64_t part = 0; part < job.parts; ++part) {
       const Span all = job.columns_of(part);
       for_each_part(all, nibbles ? kStreamColumns : all.count, [&](Span columns) {
-        const Lines lines = weights.along_k ? weights.lines(columns.first, k.first) : weights.lines(k.first, columns.first);
+        const Lines lines =
+            weights.along_k ? weights.lines(columns.first, k.first) : weights.lines(k.first, columns.first);
         const BlockScales blocks = nibbles ? packer_.block_scales(weights, columns, k) : BlockScales{};
         Word* sums = job.sums + part * job.part_stride + columns.first - all.first;
         kernel({x, stride, rows, lines, columns.count, k.count, blocks, sums, job.stride});

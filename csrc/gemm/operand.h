@@ -5,6 +5,8 @@
 
 namespace dt {
 
+constexpr bool is_nibble(Type type) { return type == Type::s4 || type == Type::u4 || type == Type::f4; }
+
 struct Span {
   int64_t first, count;
 
@@ -19,7 +21,7 @@ struct Array {
   int64_t line_block = 1, block = 1;
 
   // A 4-bit type takes only even counts.
-  int64_t bytes(int64_t elements) const { return size_of(type) ? elements * size_of(type) : elements / 2; }
+  int64_t bytes(int64_t elements) const { return is_nibble(type) ? elements / 2 : elements * size_of(type); }
 
   const char* at(int64_t line, int64_t element) const {
     return static_cast<const char*>(data) + bytes(line * line_stride + element * step);
@@ -34,7 +36,7 @@ struct Array {
 
 // It stands for scales * (values - zero_points). Either table may have no data.
 struct Operand {
-  Array values, scales, zero_points;
+  Array values, scales = {}, zero_points = {};
   bool along_k = true;
   const int32_t* picks = nullptr;  // If given, line i is the picks[i]-th. The only table is then a scale for each line.
 
@@ -51,8 +53,5 @@ struct Operand {
     return Lines{values.at(0, element), values.bytes(values.line_stride), picks}.from(line);
   }
 };
-
-// Dense rows that run along K.
-inline Operand dense_rows(const void* data, Type type, int64_t width) { return {{data, type, 0, width, 1}, {}, {}}; }
 
 }  // namespace dt

@@ -14,9 +14,7 @@ constexpr int64_t kWholeLine = int64_t{1} << 33;
 // Lines that are decoded together, on their way to a transpose or a zip. They stay in the first-level cache.
 constexpr int64_t kStagedLines = 16;
 
-thread_local struct {
-  Buffer restrided, decoded, zipped, entries;
-} scratch;
+thread_local struct { Buffer restrided, decoded, zipped, entries; } scratch;
 
 // Elements of a line that share an entry.
 int64_t block_of(const Array& table) { return table.data && table.step ? table.block : kWholeLine; }
@@ -59,7 +57,8 @@ BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elemen
   float* entries = scratch.entries.hold<float>(2 * lines.count * blocks + kSlack);
   const auto widen = [&](const Array& table, float* to, float absent) {
     if (!table.data) std::fill_n(to, lines.count * blocks, absent);
-    if (table.data) copy_.run(view_of(table, lines.first, elements.first), {to, Type::f32, blocks}, {lines.count, blocks});
+    if (table.data)
+      copy_.run(view_of(table, lines.first, elements.first), {to, Type::f32, blocks}, {lines.count, blocks});
     return to;
   };
   return {widen(operand.scales, entries, 1), widen(operand.zero_points, entries + lines.count * blocks, 0), blocks,
@@ -75,13 +74,15 @@ void Packer::decode(const Operand& operand, Span lines, Span elements, Type elem
     const int64_t width = size_of(values.type), stride = elements.count * width;
     char* dense = scratch.restrided.hold<char>(lines.count * stride);
     for (int64_t i = 0; i < lines.count; ++i) {
-      moves_.by_width[width / 2].copy(dense + i * stride, {0, width}, from[i], {0, values.step * width}, 1, elements.count);
+      moves_.by_width[width / 2].copy(dense + i * stride, {0, width}, from[i], {0, values.step * width}, 1,
+                                      elements.count);
     }
     from = {dense, stride};
   }
   const bool fused = operand.has_tables() && fuses_tables(operand);
   const BlockScales blocks = fused ? block_scales(operand, lines, elements) : BlockScales{};
-  kernels_.find_decode(values.type, element)(from, lines.count, elements.count, blocks, static_cast<char*>(to), to_stride);
+  kernels_.find_decode(values.type, element)(from, lines.count, elements.count, blocks, static_cast<char*>(to),
+                                             to_stride);
   if (!fused) {
     const View floats{to, Type::f32, to_stride / size_of(Type::f32)};
     apply(subtract_, operand.zero_points, lines, elements, floats);

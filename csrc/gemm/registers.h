@@ -8,7 +8,7 @@
 namespace dt::DT_ISA {
 
 template <class Body, int... I>
-DT_INLINE void unroll(Body body, std::integer_sequence<int, I...>) {
+DT_INLINE void unroll([[maybe_unused]] Body body, std::integer_sequence<int, I...>) {
   (body(std::integral_constant<int, I>{}), ...);
 }
 

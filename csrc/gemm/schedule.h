@@ -30,8 +30,9 @@ struct Schedule {
 template <class Body>
 void share_rows(int threads, int64_t rows, int64_t width, const Body& body) {
   constexpr int64_t kSharedElements = 1 << 15;
-  parallel_ranges(rows * width < kSharedElements ? 1 : threads, rows,
-                  [&](int64_t first, int64_t stop) { body(Span{first, stop - first}); });
+  parallel_ranges(rows * width < kSharedElements ? 1 : threads, rows, [&](int64_t first, int64_t stop) {
+    body(Span{first, stop - first});
+  });
 }
 
 }  // namespace dt
