@@ -11,8 +11,6 @@ namespace dt {
 
 using Word = int32_t;
 
-inline constexpr int64_t kCacheLine = 64;
-
 // A tile kernel takes this many words of K at a time, up to a limit.
 inline constexpr int64_t kDepthStep = 4, kMaxDepth = 256;
 

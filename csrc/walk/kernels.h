@@ -10,12 +10,12 @@ struct Rows {
   int64_t count, stride;
   const int64_t* offsets;  // Of each row, rising. Only transposes have them.
   bool even;               // offsets[i] is i * stride.
-  int64_t ahead;
+  int64_t ahead = 0;
 };
 
 // Element j of row i is at i * row + j * column bytes.
 struct Strides {
-  int64_t row, column, ahead;
+  int64_t row, column, ahead = 0;
 };
 
 using Copy = void (*)(char* to, Strides, const char* from, Strides, int64_t rows, int64_t columns) noexcept;
