@@ -115,7 +115,8 @@ def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    (*sources, cond), operands = ctx.saved_tensors[:3], ctx.saved_tensors[3:]
+    saved = ctx.saved_tensors  # Checkpointing allows one read.
+    (*sources, cond), operands = saved[:3], saved[3:]
     work = working_dtype(grad, *ctx.due, *sources)
 
     def scaled(tensor: Any, scale: float, dtype: torch.dtype) -> Any:
