@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dnnl_torch as dt
 from dnnl_torch import post
@@ -102,3 +103,16 @@ def outcome(function, inputs):
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
     weights = torch.arange(result.numel(), device=result.device).view(result.shape).cos().to(result.dtype)
     return [result.detach().clone(), *(torch.autograd.grad(result, leaves, weights) if leaves else ())]
+
+
+class Recorder(TorchDispatchMode):
+    """The last call of each of our operators, and how many calls there were."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.count = {}, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "dnnl_torch":
+            self.calls[op], self.count = args, self.count + 1
+        return op(*args, **(kwargs or {}))

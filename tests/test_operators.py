@@ -5,27 +5,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import dnnl_torch as dt
-from tests.calls import CALLS, OTHERS, PUBLIC, TOP, K, N, each_call, outcome
+from tests.calls import CALLS, OTHERS, PUBLIC, TOP, K, N, Recorder, each_call, outcome
 
 DOUBLE = {"dtype": torch.float64, "rows": 5, "k": 3, "n": 4}
 MOES = [name for name in CALLS if name.startswith("moe")]
-
-
-class Recorder(TorchDispatchMode):
-    """The last call of each of our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "dnnl_torch":
-            self.calls[op] = args
-        return op(*args, **(kwargs or {}))
 
 
 def operator_calls(call, device="cpu"):

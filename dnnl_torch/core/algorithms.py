@@ -87,7 +87,7 @@ def _parameter(alg: str, name: str, given: float | None, default: float | None) 
             raise InvalidArguments(f"{name} is {given}; {alg} does not use it")
         return 0.0
     value = default if given is None else given
-    if math.isnan(value):
+    if value != value:  # math.isnan cannot take the symbolic floats of torch.compile(dynamic=True).
         raise InvalidArguments(f"{name} is {given}; {alg} needs a number for it")
     return value
 
