@@ -23,7 +23,9 @@ def ordinary(value: Any) -> Any:
     """The values of a `Packed`, for the arguments that are small enough to be unpacked at each call."""
     if not isinstance(value, Packed):
         return value
-    return reorder(value, out_dtype=torch.float32 if packed.is_scaled(value) else holding_dtype(value.data_type))
+    return reorder(
+        value, out_dtype=torch.float32 if packed.is_scaled(value) else holding_dtype(packed.form_of(value).type)
+    )
 
 
 def codes(buffer: Tensor, form: str) -> Tensor:
