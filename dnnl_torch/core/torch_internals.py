@@ -38,10 +38,10 @@ def is_observed() -> bool:
     )
 
 
-def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tells whether other tensors have these ones' classes, dispatch keys, types, devices, shapes, strides and need
-    for a gradient, in a tenth of the time that Python would take. It says no to a tensor that is given twice."""
-    return _GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def matcher(tensor: Tensor) -> Callable[[Any], bool]:
+    """Tells whether another has this one's class, dispatch keys, type, device, shape, strides and need for a gradient,
+    in a tenth of the time that Python would take."""
+    return _GUARDS.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def allocator(

@@ -48,8 +48,8 @@ def binary(
             return result
 
     words, operands, params = encode(post_ops)
-    unscaled = scales is _UNSCALED or checked_scales(scales) == _UNSCALED
-    alg, factors = binary_algorithm(alg), None if unscaled else checked_scales(scales)
+    unscaled = (scales := checked_scales(scales)) == _UNSCALED
+    alg, factors = binary_algorithm(alg), None if unscaled else scales
     if cond is not None and not isinstance(cond, Tensor):
         raise InvalidArguments(f"binary: cond is {cond!r}; expected a tensor")
     if not (isinstance(src0, Tensor) and isinstance(src1, Tensor)):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +18,10 @@ from ..core.errors import InvalidArguments
 from ..core.packed import Packed
 from ..core.products import GroupedGemm
 from ..core.types import data_type
-from . import factors, gemm_gradients
+from . import factors, gemm_gradients, replay
 from .autograd import define_node
 from .gemm_gradients import Call
-from .operator import allows_tf32, define
+from .operator import allows_tf32, can_skip_dispatcher, define
 from .out import check_overlap, define_out, name_operands, refuse_autograd
 from .reorder import reorder
 from .shortcut import Shortcut
@@ -63,7 +64,7 @@ def grouped_gemm(
         extras = [factors.ordinary(extra) for extra in extras]
     arguments = x, w, offsets, *extras, src_block, weight_block, *chain, dtype, x_form, w_form
     if out is not None:
-        return _write_into(out, Call(*arguments))
+        return _write_into(out, arguments)
     return packed.refuse_gradient(_multiply(arguments), src, weights) if x_form or w_form else _multiply(arguments)
 
 
@@ -93,23 +94,37 @@ def _unwrap(name: str, given: Packed, scales: Any, zero_points: Any, block: Any)
     return own
 
 
+def _split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
+    """A `Call`'s tensors, and the rest. Numbers go by their bits, which tell 0.0 from -0.0 and match a NaN."""
+    operands, params = arguments[11:13]
+    if params is None or torch.compiler.is_compiling():
+        return (*arguments[:8], *(operands or ())), (arguments[8:11], arguments[13:])
+    return (*arguments[:8], *(operands or ())), (arguments[8:11], arguments[13:], array("d", params).tobytes())
+
+
 def _multiply(arguments: Sequence[Any]) -> Tensor:
     """`arguments` are all of a `Call`'s."""
-    if not arguments[10]:
-        return _SHORTCUT(arguments, arguments[:8], arguments[8:])
-    *others, operands, params = arguments[8:13]
-    return _SHORTCUT(arguments, (*arguments[:8], *(operands or ())), repr((others, params, arguments[13:])))
+    tensors, attributes = _split(arguments) if arguments[10] else (arguments[:8], arguments[8:])
+    return _SHORTCUT.call(arguments, tensors, attributes)
 
 
-def _write_into(out: Tensor, call: Call) -> Tensor:
-    tensors = [*call[:8], *(call.post_operands or ())]
-    refuse_autograd("grouped_gemm", out, tensors)
+def _write_into(out: Tensor, arguments: Sequence[Any]) -> Tensor:
+    (tensors, attributes), key = _split(arguments), None
+    inputs = [tensor for tensor in tensors if tensor is not None]
+    if replay.is_eager():
+        key, run = replay.find((_write, attributes, allows_tf32(tensors[0]), *map(type, arguments)), out, inputs)
+        if run:
+            run(out, *arguments[:8], arguments[11] or ())
+            return out
+    refuse_autograd("grouped_gemm", out, inputs)
     if isinstance(out, Packed):
         wide = {"f64": torch.float64, "s32": torch.int32}.get(out.data_type) if out.scales is None else None
-        return reorder(_multiply(call._replace(out_dtype=wide or torch.float32)), out=out)
-    if not all(isinstance(tensor, Tensor | None) for tensor in tensors):
-        _describe(*call)  # It says which.
-    _write(out, tensors, *call)
+        return reorder(_multiply(Call(*arguments)._replace(out_dtype=wide or torch.float32)), out=out)
+    if not all(isinstance(tensor, Tensor) for tensor in inputs):
+        _describe(*arguments)  # It says which.
+    _write(out, inputs, *arguments)
+    if key and can_skip_dispatcher(out, *inputs):
+        replay.keep(key, out, inputs, _prepare_out(out, Call(*arguments))[1])
     return out
 
 
@@ -134,14 +149,18 @@ def _kernel(*given: Any) -> Tensor:
     return _prepare(*call)(*call)
 
 
-def _kernel_out(out: Tensor, *given: Any) -> None:
-    call = Call(*given)
+def _prepare_out(out: Tensor, call: Call) -> tuple[GroupedGemm, Run]:
     plan = _PRIMITIVE.plan(out, allows_tf32(call.src), *call)
+    return plan.problem, factors.unblocking(plan.run, {1: call.src_form, 2: call.weight_form})
+
+
+def _kernel_out(out: Tensor, *given: Any) -> None:
+    problem, run = _prepare_out(out, call := Call(*given))
     operands = name_operands(call.post_operands)
-    by_group = [step.per_group and not i for step in plan.problem.chain for i in range(len(step.operands))]
+    by_group = [step.per_group and not i for step in problem.chain for i in range(len(step.operands))]
     others = {name: operands.pop(name) for name, flag in zip(list(operands), by_group, strict=True) if flag}
     check_overlap("grouped_gemm", out, operands, dict(zip(Call._fields, call[:8], strict=False)) | others)
-    factors.unblocking(plan.run, {1: call.src_form, 2: call.weight_form})(out, *call[:8], call.post_operands or ())
+    run(out, *call[:8], call.post_operands or ())
 
 
 def _flops(*shapes: Any) -> int:

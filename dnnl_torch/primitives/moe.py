@@ -52,12 +52,12 @@ def moe(
         gate = activation.alg, interleaved, activation.gated, activation.alpha, activation.limit, activation.up_offset
     if type(gate_up) is not Packed and type(down) is not Packed:
         tensors = hidden, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
-        result = _SHORTCUT(tensors + gate + _NOT_PACKED, tensors, gate)
+        result = _SHORTCUT.call(tensors + gate + _NOT_PACKED, tensors, gate)
         return result[0] if type(result) is tuple else result
     first, second = packed.parts(gate_up), packed.parts(down)
     tensors = hidden, first[0], second[0], expert_ids, expert_weights, gate_up_bias, down_bias
     scaling, forms = first[1:3] + second[1:3], (first[3], second[3])
-    result = _SHORTCUT(tensors + gate + scaling + forms, tensors + scaling, gate + forms)
+    result = _SHORTCUT.call(tensors + gate + scaling + forms, tensors + scaling, gate + forms)
     return packed.refuse_gradient(result[0] if type(result) is tuple else result, gate_up, down)
 
 
@@ -136,7 +136,7 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, 
     saved, (gate, forms), needs = ctx.saved_tensors, ctx.attributes, ctx.needs_input_grad[:7]
     grad, flags = grad.contiguous(), needs[:3] + needs[4:]
     arguments = grad, *saved[:2], flags, *saved[2:9], *gate, *saved[9:], *forms
-    gradients = iter(_BACKWARD_SHORTCUT(arguments, (grad, *saved), (flags, gate, forms)))
+    gradients = iter(_BACKWARD_SHORTCUT.call(arguments, (grad, *saved), (flags, gate, forms)))
     return tuple([next(gradients) if need else None for need in needs])
 
 

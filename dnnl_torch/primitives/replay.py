@@ -1,4 +1,4 @@
-"""Warm eager calls of the streaming operators, with or without `out=`.
+"""Warm eager calls, with or without `out=`.
 
 A call that has been checked and planned is remembered under a key. A later call with that key, whose tensors look the
 same and lie apart, goes straight to the kernel. Any other call takes the long way, which has all the checks.
@@ -28,9 +28,8 @@ class _Operand(NamedTuple):
 
 
 class _Call(NamedTuple):
-    run: Run
-    allocate: Callable[[], Tensor]
-    dst: _Operand
+    served: Any
+    out: _Operand | None
     inputs: tuple[_Operand, ...]
 
 
@@ -39,52 +38,65 @@ def is_eager() -> bool:
     return not (is_compiling() or torch_internals.is_observed())
 
 
-def attempt(attributes: Hashable, out: Tensor | None, inputs: Sequence[Tensor]) -> tuple[Any, Tensor | None]:
-    """The key of a call that nothing has checked yet, and its result if it is warm. A malformed call may have no key.
+def find(attributes: Hashable, out: Tensor | None, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
+    """The key of a call that nothing has checked yet, and what `keep` was given for one like it, or None.
 
     `attributes` stands for the operator and for every argument that is no tensor. Give numbers by their repr.
+    A malformed call may have no key. The caller is expected to serve what is found: `out` counts as written.
     """
     try:
         key = attributes, out is None, len(inputs), inputs[0].shape, dispatch.request(), torch.is_grad_enabled()
         calls = dispatch.recall(key) or ()
-    except (AttributeError, TypeError, RuntimeError):
+    except (AttributeError, IndexError, TypeError, RuntimeError):
         return None, None
     for call in calls:
         if _fits(call, out, inputs):
             faults.raise_pending()
-            if out is None:
-                out = call.allocate()
-            else:
+            if out is not None:
                 torch.autograd.graph.increment_version(out)
-            call.run(out, *inputs)
-            return key, out
+            return key, call.served
     return key, None
+
+
+def keep(
+    key: tuple[Any, ...], out: Tensor | None, inputs: Sequence[Tensor], served: Any, elementwise: bool = False
+) -> None:
+    """Note what serves a valid call on plain tensors. With `elementwise`, `out` may be exactly one of the inputs."""
+
+    def layout(tensor: Tensor) -> tuple[Any, ...]:
+        return tensor.shape, tensor.stride(), tensor.element_size()
+
+    def operand(tensor: Tensor) -> _Operand:
+        span = 0 if out is None else specify(tensor).span * tensor.element_size()
+        may_be_out = elementwise and out is not None and layout(tensor) == layout(out)
+        return _Operand(torch_internals.matcher(tensor), tensor.data_ptr() % ALIGNMENT, span, may_be_out)
+
+    call = _Call(served, None if out is None else operand(out), tuple(map(operand, inputs)))
+    if _fits(call, out, inputs) and not verbose.TOPICS:
+        dispatch.keep(key, (call, *(dispatch.recall(key) or ()))[:_CALLS_WITH_ONE_KEY])
+
+
+def attempt(attributes: Hashable, out: Tensor | None, inputs: Sequence[Tensor]) -> tuple[Any, Tensor | None]:
+    """`find`, for what `remember` has noted: the key, and the call's result if it is warm."""
+    key, served = find(attributes, out, inputs)
+    if served is None:
+        return key, None
+    run, allocate = served
+    run(dst := allocate() if out is None else out, *inputs)
+    return key, dst
 
 
 def remember(
     key: tuple[Any, ...], out: Tensor | None, inputs: Sequence[Tensor], dst: Tensor, run: Run, elementwise: bool = True
 ) -> None:
-    """Note that run(dst, *inputs) has served a call whose tensors could skip the dispatcher.
-
-    dst is `out`, or else the new result. With `elementwise`, `out` may be exactly one of the inputs.
-    """
-    result = specify(dst)
-
-    def operand(tensor: Tensor) -> _Operand:
-        spec, size = specify(tensor), tensor.element_size()
-        same = (spec.shape, spec.strides, size) == (result.shape, result.strides, dst.element_size())
-        is_alike = torch_internals.matcher([tensor])
-        return _Operand(is_alike, tensor.data_ptr() % ALIGNMENT, spec.span * size, elementwise and same)
-
-    call = _Call(run, result.allocator(), operand(dst), tuple(map(operand, inputs)))
-    if _fits(call, out, inputs) and not verbose.TOPICS:
-        dispatch.keep(key, (call, *(dispatch.recall(key) or ()))[:_CALLS_WITH_ONE_KEY])
+    """`keep`, for a call that run(dst, *inputs) has served. dst is `out`, or else the new result."""
+    keep(key, out, inputs, (run, specify(dst).allocator()), elementwise)
 
 
 def _fits(call: _Call, out: Tensor | None, inputs: Sequence[Tensor]) -> bool:
     start = stop = 0
     if out is not None:
-        is_alike, misalignment, span, _ = call.dst
+        is_alike, misalignment, span, _ = call.out  # type: ignore[misc]
         if not (is_alike(out) and (start := out.data_ptr()) and start % ALIGNMENT == misalignment):
             return False
         stop = start + span

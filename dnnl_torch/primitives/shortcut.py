@@ -1,34 +1,21 @@
-"""The way from a warm eager call to its kernel, past the dispatcher and past the reading of each tensor's spec."""
+"""The way from an eager product to its kernel and its autograd node, past the dispatcher."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..core import dispatch, faults, torch_internals, verbose
+from ..core import torch_internals
 from ..core.dispatch import Run
-from ..core.spec import ALIGNMENT
+from . import replay
 from .autograd import Needs
 from .operator import allows_tf32, is_plain
 
 Prepare = Callable[..., Run]
 """Plans a call from an operator's arguments. The result takes such arguments too, and must hold none of the first."""
-
-_CALLS_WITH_ONE_KEY = 8
-_address = Tensor.data_ptr
-
-
-class _Known(NamedTuple):
-    present: Callable[[Sequence[Tensor | None]], Sequence[Tensor]]
-    are_alike: Callable[..., bool]
-    run: Run
-    needs: Needs | None  # None unless the call is recorded for autograd.
 
 
 class Shortcut:
@@ -49,38 +36,27 @@ class Shortcut:
         self._operator, self._describe, self._prepare = operator, describe, prepare
         self._node, self._prepare_training = node, prepare_training or prepare
 
-    def __call__(self, arguments: Sequence[Any], tensors: Sequence[Any], attributes: Hashable) -> Any:
+    def call(self, arguments: Sequence[Any], tensors: Sequence[Any], attributes: Hashable) -> Any:
         """`tensors` are those among `arguments`, in order and with None for an absent one. `attributes` is the rest."""
         if is_compiling():
             return self._operator(*arguments)
         if torch_internals.is_observed():
             return self._dispatch(arguments)
-        try:
-            modes = dispatch.request(), torch.is_grad_enabled(), allows_tf32(tensors[0])
-            key = self, modes, tensors[0].shape, attributes, tuple(map(type, arguments))
-            candidates = dispatch.recall(key) or ()
-        except (AttributeError, TypeError, RuntimeError):
-            return self._dispatch(arguments)
-        for pick, are_alike, run, needs in candidates:
-            if are_alike(*(present := pick(tensors))) and _are_aligned(present):
-                faults.raise_pending()
-                return run(*arguments) if needs is None else self._node.apply((run, arguments, needs), *present)
-        return self._first_call(key, candidates, arguments, tensors)
+        inputs = [tensor for tensor in tensors if tensor is not None]
+        key, known = replay.find((self, attributes, allows_tf32(tensors[0]), *map(type, arguments)), None, inputs)
+        if known is None:
+            if not (key and (known := self._plan(arguments, inputs))):
+                return self._dispatch(arguments)
+            replay.keep(key, None, inputs, known)
+        run, needs = known
+        return run(*arguments) if needs is None else self._node.apply((run, arguments, needs), *inputs)
 
-    def _first_call(self, key: Any, others: Sequence[_Known], arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
-        positions = [position for position, tensor in enumerate(tensors) if tensor is not None]
-        present = [tensors[position] for position in positions]
-        if not all(map(is_plain, present)):
-            return self._dispatch(arguments)
-        recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
-        if recorded and self._node is None:
-            return self._dispatch(arguments)
-        run = (self._prepare_training if recorded else self._prepare)(*arguments)
-        needs = Needs.of(arguments) if recorded else None
-        if _are_aligned(present) and not verbose.TOPICS:
-            known = _Known(itemgetter(*positions), torch_internals.matcher(present), run, needs)
-            dispatch.keep(key, (known, *others)[:_CALLS_WITH_ONE_KEY])
-        return run(*arguments) if needs is None else self._node.apply((run, arguments, needs), *present)
+    def _plan(self, arguments: Sequence[Any], inputs: Sequence[Any]) -> tuple[Run, Needs | None] | None:
+        if not all(map(is_plain, inputs)):
+            return None
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+            return self._prepare(*arguments), None
+        return (self._prepare_training(*arguments), Needs.of(arguments)) if self._node else None
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
         try:
@@ -88,8 +64,3 @@ class Shortcut:
         except RuntimeError:
             self._describe(*arguments)  # If the dispatcher could not parse an argument, this says which.
             raise
-
-
-def _are_aligned(tensors: Sequence[Tensor]) -> bool:
-    addresses = [*map(_address, tensors)]
-    return math.gcd(ALIGNMENT, *addresses) == ALIGNMENT and all(addresses)
