@@ -185,6 +185,22 @@ def test_from_pretrained_and_save_pretrained_serve_too(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == files
 
 
+def test_training_resumes_from_the_tensors_of_a_file():
+    model, tensors = hf.load(STORED), safetensors.load_file(STORED / "model.safetensors")
+    model.model.norm.weight.data = torch.zeros_like(model.model.norm.weight)
+    assert model.load_state_dict(tensors, strict=False) == (["lm_head.weight"], [])  # That one is tied.
+    assert torch.equal(logits(model, tokens := some_tokens()), logits(hf.load(STORED), tokens))
+    with pytest.raises(dt.InvalidArguments, match="down_proj holds other quantized weights"):
+        model.load_state_dict(tensors | {f"{FIRST}.down_proj": ~tensors[f"{FIRST}.down_proj"]})
+
+
+def test_a_quantized_model_compiles_to_one_graph():
+    model, tokens = hf.load(STORED, dtype=torch.float32), some_tokens()
+    expected = logits(model, tokens)
+    model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(logits(model, tokens), expected)
+
+
 def test_another_dtype_changes_only_what_the_codes_stand_for():
     stored = weights_of(hf.load(STORED))[0]
     for model in (hf.load(STORED, dtype=torch.float32), hf.load(STORED).float()):
@@ -210,6 +226,8 @@ DAMAGE = {
     "no block": (lambda f: edit_config(f, settings={"block": None}), "block is None"),
     "another size": (lambda f: edit_config(f, vocab_size=65), r"embed_tokens.* \[64, 32\]; config.json calls for"),
     "no class": (lambda f: edit_config(f, architectures=["pipeline"]), "architectures is"),
+    "a number as text": (lambda f: edit_config(f, vocab_size="64"), "'vocab_size' expected int"),
+    "an unknown activation": (lambda f: edit_config(f, hidden_act="SILU"), "names 'SILU'"),
     "last byte lost": (lambda f: truncate(f / "model.safetensors", -1), "model.safetensors is truncated"),
     "header cut": (lambda f: truncate(f / "model.safetensors", 100), "model.safetensors is truncated"),
     "empty": (lambda f: truncate(f / "model.safetensors", 0), "model.safetensors is truncated"),

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,12 @@ def test_moves_between_devices(packed, device):
     assert meta.is_meta and meta.buffer.is_meta and (meta.scales is None or meta.scales.is_meta)
 
 
+def test_shared_memory_holds_the_parts(packed):
+    shared = holder(packed.clone()).share_memory()["weight"]
+    assert shared.is_shared() and shared.buffer.is_shared() and not packed.is_shared()
+    assert_same(shared, packed)
+
+
 def test_assigning_to_data_takes_the_new_buffer(packed):
     parameter = holder(torch.empty_like(packed))["weight"]
     parameter.buffer.fill_(1)
@@ -124,6 +131,17 @@ def test_mT_is_free(mode, packed):
         assert packed.mT.buffer.data_ptr() == packed.buffer.data_ptr() and packed.mT.shape == (2, 3, 5)
         assert torch.equal(values(packed.mT), values(packed).mT)
         assert_same(packed.mT.transpose(2, 1), packed)
+
+
+def test_mT_follows_its_base():
+    weights = holder(examples()["quantized"])["weight"]
+    weights.mT.requires_grad_()
+    assert not weights.mT.requires_grad
+    weights.data = dt.quantize(-VALUES, "int8")
+    assert torch.equal(values(weights.mT), values(weights).mT)
+    base = weakref.ref(weights)
+    del weights
+    assert base() is None
 
 
 def test_mT_keeps_the_meaning_of_the_tables():
@@ -164,6 +182,7 @@ UNSUPPORTED = {
     "another transpose": lambda p: p.transpose(0, 1),
     "a copy out": lambda p: torch.empty(p.shape).copy_(p),
     "tolist": lambda p: p.tolist(),
+    "DLPack": torch.from_dlpack,
     "numpy": lambda p: p.numpy(),
 }
 

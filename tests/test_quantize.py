@@ -40,7 +40,8 @@ def assert_within_bound(packed, weights, scheme):
 def test_each_weight_is_within_its_blocks_bound(shape, k_fastest, scheme, target):
     if target.interpreted and not (k_fastest and shape[1] == 64):
         pytest.skip("the interpreter is slow")
-    weights = (torch.randn(shape) * 10 ** torch.randn(shape[0], 1, shape[2])).bfloat16().to(target.device)
+    weights = torch.randn(shape) * 10 ** torch.randn(shape[0], 1, shape[2])
+    weights = weights.to(target.device, torch.float32 if target.interpreted else torch.bfloat16)
     packed = dt.quantize(weights.mT.contiguous().mT if k_fastest else weights, scheme)
     assert (packed.shape, packed.dtype, packed.device) == (weights.shape, weights.dtype, weights.device)
     assert (packed.data_type, packed.block) == SCHEMES[scheme][:2]
@@ -76,7 +77,7 @@ def test_memory(scheme):
     weights = torch.empty(32, 512, 1024, dtype=torch.bfloat16, device="meta")  # Granite's shortest K.
     packed = dt.quantize(weights, scheme)
     size = sum(part.nbytes for part in (packed.buffer, packed.scales, packed.zero_points) if part is not None)
-    assert size <= (0.32 if scheme.endswith("4") else 0.53) * weights.nbytes
+    assert size == packed.nbytes <= (0.32 if scheme.endswith("4") else 0.53) * weights.nbytes
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4), (2, 0, 4), (2, 4, 0)], ids=str)

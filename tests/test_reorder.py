@@ -38,6 +38,11 @@ LAYOUTS = {  # shape, from, to
 }
 
 
+def common(target):
+    """The types that a family must take. Triton's interpreter has no sound bf16."""
+    return tuple(name for name in COMMON if not (target.interpreted and name == "bf16"))
+
+
 def random_bits(shape, size):
     return torch.randint(256, (math.prod(shape), size), dtype=U8).view(BITS[size]).view(shape)
 
@@ -54,11 +59,11 @@ def moved(device, **arguments):
     return {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16, S8], ids=str)
+@pytest.mark.parametrize("dtype", [F32, F16, S8], ids=str)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_copy_keeps_every_bit_and_pads_with_zeros(name, dtype, target):
     shape, source, tag = LAYOUTS[name]
-    if target.interpreted and dtype is not BF16:
+    if target.interpreted and dtype is not F16:
         pytest.skip("the interpreter is slow, and one size of element shows the indexing")
     bits = random_bits(shape, dtype.itemsize)
     expected = laid_out(bits, tag).view(U8)
@@ -104,7 +109,7 @@ def test_random_round_trips(examples, target):
     @given(reorders(10 if target.interpreted else 20))
     def check(case):
         shape, first, second = case
-        dtype = (S8, BF16, F32)[sum(shape) % 3]
+        dtype = (S8, F16, F32)[sum(shape) % 3]
         bits = random_bits(shape, dtype.itemsize)
         data = bits.view(dtype).to(target.device)
         try:
@@ -133,7 +138,7 @@ VIEWS = {
 @pytest.mark.parametrize("source", [*VIEWS, "expanded"])
 def test_views_on_either_side(source, into, target):
     view = VIEWS.get(source, lambda x: x[1, 3:15].expand(7, 12))
-    src, expected = integers(16, 26, dtype=BF16), torch.full((16, 26), 99, dtype=F16)
+    src, expected = integers(16, 26), torch.full((16, 26), 99, dtype=F16)
     memory = expected.to(target.device, copy=True)
     VIEWS[into](expected).copy_(view(src))
     dt.reorder(view(src.to(target.device)), out=VIEWS[into](memory))
@@ -232,7 +237,7 @@ def test_every_pair_of_types(source, target):
         try:
             result = bytes_of(dt.reorder(src, out_dtype=type.name))
         except dt.Unimplemented:
-            assert not {source.name, type.name} <= set(COMMON) and target.family != "ref"
+            assert not {source.name, type.name} <= set(common(target)) and target.family != "ref"
             continue
         got = torch.stack((result & 15, result >> 4), 1).flatten()[: len(codes)] if type.bits == 4 else result
         expected = decode(encode(numbers, type), type)
@@ -278,7 +283,7 @@ def test_scales_and_zero_points_on_both_sides(table, block, tag, target):
     src, old = integers(*shape, limit=40, dtype=S8), integers(*shape, dtype=U8)
     given = {
         "src_scales": 2.0 ** integers(*table, limit=1),
-        "dst_scales": (2.0 ** integers(*table, limit=1)).bfloat16(),
+        "dst_scales": (2.0 ** integers(*table, limit=1)).half(),
         "src_zero_points": integers(*table, dtype=S32),
         "dst_zero_points": integers(*table, limit=200, dtype=U8),
     }
@@ -339,7 +344,8 @@ def test_compensation_sums_the_stored_values(shape, tag, mask, table_tag, target
 def test_every_family_takes_the_common_types(name, target):
     shape, source, tag = LAYOUTS[name]
     scales = {"dst_scales": torch.ones((shape[0],) + (1,) * (len(shape) - 1), device=target.device)}
-    for first, second in zip(COMMON * 2, COMMON + COMMON[1:] + COMMON[:1], strict=True):
+    types = common(target)
+    for first, second in zip(types * 2, types + types[1:] + types[:1], strict=True):
         src = packed(random_bits(shape, data_type(first).bits // 8), first, source, target.device)
         options = scales | {"compensation": dt.Compensation(1, 1)} if second == "s8" else {}
         try:

@@ -85,6 +85,28 @@ def test_autograd_sees_a_write(blocked):
         loss.backward()
 
 
+def test_warm_calls_that_look_alike_are_told_apart():
+    x, two = torch.arange(32.0).view(4, 8), 2 * ONE
+    first, second = (dt.reorder(x, tag) for tag in ("aB4b", "Ab4a"))
+    for _ in range(3):
+        assert dt.reorder(x, src_scales=two).equal(2 * x) and dt.reorder(x, dst_scales=two).equal(x / 2)
+        assert all(dt.reorder(x, post_ops=[post.sum(x, scale)]).equal(x + scale * x) for scale in (1, 2))
+        for blocked in (first, second):
+            version = blocked._version
+            assert dt.reorder(x, out=blocked) is blocked and blocked._version > version
+            assert dt.reorder(blocked, out=torch.empty(4, 8)).equal(x)
+
+
+def test_a_warm_call_refuses_what_a_first_one_does():
+    blocked, other = dt.reorder(X, "aB2b"), dt.reorder(X, "Ab2a")
+    for _ in range(2):
+        dt.reorder(blocked, out=other)
+    with pytest.raises(dt.InvalidArguments, match="overlaps"):
+        dt.reorder(blocked, out=dt.Packed.from_buffer(blocked.buffer, (4, 6), "f32", "Ab2a"))
+    with pytest.raises(dt.InvalidArguments, match="requires grad"):
+        dt.reorder(blocked.requires_grad_(), out=other)
+
+
 def test_one_pass_allocates_only_the_result(device):
     x, scales = torch.randn(40, 64, device=device), torch.ones(40, 2, device=device)
     options = {"dst_scales": scales, "block": (1, 32), "out_dtype": "s8", "compensation": dt.Compensation(1)}

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import torch
 
-import dnnl_torch as dt
 import dnnl_torch.hf
 from dnnl_torch.core.schemes import SCHEMES
 from dnnl_torch.hf.projections import projections_of
@@ -38,12 +37,7 @@ def _measure(scheme: str | None, device: torch.device, tiny: bool) -> tuple[floa
     windows = _granite.tokens(WINDOWS * window, tiny).view(WINDOWS, 1, window).to(device)
     with torch.inference_mode():
         losses = [float(model(tokens, labels=tokens, use_cache=False).loss) for tokens in windows]
-    return math.exp(sum(losses) / WINDOWS), sum(_bytes(projection.get()) for projection in projections_of(model))
-
-
-def _bytes(weights: torch.Tensor) -> int:
-    parts = (weights.buffer, weights.scales, weights.zero_points) if isinstance(weights, dt.Packed) else (weights,)
-    return sum(part.nbytes for part in parts if part is not None)
+    return math.exp(sum(losses) / WINDOWS), sum(projection.get().nbytes for projection in projections_of(model))
 
 
 def quality(scheme: str | None, device: torch.device, tiny: bool) -> Figures:

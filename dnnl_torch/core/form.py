@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -47,12 +48,13 @@ class Form:
         compensation: Compensation | None = None,
         scheme: str | None = None,
     ) -> Form:
-        if not isinstance(shape, (tuple, list)) or not all(isinstance(size, int) and size >= 0 for size in shape):
+        if not isinstance(shape, (tuple, list)) or not all(isinstance(n, numbers.Integral) and n >= 0 for n in shape):
             raise InvalidArguments(f"shape is {shape!r}; expected a sequence of sizes")
+        shape = tuple(map(int, shape))
         if math.prod(size or 1 for size in shape) >= 1 << 56:
             raise InvalidArguments(f"shape is {list(shape)}; the limit is 2**56 elements")
         form = Form(
-            tuple(map(int, shape)),
+            shape,
             data_type(type, "data_type"),
             tags.parse(tag, len(shape)),
             check_block(block, len(shape)),

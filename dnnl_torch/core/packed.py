@@ -13,7 +13,7 @@ from .errors import InvalidArguments, Unimplemented
 from .form import Form
 from .scales import spread_scales, spread_zero_points
 from .spec import specify
-from .torch_internals import is_observed, mark_parameter, wrapper_subclass
+from .torch_internals import in_dispatch_mode, mark_parameter, tracking_versions, wrapper_subclass
 from .types import F64, FLOATS, DataType
 
 aten = torch.ops.aten
@@ -102,11 +102,37 @@ class Packed(Tensor):
         self.buffer, self.scales, self.zero_points, self._form = parts(other)
         self._transposed = None
 
+    @property
+    def mT(self) -> Tensor:
+        """Kept unless traced: making it costs as much as a launch, and torch.compile's guards need it to last."""
+        if (self.requires_grad and torch.is_grad_enabled()) or type(self.buffer) is not Tensor or in_dispatch_mode():
+            return self.transpose(-2, -1)
+        if self._transposed is None or self._transposed.requires_grad:
+            self._transposed = _transpose(self, -2, -1)
+        return self._transposed
+
+    @property
+    def nbytes(self) -> int:
+        """Of the buffer, the scales and the zero points together."""
+        return sum(part.nbytes for part in _tensors(self))
+
+    def share_memory_(self) -> Packed:
+        """PyTorch's own would copy from the wrapper's storage, which has no memory."""
+        for part in _tensors(self):
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in _tensors(self))
+
     def tolist(self) -> NoReturn:
         _unsupported("tolist")
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         _unsupported("numpy")
+
+    def __dlpack__(self, *arguments: Any, **options: Any) -> NoReturn:
+        _unsupported("DLPack")
 
     def __repr__(self) -> str:  # type: ignore[override]
         form = form_of(self)
@@ -169,15 +195,6 @@ def parts(tensor: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
     if isinstance(tensor, Packed):
         return tensor.buffer, tensor.scales, tensor.zero_points, tensor._form
     return tensor, None, None, ""
-
-
-def transposed(tensor: Tensor) -> Tensor:
-    """`tensor.mT`, to be read at once. A frozen `Packed` keeps that view, which costs as much as a launch to make."""
-    if type(tensor) is not Packed or tensor.requires_grad or torch.compiler.is_compiling() or is_observed():
-        return tensor.mT
-    if tensor._transposed is None:
-        tensor._transposed = _transpose(tensor, -2, -1)
-    return tensor._transposed
 
 
 def allocate(form: Form, device: torch.device) -> Packed:
@@ -248,21 +265,22 @@ def _wrap(form: Form, dtype: torch.dtype, *tensors: Any, geometry: tuple[Any, An
     return packed
 
 
+def _tensors(packed: Tensor) -> list[Tensor]:
+    return [part for part in parts(packed)[:3] if part is not None]
+
+
 def _each(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else function(tensor) for tensor in tensors]
 
 
-def _view(packed: Packed, form: Form, *tensors: Tensor | None) -> Packed:
-    """PyTorch hands a view its base's version counter, which a tensor made under inference_mode cannot take."""
+def _view(packed: Packed, form: Form, turn: Callable[[Tensor], Tensor] = Tensor.detach) -> Packed:
+    """Operators save the parts for their backward, so those share their version counters too."""
+    with tracking_versions():
+        tensors = packed.buffer.detach(), *_each(turn, (packed.scales, packed.zero_points))
     if torch.is_inference_mode_enabled() and not packed.is_inference():
-        with torch.inference_mode(False):
+        with torch.inference_mode(False):  # An inference tensor could not take its base's counter.
             return _wrap(form, packed.dtype, *tensors)
     return _wrap(form, packed.dtype, *tensors)
-
-
-def _alias(packed: Packed) -> Packed:
-    """It has the very same parts, so that autograd sees a write through either."""
-    return _view(packed, form_of(packed), *parts(packed)[:3])
 
 
 def _map(function: Callable[[Tensor], Tensor], packed: Packed, dtype: torch.dtype | None = None) -> Packed:
@@ -284,8 +302,7 @@ def _transpose(packed: Packed, first: int = 0, second: int = -1) -> Packed:
     last_two = {packed.ndim - 2, packed.ndim - 1}
     if packed.ndim < 2 or {dim + packed.ndim * (dim < 0) for dim in (first, second)} != last_two:
         _unsupported("a transpose of other than its last two dimensions")
-    scales = _each(lambda part: part.mT if part.ndim else part, (packed.scales, packed.zero_points))
-    return _view(packed, form_of(packed).mT, packed.buffer, *scales)
+    return _view(packed, form_of(packed).mT, lambda part: part.mT if part.ndim else part.detach())
 
 
 def _copy(packed: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
@@ -296,10 +313,9 @@ def _copy(packed: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
     if kinds(packed) != kinds(other):
         sides = (repr(side) if isinstance(side, Packed) else "an ordinary tensor" for side in (other, packed))
         _unsupported("a copy from {} to {}".format(*sides))
-    for part, new in zip(parts(packed)[:3], parts(other)[:3], strict=True):
-        if part is not None and new is not None:
+    with tracking_versions():
+        for part, new in zip(_tensors(packed), _tensors(other), strict=True):
             part.copy_(new, non_blocking)
-            torch.autograd.graph.increment_version(part)  # Operators save the parts for their backward.
     return packed
 
 
@@ -311,8 +327,8 @@ def _unsupported(operation: str) -> NoReturn:
 
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {
-    aten.alias.default: _alias,
-    aten.detach.default: _alias,
+    aten.alias.default: lambda packed: _view(packed, form_of(packed)),
+    aten.detach.default: lambda packed: _view(packed, form_of(packed)),
     aten.clone.default: _move(aten.clone.default),
     aten._to_copy.default: _move(aten._to_copy.default),
     aten.empty_like.default: _move(aten.empty_like.default),

@@ -104,6 +104,15 @@ def wrapper_subclass(cls: type, size: Any, strides: Any, dtype: torch.dtype, dev
     return Tensor._make_wrapper_subclass(cls, size, strides, dtype=dtype, device=device)  # type: ignore[arg-type]
 
 
+def in_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def tracking_versions() -> Any:
+    """For __torch_dispatch__, where views otherwise get version counters of their own, and writes bump none."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
+
+
 def mark_parameter(tensor: Tensor, flag: bool) -> None:
     """How nn.Parameter tells the subclasses that it has wrapped."""
     tensor._is_param = flag  # type: ignore[attr-defined]

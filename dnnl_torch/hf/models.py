@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.utils.logging import tqdm
 
@@ -78,9 +79,11 @@ def load(folder: str | os.PathLike[str], **options: Any) -> Any:
         raise InvalidArguments(f"load: {path} is not a folder with a config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-        options = {"experts_implementation": METHOD, "use_safetensors": True, "output_loading_info": True} | options
-        model, report = _model_class(config).from_pretrained(path, **options)
-    except (OSError, SafetensorError, ValueError) as error:
+        options = {"experts_implementation": METHOD, "use_safetensors": True} | options
+        model, report = _model_class(config).from_pretrained(path, output_loading_info=True, **options)
+    except KeyError as error:
+        raise InvalidArguments(f"load: {path} names {error}, which transformers does not know") from error
+    except (OSError, SafetensorError, StrictDataclassError, TypeError, ValueError) as error:
         raise InvalidArguments(f"load: {path}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise InvalidArguments(f"load: {path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")

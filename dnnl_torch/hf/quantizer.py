@@ -18,7 +18,7 @@ from ..core.scales import check_block
 from ..core.schemes import SCHEMES, scheme_name
 from ..primitives.reorder import reorder
 from ..quantization import K_FASTEST, allocate
-from .projections import Projection, projections_of
+from .projections import Projection, layers_of, projections_of
 
 METHOD = "dnnl"
 VERSION = 1
@@ -88,6 +88,8 @@ class Quantizer(HfQuantizer):
         model.hf_quantizer, model.config.quantization_config = self, self.quantization_config
         model._weight_conversions = []  # It would otherwise split the experts as the first checkpoint had them.
         model.is_quantized = False  # transformers would refuse to cast or train it, and a Packed allows both.
+        for layer in layers_of(model):
+            layer[0].module.register_load_state_dict_pre_hook(_recognise_stored)
 
     def _description(self) -> str:
         return json.dumps(self.quantization_config.to_dict(), sort_keys=True)
@@ -155,6 +157,17 @@ class Quantizer(HfQuantizer):
 
 def was_loaded(parameter: Tensor) -> bool:
     return getattr(parameter, "_is_hf_initialized", False)
+
+
+def _recognise_stored(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Trainer resumes by load_state_dict on a file's tensors. Those do not name their scheme, so they must be ours."""
+    for projection in projections_of(module):
+        key, weights = prefix + projection.name, projection.get()
+        if f"{key}_scales" in state and isinstance(weights, Packed):
+            for suffix, own in _stored(weights).items():
+                if key + suffix not in state or not torch.equal(state.pop(key + suffix).to(own.device), own):
+                    raise InvalidArguments(f"{key} holds other quantized weights; open them with dnnl_torch.hf.load")
+            state[key] = projection.turned(weights)
 
 
 def _stored(weights: Any) -> dict[str, Tensor]:

@@ -12,14 +12,14 @@ from ..backends import ordered
 from ..core import packed
 from ..core.chain import PostOp, encode
 from ..core.compensation import Compensation
-from ..core.dispatch import Plan, Primitive
+from ..core.dispatch import Plan, Primitive, Run
 from ..core.elementwise import holding_dtype
 from ..core.errors import InvalidArguments
 from ..core.form import Form
 from ..core.packed import Packed
 from ..core.reorder import FORM_SEPARATOR, Reorder, describe
 from ..core.types import data_type
-from . import reorder_gradients
+from . import reorder_gradients, replay
 from .operator import LIBRARY, can_skip_dispatcher, define
 from .out import check_overlap, define_out, name_operands, refuse_autograd
 
@@ -45,18 +45,29 @@ def reorder(
     The result is a `Packed` if it is blocked, 4-bit or compensated, and otherwise an ordinary tensor with the tag's
     strides; no tag is row-major. A `Packed` with scales brings its own, as `src` or as `out`.
     """
+    key = None
+    if replay.is_eager():
+        attributes = _REORDER, tag, block, compensation, out_dtype
+        key, result = _attempt(
+            attributes, out, [src, src_zero_points, src_scales], post_ops, dst_scales, dst_zero_points
+        )
+        if result is not None:
+            return result
     scaling = (src_scales, dst_scales, src_zero_points, dst_zero_points)
     call = _Call(src, tag, *scaling, block, *encode(post_ops))
     _check_kinds(call, compensation)
     type = None if out_dtype is None else data_type(out_dtype, "reorder: out_dtype")
     if out is not None:
-        _write_into(out, call._replace(out_dtype=type and type.name), compensation)
+        _write_into(key, out, call._replace(out_dtype=type and type.name), compensation)
         return out
     inputs = call.inputs()
     is_plain = compensation is None and (tag is None or tag.isalpha()) and (type is None or type.dtype is not None)
     if is_plain and not any(isinstance(tensor, Packed) for tensor in inputs):
         arguments = (*call[:-1], type and type.dtype)
-        return _run("", *arguments) if can_skip_dispatcher(*inputs) else _OPERATOR(*arguments)
+        if not can_skip_dispatcher(*inputs):
+            return _OPERATOR(*arguments)
+        _remember(key, None, result := _run("", *arguments), "", arguments)
+        return result
     sums = compensation or Compensation()
     pack = torch.ops.dnnl_torch._pack if torch.compiler.is_compiling() else _pack
     return pack(sums.s8s8, sums.zero_point, sums.scale_adjust, *call[:-1], type and type.name)
@@ -99,10 +110,62 @@ def _check_kinds(call: _Call, compensation: Compensation | None) -> None:
             raise InvalidArguments("reorder: a tensor of post_ops has scales; dequantize it first, with reorder")
 
 
+def _attempt(
+    attributes: tuple[Any, ...], out: Any, first: list[Any], post_ops: Sequence[PostOp], *last: Any
+) -> tuple[Any, Tensor | None]:
+    """`replay.attempt`, on buffers. The chain's tensors go between the first inputs and the last."""
+    try:
+        for op in post_ops:
+            attributes += (op.signature,)
+            first += op.operands
+    except (AttributeError, TypeError, RuntimeError):
+        return None, None
+    forms, tensors = [], []
+    for tensor in (out, *first, *last):
+        if tensor is None:
+            forms.append(None)
+        elif type(tensor) is not Packed:
+            forms.append("")
+            tensors.append(tensor)
+        else:
+            buffer, scales, zero_points, form = packed.parts(tensor)
+            if scales is not None or zero_points is not None or tensor.requires_grad:
+                return None, None
+            forms.append(form)
+            tensors.append(buffer)
+    key, result = replay.attempt(
+        (*attributes, type(post_ops), *forms), None if out is None else tensors.pop(0), tensors
+    )
+    if result is not None and forms[0]:
+        torch.autograd.graph.increment_version(result := out)
+    return key, result
+
+
+def _remember(key: Any, out: Tensor | None, dst: Tensor, forms: str, arguments: Sequence[Any]) -> None:
+    inputs = _Call(*arguments).inputs()
+    if key and can_skip_dispatcher(dst, *inputs):
+        plan = _REORDER.plan(out, forms, *arguments)
+        replay.remember(key, out, inputs, dst, _runner(plan, (dst, *inputs)), not any(plan.problem.forms))
+
+
+def _runner(plan: Plan[Reorder], like: Sequence[Tensor]) -> Run:
+    """Runs the plan on tensors of these dtypes. Buffers and e8m0 codes come as bytes."""
+    if not plan.problem.nests:
+        return lambda *tensors: None
+    casts = [(i, dtype) for i, dtype in enumerate(plan.problem.storage) if like[i].dtype is not dtype]
+
+    def run(*given: Tensor) -> None:
+        tensors = list(given)
+        for i, dtype in casts:
+            tensors[i] = tensors[i].view(dtype)
+        plan.run(*tensors)
+
+    return run if casts else plan.run
+
+
 def _execute(plan: Plan[Reorder], dst: Tensor, call: _Call) -> None:
-    if plan.problem.nests:
-        pairs = zip((dst, *call.inputs()), plan.problem.storage, strict=True)
-        plan.run(*(tensor if tensor.dtype is dtype else tensor.view(dtype) for tensor, dtype in pairs))
+    tensors = dst, *call.inputs()
+    _runner(plan, tensors)(*tensors)
 
 
 def _run(forms: str, *arguments: Any) -> Tensor:
@@ -151,7 +214,7 @@ def _with_own_scales(call: _Call, side: str, tensor: Tensor) -> _Call:
     return call._replace(**own)  # type: ignore[arg-type]
 
 
-def _write_into(out: Tensor, call: _Call, compensation: Compensation | None) -> None:
+def _write_into(key: Any, out: Tensor, call: _Call, compensation: Compensation | None) -> None:
     refuse_autograd("reorder", out, call.inputs())
     if compensation is not None and compensation != (getattr(out, "compensation", None) or Compensation()):
         raise InvalidArguments(f"reorder: compensation is {compensation}, and out has another; leave it out")
@@ -159,6 +222,7 @@ def _write_into(out: Tensor, call: _Call, compensation: Compensation | None) -> 
     data, _, _, form = packed.parts(out)
     forms, *arguments = _unwrap(call, form)
     _WRITE(data, _Call(*arguments).inputs(), forms, *arguments)
+    _remember(key, data, data, forms, arguments)
     if form and not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)
 
