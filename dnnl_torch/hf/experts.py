@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..core import faults
-from ..core.packed import transposed
 from ..primitives.grouped_gemm import grouped_gemm
 from ..primitives.moe import moe
 from .gates import apply_gate, recognise
@@ -19,7 +18,7 @@ from .gates import apply_gate, recognise
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     gate_up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     if not module.is_transposed:
-        gate_up, down = transposed(gate_up), transposed(down)
+        gate_up, down = gate_up.mT, down.mT
     biases = None, None
     if module.has_bias:
         biases = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias
