@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #define DT_INLINE inline __attribute__((always_inline))
+#define DT_RARELY(condition) __builtin_expect(!!(condition), 0)
 
 namespace dt {
 

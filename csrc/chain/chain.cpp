@@ -12,6 +12,8 @@ namespace {
 
 // Lanes in a block. Three such buffers and the operands' lines share L1.
 constexpr int64_t kBlock = 1024;
+// Short enough that what one step fetches ahead arrives while the others compute.
+constexpr int64_t kUncachedBlock = 384;
 
 constexpr int code(Type type) { return static_cast<int>(type); }
 
@@ -100,7 +102,8 @@ void Chain::run_views(const View& src, const View& dst, Extent extent, const Vie
     extent = {1, extent.rows * extent.columns};
   }
   if (run_direct(src, dst, extent, operands)) return;
-  const int64_t columns = std::min(extent.columns, kBlock), rows = kBlock / columns;
+  const int64_t size = src.ahead ? kUncachedBlock : kBlock;
+  const int64_t columns = std::min(extent.columns, size), rows = size / columns;
   for (int64_t row = 0; row < extent.rows; row += rows) {
     for (int64_t column = 0; column < extent.columns; column += columns) {
       const Extent block{std::min(rows, extent.rows - row), std::min(columns, extent.columns - column)};

@@ -73,31 +73,29 @@ void combine(const Pass& given, const Constants& constants) noexcept {
   const Constants c = constants;
   const bool scales = kIsFloats<V> && !std::is_same_v<Op, Sum> && c.beta != 1;
   for (int64_t row = 0; row < pass.extent.rows; ++row) {
-    const T* in = row_of<T>(pass.in, row);
-    T* out = row_of<T>(pass.out, row);
-    const auto finish = [&](V b, int64_t i, auto n) DT_LAMBDA {
-      fetch_ahead(in + i, pass.in.ahead);
-      const V a = load<V>(in + i, n);
+    const Row<T> in = row_of<T>(pass.in, row), out = row_of<T>(pass.out, row);
+    const auto with = [&](V b, int64_t i, auto n) DT_LAMBDA {
+      const V a = load<V>(in.first + i, n);
       V r = Op::template apply<sizeof(T) == 1>(a, b, c);
       if constexpr (std::is_same_v<Op, Select>) {
-        r = select(ne(load<V>(row_of<Lane>(pass.condition, row) + i, n), 0), a, r);
+        r = select(ne(load<V>(row_of<Lane>(pass.condition, row).first + i, n), 0), a, r);
       }
       if constexpr (kIsFloats<V>) {
-        if (c.rectify) r = at_least(r, 0.0f);
+        if (DT_RARELY(c.rectify)) r = at_least(r, 0.0f);
       }
-      store(out + i, saturate_for<T>(r), n);
+      return saturate_for<T>(r);
     };
     if (pass.other.column_stride == 0) {
-      const Lane value = *row_of<Lane>(pass.other, row), b = scales ? Lane(value * c.beta) : value;
-      write_row<V>(out, pass.extent.columns, pass.out.ahead,
-                   [&](int64_t i, auto n) DT_LAMBDA { finish(splat<V>(b), i, n); });
+      const Lane value = *row_of<Lane>(pass.other, row).first, b = scales ? Lane(value * c.beta) : value;
+      const auto formula = [&](int64_t i, auto n) DT_LAMBDA { return with(splat<V>(b), i, n); };
+      write_row<V>(out, pass.extent.columns, formula, in);
     } else {
-      const T* other = row_of<T>(pass.other, row);
-      write_row<V>(out, pass.extent.columns, pass.out.ahead, [&](int64_t i, auto n) DT_LAMBDA {
-        fetch_ahead(other + i, pass.other.ahead);
-        const V b = load<V>(other + i, n);
-        finish(scales ? mul(b, c.beta) : b, i, n);
-      });
+      const Row<T> other = row_of<T>(pass.other, row);
+      const auto formula = [&](int64_t i, auto n) DT_LAMBDA {
+        const V b = load<V>(other.first + i, n);
+        return with(DT_RARELY(scales) ? mul(b, c.beta) : b, i, n);
+      };
+      write_row<V>(out, pass.extent.columns, formula, in, other);
     }
   }
 }
@@ -115,12 +113,12 @@ StepKernel on_ints(Type element) {
       element, [](auto given) -> StepKernel { return combine<Op, decltype(given), Ints<4>>; });
 }
 
-struct Row {
+struct Operation {
   std::string_view name;
   StepKernel (*f32)(Type), (*s32)(Type);
 };
 
-constexpr Row kOperations[] = {
+constexpr Operation kOperations[] = {
     {"add", on_floats<Add, BF16, F16>, on_ints<Add, int8_t, uint8_t>},
     {"sub", on_floats<Sub, BF16, F16>, on_ints<Sub, int8_t, uint8_t>},
     {"mul", on_floats<Mul, BF16, F16>, on_ints<Mul, int8_t, uint8_t>},
@@ -139,7 +137,7 @@ constexpr Row kOperations[] = {
 };
 
 StepKernel find_binary(std::string_view alg, Arithmetic arithmetic, Type element) {
-  for (const Row& row : kOperations) {
+  for (const Operation& row : kOperations) {
     const auto find = arithmetic == Arithmetic::f32 ? row.f32 : row.s32;
     if (row.name == alg && find) return find(element);
   }

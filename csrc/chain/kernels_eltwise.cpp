@@ -1,4 +1,6 @@
 // The table of eltwise algorithms, and the loop that runs one.
+#include <algorithm>
+
 #include "base/isa.h"
 #include "chain/eltwise.h"
 #include "chain/rows.h"
@@ -11,13 +13,30 @@ void map(const Pass& given, const Constants& constants) noexcept {
   const Pass pass = given;  // Copies, which no store can alias.
   const Constants c = constants;
   for (int64_t row = 0; row < pass.extent.rows; ++row) {
-    const T* in = row_of<T>(pass.in, row);
-    T* out = row_of<T>(pass.out, row);
-    write_row<V>(out, pass.extent.columns, pass.out.ahead, [&](int64_t i, auto n) DT_LAMBDA {
-      fetch_ahead(in + i, pass.in.ahead);
-      store(out + i, Formula(load<V>(in + i, n), c), n);
-    });
+    const Row<T> in = row_of<T>(pass.in, row);
+    const auto formula = [&](int64_t i, auto n) DT_LAMBDA { return Formula(load<V>(in.first + i, n), c); };
+    write_row<V>(row_of<T>(pass.out, row), pass.extent.columns, formula, in);
   }
+}
+
+template <class V>
+DT_INLINE V clip_ints(V x, const Constants& c) {
+  return min(max(x, static_cast<int32_t>(c.alpha)), static_cast<int32_t>(c.beta));
+}
+
+// Rounding keeps the order, so integers may be clipped to rounded bounds, with no floats between.
+template <class T>
+void clip_bytes(const Pass& pass, const Constants& given) noexcept {
+  Constants c = given;
+  for (float* bound : {&c.alpha, &c.beta})
+    *bound = __builtin_rintf(std::clamp<float>(*bound, Limits<T>::kMin, Limits<T>::kMax));
+  map<T, Ints<8>, clip_ints>(pass, c);
+}
+
+template <class T>
+void relu_bytes(const Pass& pass, const Constants& c) noexcept {
+  if (c.alpha != 0) return map<T, Floats<4>, Relu::forward>(pass, c);
+  clip_bytes<T>(pass, {0, kInfinity, 0, false, false, false});
 }
 
 // clang-format off
@@ -36,8 +55,15 @@ template <class Alg, int L, class... Direct>
 StepKernel find_in(std::string_view kind, Type element) {
   if (kind == "eltwise") {
     return kernel_among<float, Direct...>(element, [](auto given) -> StepKernel {
-      using V = Floats<(sizeof given == 4 || L < 4) ? L : 4>;
-      return map<decltype(given), V, Alg::template forward<V>>;
+      using T = decltype(given);
+      using V = Floats<(sizeof(T) == 4 || L < 4) ? L : 4>;
+      if constexpr (sizeof(T) == 1 && std::is_same_v<Alg, Clip>) {
+        return clip_bytes<T>;
+      } else if constexpr (sizeof(T) == 1 && std::is_same_v<Alg, Relu>) {
+        return relu_bytes<T>;
+      } else {
+        return map<T, V, Alg::template forward<V>>;
+      }
     });
   }
   if (element != Type::f32) return nullptr;

@@ -6,15 +6,34 @@
 
 namespace dt::DT_ISA {
 
+// A row's first element, and its view's `ahead`.
 template <class T>
-DT_INLINE T* row_of(const View& view, int64_t row) {
-  return static_cast<T*>(view.data) + row * view.row_stride;
+struct Row {
+  T* first;
+  int64_t ahead;
+};
+
+template <class T>
+DT_INLINE Row<T> row_of(const View& view, int64_t row) {
+  return {static_cast<T*>(view.data) + row * view.row_stride, view.ahead};
 }
 
-// for_each_vector over a row that is written at `out`.
-template <class V, class T, class Body>
-DT_INLINE void write_row(T* out, int64_t count, int64_t ahead, Body body) {
-  for_each_vector<V>(count, body, whole_lines(out, count * sizeof(T), ahead));
+// out[i] = formula(i, n) for each vector of a row. `inputs` are the rows that it reads.
+template <class V, class T, class Formula, class... Inputs>
+DT_INLINE void write_row(Row<T> out, int64_t count, Formula formula, Inputs... inputs) {
+  int64_t i = 0;
+  if constexpr (kSteersCaches) {
+    if ((out.ahead || ... || inputs.ahead)) {
+      const bool streamed = whole_lines(out.first, count * sizeof(T), out.ahead).streamed;
+      for (; i <= count - lanes<V>(); i += lanes<V>()) {
+        (fetch_ahead(inputs.first + i, inputs.ahead), ...);
+        const V v = formula(i, All{});
+        DT_RARELY(!streamed) ? store(out.first + i, v) : store(out.first + i, v, All{true});
+      }
+    }
+  }
+  for_each_vector<V>(
+      count, [&](int64_t j, auto n) DT_LAMBDA { store(out.first + j, formula(j, n), n); }, i);
 }
 
 // Lanes held within T's limits, where storing them would wrap.

@@ -127,7 +127,7 @@ template <class R, class T, class Count>
 DT_INLINE void write_bytes(T* p, R raw, Count n) {
   if constexpr (kIsAll<Count>) {
     if constexpr (kSteersCaches) {
-      if (n.streamed) return stream(p, raw);
+      if (DT_RARELY(n.streamed)) return stream(p, raw);
     }
     std::memcpy(static_cast<void*>(p), &raw, sizeof raw);
   } else {

@@ -50,16 +50,16 @@ namespace dt::DT_ISA {
 
 // body(i, n) for each vector of `count` elements, with i its first and n as load and store take it.
 template <class V, class Body>
-DT_INLINE void for_each_vector(int64_t count, Body body, All all = {}) {
+DT_INLINE void for_each_vector(int64_t count, Body body, int64_t first = 0) {
   const int64_t step = lanes<V>();
-  int64_t i = 0;
-  for (; i <= count - step; i += step) body(i, all);
+  int64_t i = first;
+  for (; i <= count - step; i += step) body(i, All{});
   if (i < count) body(i, count - i);
 }
 
 // `ahead` is 0 for data that the caches may hold, and otherwise the bytes from here to what is needed next.
 DT_INLINE void fetch_ahead(const void* p, int64_t ahead) {
-  if (kSteersCaches && ahead) __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(p) + ahead), 0, 2);
+  if (kSteersCaches) __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(p) + ahead), 0, 2);
 }
 
 // How to store runs from p on, whose lengths and distances in bytes are or-ed in `sizes`. Streaming a line saves

@@ -56,24 +56,27 @@ DT_INLINE void for_each_block(int64_t count, int64_t size, Body body) {
   for (int64_t first = 0; first < count; first += size) body(std::min(first, count - size));
 }
 
+DT_INLINE All whole_lines(const char* first, const Rows& rows, int64_t bytes) {
+  for (int64_t i = 0; rows.ahead && i < rows.count; ++i) bytes |= rows.offsets[i];
+  return whole_lines(first, bytes, rows.ahead);
+}
+
 // Squares as wide as a cache line, so that each line is read once and written once, even where rows a power of two
 // apart evict each other.
 template <class T>
 void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) {
   constexpr int n = kSide<T>, kWideParts = kWideBytes / kPartBytes, kWides = kCacheLine / kWideBytes;
   constexpr int kSquares = kWides * kWideParts;
-  int64_t sizes = from_rows.count * sizeof(T);
-  for (int64_t i = 0; to_rows.ahead && i < to_rows.count; ++i) sizes |= to_rows.offsets[i];
-  const All how = whole_lines(to, sizes, to_rows.ahead);
+  const All how = whole_lines(to, to_rows, from_rows.count * sizeof(T));
   const int64_t to_ahead = how.streamed ? 0 : to_rows.ahead;
   for_each_block(to_rows.count, kSquares * n, [&](int64_t i) DT_LAMBDA {
     for_each_block(from_rows.count, kSquares * n, [&](int64_t j) DT_LAMBDA {
       Wide<T> turned[kWides][n][kSquares];
-      for (int square = 0; square < kSquares; ++square) {
+      DT_UNROLLED for (int square = 0; square < kSquares; ++square) {
         const int64_t* rows = from_rows.offsets + j + square * n;
         for (int wide = 0; wide < kWides; ++wide) {
           const char* column = from + i * sizeof(T) + wide * kWideBytes;
-          if (from_rows.ahead && wide == 0) {
+          if (DT_RARELY(from_rows.ahead) && wide == 0) {
             DT_UNROLLED for (int k = 0; k < n; ++k) fetch_ahead(column + rows[k], from_rows.ahead);
           }
           Wide<T> v[n];
@@ -83,6 +86,7 @@ void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) {
         }
       }
       for (int wide = 0; wide < kWides; ++wide) {
+#pragma GCC unroll 4
         for (int k = 0; k < n; ++k) {
           Wide<uint64_t> lines[kWides][kWideParts];
           DT_UNROLLED for (int square = 0; square < kSquares; ++square) {
@@ -91,7 +95,7 @@ void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) {
           DT_UNROLLED for (auto& pieces : lines) shuffle<kWideParts, Shuffle::unzip_parts>(pieces);
           DT_UNROLLED for (int part = 0; part < kWideParts; ++part) {
             char* line = to + to_rows.offsets[i + (wide * kWideParts + part) * n + k] + j * sizeof(T);
-            fetch_ahead(line, to_ahead);
+            if (DT_RARELY(to_ahead)) fetch_ahead(line, to_ahead);
             DT_UNROLLED for (int piece = 0; piece < kWides; ++piece)
                 write(line + piece * kWideBytes, lines[piece][part], how);
           }
@@ -139,14 +143,22 @@ void transpose_wide_squares(char* to, Rows to_rows, const char* from, Rows from_
 
 // Between K planes and their elements side by side, as from and to 3 channels last.
 template <class T, int K, bool Joins>
-void interleave(char* joined, char* planes, const int64_t* offsets, int64_t count) {
+void interleave(char* joined, Rows joined_rows, char* planes, Rows plane_rows) {
   constexpr int n = kSide<T>;
+  const int64_t count = joined_rows.count, ahead = (Joins ? plane_rows : joined_rows).ahead;
+  const All how = Joins ? whole_lines(joined, count * sizeof(T), joined_rows.ahead)
+                        : whole_lines(planes, plane_rows, count * sizeof(T));
+  int64_t offsets[K];
+  std::copy_n(plane_rows.offsets, K, offsets);
   for_each_block(count, 2 * kParts * n, [&](int64_t i) DT_LAMBDA {
     const auto plane = [&](int k)
                            DT_LAMBDA { return planes + offsets[k / 2] + i * sizeof(T) + k % 2 * kRegisterBytes; };
     const auto part = [&](int k, int which) DT_LAMBDA {
       return joined + i * K * sizeof(T) + ((k / K * kParts + which) * K + k % K) * kPartBytes;
     };
+    if (DT_RARELY(ahead)) {
+      DT_UNROLLED for (int k = 0; k < K; ++k) fetch_ahead(Joins ? plane(2 * k) : part(0, 0) + k * kCacheLine, ahead);
+    }
     Register<T> v[2 * K];
     DT_UNROLLED for (int k = 0; k < 2 * K; ++k) {
       v[k] = Joins ? read<Register<T>>(plane(k)) : read_parts<Register<T>>(part(k, 0), part(k, kParts - 1));
@@ -156,9 +168,12 @@ void interleave(char* joined, char* planes, const int64_t* offsets, int64_t coun
     } else {
       shuffle<2 * n, Joins ? Shuffle::unzip : Shuffle::zip>(v);
     }
-    DT_UNROLLED for (int k = 0; k < 2 * K; ++k) {
-      Joins ? write_parts(part(k, 0), part(k, kParts - 1), v[k]) : write(plane(k), v[k]);
-    }
+    const auto finish = [&](All all) DT_LAMBDA {
+      DT_UNROLLED for (int k = 0; k < 2 * K; ++k) {
+        Joins ? write_parts(part(k, 0), part(k, kParts - 1), v[k], all) : write(plane(k), v[k], all);
+      }
+    };
+    how.streamed ? finish({true}) : finish({});
   });
 }
 
@@ -167,7 +182,7 @@ bool try_interleave(char* joined, const Rows& joined_rows, char* planes, const R
   if constexpr (K < kSide<T>) {
     if (plane_rows.count == K && joined_rows.even && joined_rows.stride == K * sizeof(T) &&
         joined_rows.count >= 2 * kParts * kSide<T>) {
-      interleave<T, K, Joins>(joined, planes, plane_rows.offsets, joined_rows.count);
+      interleave<T, K, Joins>(joined, joined_rows, planes, plane_rows);
       return true;
     }
   }
@@ -226,14 +241,14 @@ void transpose(char* to, const Rows& to_rows, const char* from, const Rows& from
     if (std::min(to_rows.count, from_rows.count) * int64_t{sizeof(T)} >= kCacheLine) {
       return transpose_lines<T>(to, to_rows, from, from_rows);
     }
+    if (try_interleave<T, true, 2, 3, 4, 8>(to, to_rows, source, from_rows)) return;
+    if (try_interleave<T, false, 2, 3, 4, 8>(source, from_rows, to, to_rows)) return;
     fetch_rows_ahead(from, from_rows, to_rows.count * sizeof(T));
     fetch_rows_ahead(to, to_rows, from_rows.count * sizeof(T));
     if (to_rows.count >= n && from_rows.count >= kParts * n) return transpose_squares<T>(to, to_rows, from, from_rows);
     if (kParts > 1 && to_rows.count >= kParts * n && from_rows.count >= n) {
       return transpose_wide_squares<T>(to, to_rows, from, from_rows);
     }
-    if (try_interleave<T, true, 2, 3, 4, 8>(to, to_rows, source, from_rows)) return;
-    if (try_interleave<T, false, 2, 3, 4, 8>(source, from_rows, to, to_rows)) return;
     transpose_edges<T>(to, to_rows, from, from_rows);
   } else {
     for (int64_t i = 0; i < to_rows.count; ++i) {

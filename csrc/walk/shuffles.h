@@ -59,16 +59,16 @@ DT_INLINE R read_parts(const char* first, [[maybe_unused]] const char* second) {
 }
 
 template <class R>
-DT_INLINE void write_parts(char* first, [[maybe_unused]] char* second, R value) {
+DT_INLINE void write_parts(char* first, [[maybe_unused]] char* second, R value, All how = {}) {
   if constexpr (kParts == 1) {
-    write(first, value);
+    write(first, value, how);
   } else {
 #if defined(__AVX2__)
-    write(first, _mm256_castsi256_si128(__m256i(value)));
-    write(second, _mm256_extracti128_si256(__m256i(value), 1));
+    write(first, _mm256_castsi256_si128(__m256i(value)), how);
+    write(second, _mm256_extracti128_si256(__m256i(value), 1), how);
 #else
-    write(first, read<Part>(reinterpret_cast<char*>(&value)));
-    write(second, read<Part>(reinterpret_cast<char*>(&value) + kPartBytes));
+    write(first, read<Part>(reinterpret_cast<char*>(&value)), how);
+    write(second, read<Part>(reinterpret_cast<char*>(&value) + kPartBytes), how);
 #endif
   }
 }
