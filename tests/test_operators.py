@@ -217,7 +217,8 @@ def test_a_subclass_and_a_negated_view(call):
 
     x, *others = call.inputs()
     expected = call.function(x, *others)
-    assert type(tagged := call.function(x.as_subclass(Tagged), *others)) is Tagged
+    tagged = call.function(x.as_subclass(Tagged), *others)
+    assert type(tagged) is Tagged
     assert_close(tagged.as_subclass(torch.Tensor), expected)
     assert_close(call.function(torch._neg_view(-x), *others), expected)
 

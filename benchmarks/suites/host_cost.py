@@ -1,4 +1,4 @@
-"""What a warm grouped_gemm or moe costs before its kernels: a call is timed with an implementation that does nothing."""
+"""What a warm grouped_gemm or moe costs before its kernels, timed with an implementation that does nothing."""
 
 from __future__ import annotations
 

@@ -17,6 +17,10 @@ ALIGNMENT = 16
 """Bytes. The widest load of a GPU thread, and what TMA asks of bases and strides."""
 
 
+FAR_ADDRESS = 1 << 36
+"""A view of freed storage, such as FSDP leaves, has its bare offset for an address. No offset is this large."""
+
+
 class Spec(NamedTuple):
     """A strided view from some tensor's data pointer on. Strides count elements, even 4-bit ones."""
 
@@ -89,12 +93,16 @@ class Spec(NamedTuple):
         return tensor.as_strided(self.shape, self.strides)
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+
+
 def specify(value: Any, *, has_data: bool = True) -> Any:
     """An argument as a descriptor's builder sees it: tensors become specs, and lists tuples."""
     if isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_nested:
             raise InvalidArguments("an operand is sparse or nested; expected a dense tensor")
-        if has_data and value.numel() and not value.data_ptr() and not value.is_meta:
+        if has_data and value.numel() and not value.is_meta and not has_memory(value):
             raise InvalidArguments(f"an operand of shape {list(value.shape)} has no memory; its storage was freed")
         aligned = not has_data or value.data_ptr() % ALIGNMENT == 0
         return Spec(
@@ -114,7 +122,8 @@ def signature(value: Any) -> Any:
     if kind in _OWN_SIGNATURE:
         return value
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, (at := value.data_ptr()) and at % ALIGNMENT + 1
+        misalignment = at % ALIGNMENT if (at := value.data_ptr()) > FAR_ADDRESS or has_memory(value) else None
+        return value.shape, value.stride(), value.dtype, value.device, misalignment
     if kind is tuple or isinstance(value, list):
         return tuple(map(signature, value))
     if isinstance(value, (float, int)):

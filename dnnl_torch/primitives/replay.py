@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from ..core import dispatch, faults, torch_internals, verbose
 from ..core.dispatch import Run
-from ..core.spec import ALIGNMENT, specify
+from ..core.spec import ALIGNMENT, FAR_ADDRESS, has_memory, specify
 
 _CALLS_WITH_ONE_KEY = 8
 
@@ -97,12 +97,14 @@ def _fits(call: _Call, out: Tensor | None, inputs: Sequence[Tensor]) -> bool:
     start = stop = 0
     if out is not None:
         is_alike, misalignment, span, _ = call.out  # type: ignore[misc]
-        if not (is_alike(out) and (start := out.data_ptr()) and start % ALIGNMENT == misalignment):
+        if not (is_alike(out) and ((start := out.data_ptr()) > FAR_ADDRESS or has_memory(out))):
+            return False
+        if start % ALIGNMENT != misalignment:
             return False
         stop = start + span
     for tensor, (is_alike, misalignment, span, may_be_out) in zip(inputs, call.inputs):  # noqa: B905
-        if not (is_alike(tensor) and (at := tensor.data_ptr()) and at % ALIGNMENT == misalignment):
+        if not (is_alike(tensor) and ((at := tensor.data_ptr()) > FAR_ADDRESS or has_memory(tensor))):
             return False
-        if at < stop and start < at + span and not (may_be_out and at == start):
+        if at % ALIGNMENT != misalignment or (at < stop and start < at + span and not (may_be_out and at == start)):
             return False
     return True

@@ -1,0 +1,218 @@
+"""No argument crashes the process, and size, repetition and a lack of memory leave the library usable."""
+
+import gc
+import inspect
+import math
+import os
+import sys
+import weakref
+
+import pytest
+import torch
+
+import dnnl_torch as dt
+from dnnl_torch import post
+from dnnl_torch.core import dispatch
+from tests.calls import CALLS, PUBLIC, Recorder, outcome
+from tests.products import EMULATED, F16, assert_exact, assert_near, ends, layer, small, true_layer, true_product
+
+pytestmark = pytest.mark.filterwarnings("ignore:dnnl_torch runs")
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+NOT_TENSORS = [
+    *(
+        None,
+        True,
+        -1,
+        0,
+        2**31,
+        2**70,
+        10**400,
+        math.nan,
+        -math.inf,
+        1j,
+        object(),
+        b"ab",
+        torch.complex64,
+        torch.uint16,
+    ),
+    *(
+        "",
+        "\0",
+        "é" * 5000,
+        "a1b",
+        "mul+" * 31 + "sum",
+        '{"version": 1, "shape": [3, 32, 16], "type": "u4", "tag": "acb"}',
+    ),
+    *([], [0, 0], (-1, 2**40), [2**62] * 2, [math.nan] * 6, [True] * 6, [None], {}, [post.sum(torch.ones(()))]),
+]
+
+
+def strange_tensors(like):
+    """Some are wrong for any argument. The others are `like`, with one thing changed."""
+    yield from (torch.tensor(1), torch.empty(0), torch.ones([1] * 20), torch.ones(2, 2).to_sparse(), [torch.ones(3)])
+    yield dt.quantize(torch.ones(3, 32, 16), "mxfp4")
+    if type(like) is not torch.Tensor or not like.ndim:
+        return
+    like = like.detach()
+    yield from (like.to(dtype) for dtype in (torch.bool, torch.uint8, torch.int64, torch.float8_e5m2, torch.float64))
+    yield from (like.to("meta"), like[1:], like[..., 1:], like[:0], like[None], like[:1].expand_as(like))
+    yield from (freed(like.clone()), freed(torch.stack((like, like))[1]), torch._neg_view(like))
+    yield torch._efficientzerotensor(like.shape, dtype=like.dtype)
+    yield like[:1].expand(2**44, *like.shape[1:])
+    limits = torch.finfo(like.dtype) if like.is_floating_point() else torch.iinfo(like.dtype)
+    yield from (torch.full_like(like, limits.min), torch.full_like(like, limits.max))
+
+
+def survive(function, arguments, allowed):
+    """Replace each argument in turn. What comes back must be readable, and the valid call must still work."""
+    expected, unexpected = function(**arguments), []
+    for name, valid in arguments.items():
+        in_lists = (
+            ([each, *valid[1:]] for each in strange_tensors(valid[0])) if isinstance(valid, list) and valid else ()
+        )
+        for index, value in enumerate((*NOT_TENSORS, *strange_tensors(valid), *in_lists)):
+            try:
+                result = function(**arguments | {name: value})
+                if type(result) is torch.Tensor and result is not value:
+                    result.clone()
+            except allowed:
+                pass
+            except Exception as error:
+                if "can't allocate memory" not in str(error):
+                    unexpected.append(f"{name}, value {index}: {error!r:.150}")
+    assert not unexpected, "\n".join(unexpected)
+    torch.testing.assert_close(function(**arguments), expected)
+
+
+def by_name(function, *leading, **options):
+    bound = inspect.signature(function).bind(*leading, **options)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+@pytest.mark.skipif(EMULATED, reason="the checks are in Python, and the same on every machine")
+@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("with_out", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["new", "out"])
+def test_public_functions_refuse_in_our_own_words(name, with_out):
+    function, x = getattr(dt, name), torch.randn(7, 32)
+    leading = {"eltwise": (x, "elu"), "binary": (x, x[0], "mul"), "reorder": (x, "ba")}.get(name) or PUBLIC[
+        name
+    ].inputs()
+    arguments = by_name(function, *leading)
+    if with_out and "out" in arguments:
+        arguments["out"] = function(*leading)
+    survive(function, arguments, (dt.InvalidArguments, dt.Unimplemented))
+
+
+@pytest.mark.skipif(EMULATED, reason="the checks are in Python, and the same on every machine")
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "moe packed")) for n in CALLS])
+def test_operators_survive_anything(name):
+    inputs = CALLS[name].inputs(train=True)
+    with Recorder() as recorder:
+        outcome(CALLS[name].function, inputs)
+        with torch.no_grad():
+            CALLS[name].function(*inputs)
+    for op, args in recorder.calls.items():
+        defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+        with torch.no_grad():
+            survive(
+                op,
+                defaults | dict(zip(defaults, args, strict=False)),
+                (ValueError, RuntimeError, TypeError, IndexError, OverflowError),
+            )
+
+
+def test_4096_experts(target):
+    if target.interpreted or EMULATED:
+        pytest.skip("too many programs for an interpreter")
+    sizes = torch.randint(40, (4096,)).eq(0).mul(3).tolist()
+    sizes[-1] = 2
+    src, weights = (small(*shape, dtype=F16, device=target.device) for shape in ((sum(sizes), 16), (4096, 16, 16)))
+    offsets = ends(sizes, target.device)
+    assert_exact(dt.grouped_gemm(src, weights, offsets), true_product(src, weights, sizes))
+    assert_exact(dt.grouped_gemm(src.mT, src, offsets), true_product(src.mT, src, sizes))
+    for tokens in (1, 40):
+        tensors = layer(tokens, 8, 4096, 16, 16, dtype=F16, device=target.device)
+        tensors["expert_ids"][0, 0] = 4095
+        used, ids = tensors["expert_ids"].unique(return_inverse=True)
+        down = tensors["down"][used].cpu().double().requires_grad_()
+        expected = true_layer(tensors | {"gate_up": tensors["gate_up"][used], "down": down, "expert_ids": ids})
+        assert_near(dt.moe(**tensors), expected)
+        tensors["down"].requires_grad_()
+        dt.moe(**tensors).sum().backward(), expected.sum().backward()
+        assert_near(tensors["down"].grad[used], down.grad)
+        assert tensors["down"].grad.flatten(1).any(1).sum() == len(used)
+
+
+def resident_bytes():
+    gc.collect()
+    with open("/proc/self/statm") as pages:
+        return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or EMULATED, reason="reads /proc, and takes hours on an emulator")
+def test_memory_is_flat_over_100_000_calls_of_changing_shapes():
+    """There are more shapes than the cache holds, so every call makes a plan."""
+    x, w, down, ids, shares = PUBLIC["moe"].inputs(60, k=60, n=16)
+    offsets, sizes = ends([1, 0, 1]), []
+    for step in range(20_000):
+        rows, k = 2 + step % 59, 1 + step % 53
+        src, weights = x[:rows, :k], w[:, :k]
+        dt.reorder(dt.binary(dt.eltwise(src, "tanh"), src, "mul"), "ba")
+        dt.grouped_gemm(src, weights, offsets)
+        dt.moe(src.requires_grad_(step % 7 == 0), weights, down[..., :k], ids[:rows], shares[:rows])
+        if step in (4_000, 19_999):
+            sizes.append(resident_bytes())
+    assert len(dispatch._plans) <= dispatch.CACHE_CAPACITY
+    assert sizes[1] - sizes[0] < 4 << 20
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_no_call_keeps_a_tensor_alive(device, name):
+    inputs = PUBLIC[name].inputs(9, device=device, train=True)
+    gc.disable()
+    try:
+        results = [tensor for _ in range(2) for tensor in outcome(PUBLIC[name].function, inputs)]
+        references = [weakref.ref(tensor) for tensor in (*inputs, *results)]
+        del inputs, results
+        assert not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_failed_allocation_leaves_the_library_usable(device, name):
+    call, one = PUBLIC[name], torch.ones((), device=device)
+    inputs = call.inputs(device=device, train=True)
+    expected, big = outcome(call.function, inputs), 2**24
+    too_large = {
+        "grouped_gemm": lambda: (one.expand(big, 1), one.expand(1, 1, big), ends([1], device), None),
+        "moe": lambda: (
+            one.expand(big, big),
+            one.expand(1, big, 2),
+            one.expand(1, 1, big),
+            one.long().expand(big, 1),
+            one.expand(big, 1),
+        ),
+    }.get(name, lambda: (one.expand(big, big), one.expand(big))[: len(inputs)])()
+    for _ in range(2):
+        with pytest.raises((RuntimeError, MemoryError), match=r"(?i)alloc|memory"):
+            call.function(*too_large)
+    torch.testing.assert_close(outcome(call.function, inputs), expected)
+
+
+def test_a_failed_allocation_inside_a_layer(device):
+    """The result is small, and what lies between the two products is not."""
+    one, big = torch.ones((), device=device), 2**24
+    tensors = layer(5, 2, 3, 8, 6, device=device)
+    weights = one.expand(1, 1, 2 * big), one.expand(1, big, 1)
+    with pytest.raises((RuntimeError, MemoryError), match=r"(?i)alloc|memory"):
+        dt.moe(one.expand(2**22, 1), *weights, one.long().sub(1).expand(2**22, 1), one.expand(2**22, 1))
+    assert_near(dt.moe(**tensors), true_layer(tensors))
