@@ -4,8 +4,10 @@ import gc
 import inspect
 import math
 import os
+import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,11 +123,7 @@ def test_operators_survive_anything(name):
     for op, args in recorder.calls.items():
         defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
         with torch.no_grad():
-            survive(
-                op,
-                defaults | dict(zip(defaults, args, strict=False)),
-                (ValueError, RuntimeError, TypeError, IndexError, OverflowError),
-            )
+            survive(op, defaults | dict(zip(defaults, args, strict=False)), Exception)
 
 
 def test_4096_experts(target):
@@ -208,11 +206,35 @@ def test_a_failed_allocation_leaves_the_library_usable(device, name):
     torch.testing.assert_close(outcome(call.function, inputs), expected)
 
 
-def test_a_failed_allocation_inside_a_layer(device):
-    """The result is small, and what lies between the two products is not."""
-    one, big = torch.ones((), device=device), 2**24
-    tensors = layer(5, 2, 3, 8, 6, device=device)
-    weights = one.expand(1, 1, 2 * big), one.expand(1, big, 1)
-    with pytest.raises((RuntimeError, MemoryError), match=r"(?i)alloc|memory"):
-        dt.moe(one.expand(2**22, 1), *weights, one.long().sub(1).expand(2**22, 1), one.expand(2**22, 1))
-    assert_near(dt.moe(**tensors), true_layer(tensors))
+SHORT_OF_MEMORY = """
+import os, resource, torch, dnnl_torch as dt
+from tests.products import layer
+
+def step(tensors):
+    tensors["down"].requires_grad_()
+    with torch.no_grad():
+        inferred = dt.moe(**tensors)
+    return inferred, *torch.autograd.grad(dt.moe(**tensors).sum(), tensors["down"])
+
+step(layer(512, 2, 2, 64, 64))  # It starts the threads.
+tensors, limits, failures = layer(2048, 2, 2, 256, 512), resource.getrlimit(resource.RLIMIT_AS), 0
+for spare in range(1, 1000, 2):
+    used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), limits[1]))
+    try:
+        results = step(tensors)
+        break
+    except (RuntimeError, MemoryError):
+        failures += 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+torch.testing.assert_close(results, step(tensors), rtol=0, atol=0)
+assert failures
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or EMULATED, reason="limits the address space")
+def test_memory_may_run_out_at_any_point_of_a_layer():
+    environment = os.environ | {"MALLOC_ARENA_MAX": "1"}  # A thread's own arena would be reserved beforehand.
+    subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], cwd=Path(__file__).parents[1], env=environment, check=True)

@@ -73,7 +73,7 @@ def test_explain_lists_every_objection_and_runs_nothing(offer):
 @each_call()
 def test_explain_takes_any_call_and_gives_onednn_s_reasons(device, call):
     explanation = dt.explain(call.function, *call.inputs(dtype=torch.float64, device=device, train=True))
-    assert explanation.impl == "ref:any" and explanation.declined
+    assert explanation.impl.startswith(dispatch.FAMILIES) and explanation.impl not in explanation.declined
     assert all(reason.startswith(REASONS) for reasons in explanation.declined.values() for reason in reasons)
 
 

@@ -1,5 +1,6 @@
 """What grouped_gemm and moe refuse, and in which words."""
 
+import contextlib
 import re
 
 import pytest
@@ -74,18 +75,23 @@ GEMM = [  # What replaces a valid call's arguments, and part of the message.
 ]
 
 
+def taking(way):
+    """Under any mode, such as a default device, a call passes through PyTorch's dispatcher."""
+    return torch.device("cpu") if way == "dispatcher" else contextlib.nullcontext()
+
+
 def ids(cases):
     return ["+".join(changes) for changes, _ in cases]
 
 
 @pytest.mark.parametrize(("changes", "message"), GEMM, ids=ids(GEMM))
-@pytest.mark.parametrize("way", ["plain", "out", "autocast"])
+@pytest.mark.parametrize("way", ["plain", "out", "dispatcher"])
 def test_grouped_gemm(changes, message, way):
     arguments = gemm() | ({"out": torch.full((6, 4), 7.0)} if way == "out" else {})
     dt.grouped_gemm(**arguments).fill_(7)
     if way == "out" and changes.keys() & {"out_dtype"}:
         message = "out_dtype"
-    with torch.autocast("cpu", enabled=way == "autocast"), pytest.raises(dt.InvalidArguments, match=re.escape(message)):
+    with taking(way), pytest.raises(dt.InvalidArguments, match=re.escape(message)):
         dt.grouped_gemm(**arguments | changes)
     assert way != "out" or (arguments["out"] == 7).all()
 
@@ -148,12 +154,12 @@ MOE = [  # T, k, G, H, I are 5, 2, 3, 8, 6.
 
 
 @pytest.mark.parametrize(("changes", "message"), MOE, ids=ids(MOE))
-@pytest.mark.parametrize("way", ["plain", "training", "autocast"])
+@pytest.mark.parametrize("way", ["plain", "training", "dispatcher"])
 def test_moe(changes, message, way):
     arguments = layer(5, 2, 3, 8, 6)
     arguments["gate_up"].requires_grad_(way == "training")
     dt.moe(**arguments)
-    with torch.autocast("cpu", enabled=way == "autocast"), pytest.raises(dt.InvalidArguments, match=re.escape(message)):
+    with taking(way), pytest.raises(dt.InvalidArguments, match=re.escape(message)):
         dt.moe(**arguments | changes)
 
 

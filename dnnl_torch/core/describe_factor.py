@@ -13,6 +13,9 @@ from .tags import Tag
 
 Block = tuple[int, int]
 
+MAX_SIZE = 2**30
+"""Of one dimension. Kernels count along each in 32 bits, and address elements in 64."""
+
 
 def multiplied_as(form: Form) -> Form:
     """`form` itself if a `Factor` can describe it, and otherwise the form of the copy that is multiplied instead."""
@@ -40,6 +43,8 @@ def describe_factor(
     if block is not None:
         if not (isinstance(block, tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
             raise InvalidArguments(f"{name}_block is {block!r}; expected two positive integers")
+        if max(block) > MAX_SIZE:
+            raise InvalidArguments(f"{name}_block is {block}; the limit is {MAX_SIZE} in each dimension")
         if scales is None and zero_points is None:
             raise InvalidArguments(f"{name}_block is {block}; expected {name}_scales or {name}_zero_points with it")
     factor = Factor(data)

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 
 from .chain import describe_chain
-from .describe_factor import describe_factor, locate
+from .describe_factor import MAX_SIZE, describe_factor, locate
 from .errors import InvalidArguments
 from .products import GroupedGemm
 from .spec import Spec
 from .types import BF16, BOOL, E8M0, F32, S32, S64, data_type
 
 MAX_GROUPS = 2**16 - 1
-MAX_SIZE = 2**30
-"""Of one dimension. Kernels count along each in 32 bits, and address elements in 64."""
 
 
 def describe_grouped_gemm(
@@ -133,4 +131,6 @@ def _destination(shape: tuple[int, ...], src: Spec, out_dtype: torch.dtype | Non
     elif asked not in (None, out.type):
         raise InvalidArguments(f"out_dtype is {asked}; expected out's type, {out.type}")
     require_shape(out, shape, "out", "the result's")
+    if out.type is E8M0:
+        raise InvalidArguments("out_dtype is e8m0; expected a type for values, as that one holds only scales")
     return out

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -181,7 +185,8 @@ class Primitive(Generic[D]):
         if (key := (self.kind, problem.device, causes)) not in _warned:
             _warned.add(key)
             message = f"dnnl_torch runs {self._heading(problem)} on its slow reference:\n{_table(declined)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            ours = itertools.takewhile(_is_plumbing, traceback.walk_stack(sys._getframe()))
+            warnings.warn(message, RuntimeWarning, stacklevel=1 + len(list(ours)))
 
     def _heading(self, problem: D) -> str:
         info = problem.info()
@@ -189,6 +194,10 @@ class Primitive(Generic[D]):
 
     def _line(self, problem: D, impl: str) -> str:
         return problem.info().line(problem.device, self.kind, impl)
+
+
+def _is_plumbing(call: tuple[FrameType, int]) -> bool:
+    return call[0].f_globals.get("__name__", "").startswith(("dnnl_torch.", "torch."))
 
 
 PRIMITIVES: list[Primitive[Any]] = []
@@ -220,7 +229,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """Say which implementation `function(*args, **kwargs)` would run, without running it."""
     try:
         with _requesting(_Request(restriction(), explain=True)):
-            function(*args, **kwargs)
+            if callable(function):
+                function(*args, **kwargs)
     except _Explained as explained:
         explanation: Explanation = explained.args[0]
         return explanation

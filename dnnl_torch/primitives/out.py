@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import InvalidArguments
+from ..core.torch_internals import is_lazy
 from .operator import can_skip_dispatcher, define
 
 _Extent = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -44,6 +45,8 @@ def define_out(
             writing(out, *args)
         else:
             refuse_autograd(kind, out, inputs)
+            if not torch.compiler.is_compiling() and is_lazy(out):
+                raise InvalidArguments(f"{kind}: out is a negated view or has no memory; expected an ordinary tensor")
             operator(out, *args)
 
     return write

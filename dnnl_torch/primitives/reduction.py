@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.spec import specify
 from .operator import define
 
 _SERIAL = 1 << 15
@@ -20,6 +21,7 @@ def sum_to(src: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def _sum_to(src: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    specify(src)  # PyTorch's own kernels would read freed storage.
     work = torch.float64 if torch.float64 in (src.dtype, dtype) else torch.float32
     target = (1,) * (src.ndim - len(shape)) + tuple(shape)
     dims = [dim for dim in range(src.ndim) if src.shape[dim] != target[dim]]
