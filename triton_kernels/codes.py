@@ -7,6 +7,11 @@ from . import elementary as fn
 from .convert import narrow
 
 
+@triton.constexpr_function
+def is_half(code):
+    return code in ("s4", "u4", "f4_e2m1")
+
+
 @triton.jit
 def decode(code, CODE: tl.constexpr):
     """The same values in a type that Triton has. Where CODE is "", they are in one already."""

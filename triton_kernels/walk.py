@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from . import codes, integers
+from . import access, codes, integers
 from .chain import apply_step
 from .convert import narrow, widen
-from .tile import digits, locate, place, value
+from .tile import digits, flip, locate, place, value
+from .weave import weave
 
 
 @triton.jit
@@ -17,30 +18,30 @@ def _is_data(where, padding):
 
 
 @triton.jit
-def _load(pointer, where, operand, padding, CODE: tl.constexpr, FLIPPED: tl.constexpr):
-    offsets, mask = locate(where, operand)
+def _load(pointer, program, axes, operand, padding, CODE: tl.constexpr, VECTORS: tl.constexpr):
+    FLIPPED: tl.constexpr = operand[5][0]
+    ALONG: tl.constexpr = operand[5][1]
+    RUN: tl.constexpr = operand[5][2] if VECTORS else 1
+    where = place(program, axes, FLIPPED, ALONG, RUN)
+    starts, mask = locate(where, operand)
     if padding is not None:
-        offsets, mask = tl.broadcast(offsets, mask & _is_data(where, padding))
-    if CODE == "" or CODE == "e8m0":
-        stored = tl.load(pointer + offsets, mask)
-    else:
-        stored = (tl.load(pointer + (offsets >> 1), mask) >> ((offsets & 1) * 4).to(tl.uint8)) & 15
-    return tl.permute(stored, (1, 0, 2)) if FLIPPED else stored
+        starts, mask = tl.broadcast(starts, mask & _is_data(where, padding))
+    stored = access.load(pointer, starts, mask, ALONG, RUN, codes.is_half(CODE))
+    if operand[5][3]:
+        stored = flip(weave(flip(stored, True), operand[5][3], False), True)
+    return flip(stored, FLIPPED)
 
 
 @triton.jit
-def _pairs(x):
-    return tl.split(tl.reshape(x, (x.numel // 2, 2)))
-
-
-@triton.jit
-def _store(pointer, where, operand, stored, CODE: tl.constexpr):
-    offsets, mask = locate(where, operand)
-    if CODE == "" or CODE == "e8m0":
-        tl.store(pointer + offsets, stored, mask)
-    else:  # Neighbours in the tile share a byte.
-        low, high = _pairs(tl.broadcast_to(stored, offsets.shape))
-        tl.store(pointer + (_pairs(offsets)[0] >> 1), low | (high << 4), _pairs(mask)[0])
+def _store(pointer, program, axes, operand, padding, stored, CODE: tl.constexpr, VECTORS: tl.constexpr):
+    ALONG: tl.constexpr = operand[5][1]
+    RUN: tl.constexpr = operand[5][2] if VECTORS else 1
+    if padding is not None:
+        stored = tl.where(_is_data(place(program, axes, False, 0, 1), padding), stored, tl.zeros_like(stored))
+    if operand[5][3]:
+        stored = weave(tl.broadcast_to(stored, (axes[2][0], axes[1][0], axes[0][0])), operand[5][3], True)
+    starts, mask = locate(place(program, axes, False, ALONG, RUN), operand)
+    access.store(pointer, starts, mask, stored, ALONG, RUN, codes.is_half(CODE))
 
 
 @triton.jit
@@ -73,24 +74,13 @@ def _in_integers(inputs, STEPS: tl.constexpr, CODES: tl.constexpr):
 
 
 @triton.jit
-def walk_nest(
-    tensors, program_counts, axes, operands, padding, numbers,
-    ARITHMETIC: tl.constexpr, STEPS: tl.constexpr, FAST: tl.constexpr,
-    CODES: tl.constexpr, FLIPPED: tl.constexpr, TRANSPOSES: tl.constexpr, INDEX: tl.constexpr,
+def _walk_tile(
+    tensors, program, axes, operands, padding, numbers,
+    ARITHMETIC: tl.constexpr, STEPS: tl.constexpr, FAST: tl.constexpr, CODES: tl.constexpr, VECTORS: tl.constexpr,
 ):  # fmt: skip
-    """dst = convert(chain(src)). `tensors`, `operands`, CODES and FLIPPED have dst, src and the chain's operands.
-
-    ARITHMETIC   "f32", "s64" for exact integers, or "" for a copy
-    CODES        the name of a type that Triton lacks, or ""
-    FLIPPED      whether an input is read along the rows, and transposed in shared memory; TRANSPOSES if any is
-    """
-    program, _ = digits(tl.program_id(0).to(INDEX), program_counts)
-    upright = place(program, axes, False)
-    flipped = place(program, axes, True) if TRANSPOSES else None
     inputs = ()  # All are requested before any is used: a step with a branch in it would hold the later ones back.
     for i in tl.static_range(1, len(tensors)):
-        where = flipped if FLIPPED[i] else upright
-        inputs += (_load(tensors[i], where, operands[i], padding, tl.constexpr(CODES[i]), FLIPPED[i]),)
+        inputs += (_load(tensors[i], program, axes, operands[i], padding, tl.constexpr(CODES[i]), VECTORS),)
 
     TYPE: tl.constexpr = tensors[0].dtype.element_ty
     if ARITHMETIC == "":
@@ -101,24 +91,42 @@ def walk_nest(
     else:
         r = _in_integers(inputs, STEPS, CODES)
         stored = integers.narrow(r, TYPE) if CODES[0] == "" else codes.encode(widen(r), tl.constexpr(CODES[0]))
-    if padding is not None:
-        stored = tl.where(_is_data(upright, padding), stored, tl.zeros_like(stored))
-    _store(tensors[0], upright, operands[0], stored, tl.constexpr(CODES[0]))
+    _store(tensors[0], program, axes, operands[0], padding, stored, tl.constexpr(CODES[0]), VECTORS)
 
 
 @triton.jit
-def fill_table(dst, axes, operand, steps, start, FACTOR: tl.constexpr, FLIPPED: tl.constexpr, INDEX: tl.constexpr):
+def walk_nest(
+    tensors, program_counts, axes, operands, padding, numbers,
+    ARITHMETIC: tl.constexpr, STEPS: tl.constexpr, FAST: tl.constexpr, CODES: tl.constexpr,
+    RAGGED: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """dst = convert(chain(src)). `tensors`, `operands` and CODES have dst, src and the chain's operands.
+
+    ARITHMETIC   "f32", "s64" for exact integers, or "" for a copy
+    CODES        the name of a type that Triton lacks, or ""
+    RAGGED       whether the data may end within a vector, so that the last program takes an element at a time
+    """
+    program = digits(tl.program_id(0).to(INDEX), program_counts)
+    if RAGGED and tl.program_id(0) == tl.num_programs(0) - 1:
+        _walk_tile(tensors, program, axes, operands, padding, numbers, ARITHMETIC, STEPS, FAST, CODES, False)
+    else:
+        _walk_tile(tensors, program, axes, operands, padding, numbers, ARITHMETIC, STEPS, FAST, CODES, True)
+
+
+@triton.jit
+def fill_table(dst, axes, operand, steps, start, FACTOR: tl.constexpr, INDEX: tl.constexpr):
     """Each row's entry is FACTOR times the sum of s8 `dst` over the columns, whose tiles number `steps`."""
+    FLIPPED: tl.constexpr = operand[5][0]
     block, step = tl.program_id(0).to(INDEX), tl.cast(0, INDEX)
-    sums = tl.zeros((axes[2][0], axes[1][0], 1), tl.int32)
-    sums = tl.permute(sums, (1, 0, 2)) if FLIPPED else sums
+    sums = flip(tl.zeros((axes[2][0], axes[1][0], 1), tl.int32), FLIPPED)
     while step < value(steps, INDEX):
-        offsets, mask = locate(place((step, block), axes, FLIPPED), operand)
-        sums += tl.load(dst + offsets, mask, 0)
+        starts, mask = locate(place((step, block), axes, FLIPPED, operand[5][1], operand[5][2]), operand)
+        live = locate(place((step, block), axes, FLIPPED, 0, 1), operand)[1]
+        sums += tl.where(live, access.load(dst, starts, mask, operand[5][1], operand[5][2]), 0)
         step += 1
     entries = FACTOR * tl.sum(sums, 0 if FLIPPED else 1)
 
     # A byte at a time, since the caller's buffer may start anywhere.
     rows, byte = (block * axes[2][0] + tl.arange(0, axes[2][0]))[:, None], tl.arange(0, 4)[None, :]
     table = dst + value(start, tl.int64)
-    tl.store(table + 4 * rows.to(tl.int64) + byte, (entries >> (8 * byte)).to(tl.int8), digits(rows, axes[2][2])[1])
+    tl.store(table + 4 * rows.to(tl.int64) + byte, (entries >> (8 * byte)).to(tl.int8), rows < value(axes[2][2], INDEX))

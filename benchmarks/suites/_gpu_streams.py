@@ -40,6 +40,9 @@ class Stream(NamedTuple):
     inputs: tuple[Tensor, ...]
 
 
+Table = dict[str, Callable[[Maker], Stream]]
+
+
 def _memory(result: Tensor) -> Tensor:
     return result.buffer if isinstance(result, dt.Packed) else result
 
@@ -53,6 +56,7 @@ def contest(build: Callable[[Maker], Stream], new: Maker) -> Contest:
     return Contest(candidates, unchecked=("copy",), bytes=traffic, figures={"impl": dt.explain(ours).impl})
 
 
-def stream_cases(table: dict[str, Callable[[Maker], Stream]], device: torch.device, tiny: bool) -> Iterator[Case]:
-    for name, build in table.items():
-        yield Case(name, partial(contest, build, Maker(device, tiny)))
+def stream_cases(groups: dict[str, Table], device: torch.device, tiny: bool) -> Iterator[Case]:
+    for group, table in groups.items():
+        for name, build in table.items():
+            yield Case(name, partial(contest, build, Maker(device, tiny)), group)

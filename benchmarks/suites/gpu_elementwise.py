@@ -12,7 +12,7 @@ from torch.nn import functional
 import dnnl_torch as dt
 from dnnl_torch import post
 
-from ._gpu_streams import Maker, Stream, stream_cases
+from ._gpu_streams import Maker, Stream, Table, stream_cases
 
 DEVICES = ("cuda",)
 F32, BF16, S8 = torch.float32, torch.bfloat16, torch.int8
@@ -66,7 +66,7 @@ def crossed(new: Maker) -> Stream:
     return Stream(lambda: dt.binary(x, y, "add"), lambda: x + y, (x, y))
 
 
-STREAMS: dict[str, Callable[[Maker], Stream]] = {
+STREAMS: Table = {
     **{f"bf16 {alg}": partial(activation, alg, BF16) for alg in ACTIVATIONS},
     **{f"f32 {alg}": partial(activation, alg, F32) for alg in ("swish", "gelu_erf", "tanh")},
     "s8 relu": partial(activation, "relu", S8),
@@ -85,4 +85,4 @@ STREAMS: dict[str, Callable[[Maker], Stream]] = {
     "bf16 swish, mul, mul by row": swiglu,
 }
 
-cases = partial(stream_cases, STREAMS)
+cases = partial(stream_cases, {"": STREAMS})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 import dnnl_torch as dt
 from dnnl_torch.core import tags
 
-from ._gpu_streams import Maker, Stream, stream_cases
+from ._gpu_streams import Maker, Stream, Table, stream_cases
 
 DEVICES = ("cuda",)
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "s8": torch.int8}
@@ -44,6 +43,20 @@ def quantize(inner: tuple[int, ...], tag: str, new: Maker) -> Stream:
     return Stream(ours, lambda: in_pytorch((x / scales).round_().clamp_(-128, 127).to(torch.int8), tag), (x, scales))
 
 
+def quantized(scheme: str, unpacks: bool, new: Maker) -> Stream:
+    """Between bf16 weights and a scheme's codes. Eager PyTorch is our reference implementation."""
+    weights = new.large(*EXPERTS, dtype=torch.bfloat16).mT
+    packed = dt.quantize(weights, scheme)
+    ours = partial(dt.reorder, packed, "acb", out_dtype="bf16") if unpacks else partial(dt.reorder, weights, out=packed)
+
+    def eager() -> Tensor:
+        with dt.using("ref"):
+            return ours() if unpacks else ours().buffer
+
+    tables = [table for table in (packed.scales, packed.zero_points) if table is not None]
+    return Stream(ours, eager, (packed if unpacks else weights, *tables))
+
+
 LAYOUTS = {
     "transpose": ((8192,), "ab", "ba"),
     "to channels last": (IMAGE, "nchw", "nhwc"),
@@ -54,8 +67,10 @@ LAYOUTS = {
     "to OIhw16i16o": (FILTERS, "oihw", "OIhw16i16o"),
 }
 
-STREAMS: dict[str, Callable[[Maker], Stream]] = {
-    **{f"{type} {name}": partial(move, *each, dtype) for type, dtype in TYPES.items() for name, each in LAYOUTS.items()},
+STREAMS: Table = {
+    **{
+        f"{type} {name}": partial(move, *each, dtype) for type, dtype in TYPES.items() for name, each in LAYOUTS.items()
+    },
     "bf16 transpose, odd sides": partial(move, (1001, 999), "abc", "acb", torch.bfloat16),
     "bf16 channels last to nChw16c": partial(move, IMAGE, "nhwc", "nChw16c", torch.bfloat16),
     "bf16 experts to aCB16b32c2b": partial(move, EXPERTS, "acb", "aCB16b32c2b", torch.bfloat16),
@@ -65,4 +80,10 @@ STREAMS: dict[str, Callable[[Maker], Stream]] = {
     "f32 to s8 OIhw4i16o4i": partial(quantize, FILTERS, "OIhw4i16o4i"),
 }
 
-cases = partial(stream_cases, STREAMS)
+SCHEMES: Table = {
+    f"bf16 {way} {scheme}": partial(quantized, scheme, way == "from")
+    for way in ("to", "from")
+    for scheme in ("int8", "fp8_block", "int4", "mxfp4")
+}
+
+cases = partial(stream_cases, {"layouts": STREAMS, "quantized weights": SCHEMES})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...core.errors import Reason
 from ...core.nest import Loop, Nest
 from ...core.types import BF16, E8M0, F64, S64, U32, U64
 from ...core.walk import Table, Walk
-from . import chain, device
+from . import chain, device, tiling
 
 _TABLE_TILE = 4096
 
@@ -55,30 +56,33 @@ def _reach(loops: list[Loop], operand: int) -> int:
 
 def _launch_nest(walk: Walk, nest: Nest) -> Run:
     from ...triton_kernels.walk import walk_nest
-    from . import tiling
+    from . import geometry
     from .launch import Launch
 
     # The innermost counter rides along as one more operand, which tells the padding from the data.
     specs, (first, *rest) = walk.operands, nest.loops
     loops = [Loop(first.count + nest.padding, (*first.strides, 1)), *(Loop(n, (*strides, 0)) for n, strides in rest)]
-    tiles = tiling.choose(loops, nest.transposed, [spec.type.bits for spec in specs], device.gpu_for(walk.device))
-    *operands, counter = (tiling.operand_argument(tiles, *pair) for pair in enumerate((*nest.offsets, 0)))
+    bits = [spec.type.bits for spec in specs]
+    tiles = tiling.choose(nest._replace(loops=tuple(loops)), bits, device.gpu_for(walk.device))
+    ways = [tiles.way(i, offset, tiles.flips(i)) for i, offset in enumerate(nest.offsets)]
+    if nest.padding:  # An input's vector is all data or all padding.
+        for i, stride in enumerate(first.strides[1:], 1):
+            ways[i] = ways[i]._replace(run=math.gcd(ways[i].run, first.count) if stride else 1)
+    counter = geometry.operand(tiles, len(specs), 0, tiling.Way())
     steps, numbers, fast = chain.arguments(walk.chain, walk.dst.type)
-    flipped = tuple(i > 0 and tiles.flips(i) for i in range(len(specs)))
     return Launch(
         walk_nest,
         (tiles.programs,),
         walk.device,
-        **tiling.geometry(tiles),
-        operands=tuple(operands),
-        padding=(counter, tiling.number(first.count)) if nest.padding else None,
+        **geometry.programs(tiles),
+        operands=tuple(geometry.operand(tiles, i, nest.offsets[i], way) for i, way in enumerate(ways)),
+        padding=(counter, geometry.number(first.count)) if nest.padding else None,
         numbers=numbers,
         ARITHMETIC=walk.arithmetic.name if walk.arithmetic else "",
         STEPS=steps,
         FAST=fast,
         CODES=tuple("" if spec.type.triton else spec.type.name for spec in specs),
-        FLIPPED=flipped,
-        TRANSPOSES=any(flipped),
+        RAGGED=tiles.ragged,
         INDEX=_index_type(nest.size, *(offset + _reach(loops, i) for i, offset in enumerate(nest.offsets))),
         num_warps=tiles.warps,
         enable_fp_fusion=False,  # Each step rounds to f32, as on every other back end.
@@ -87,7 +91,7 @@ def _launch_nest(walk: Walk, nest: Nest) -> Run:
 
 def _launch_table(walk: Walk, table: Table) -> Run:
     from ...triton_kernels.walk import fill_table
-    from . import tiling
+    from . import geometry
     from .launch import Launch
 
     # Few rows to a program, so that there are many programs, but enough to read whole sectors.
@@ -99,12 +103,11 @@ def _launch_table(walk: Walk, table: Table) -> Run:
         fill_table,
         (tiles.rows.tiles,),
         walk.device,
-        axes=tuple(map(tiling.axis_argument, tiles.axes, (-1, 0, 1))),
-        operand=tiling.operand_argument(tiles, 0, 0),
-        steps=tiling.number(columns.tiles),
-        start=tiling.number(table.offset),
+        axes=tuple(map(geometry.axis, tiles.axes, (-1, 0, 1))),
+        operand=geometry.operand(tiles, 0, 0, tiles.way(0, 0, flipped)),
+        steps=geometry.number(columns.tiles),
+        start=geometry.number(table.offset),
         FACTOR=table.factor,
-        FLIPPED=flipped,
         INDEX=_index_type(table.offset),
     )
 

@@ -1,4 +1,4 @@
-"""How a loop nest is dealt to programs and threads, and the same as the arguments of triton_kernels/tile.py.
+"""How a loop nest is dealt to programs and threads.
 
 A stream's tile has one shape whatever the counts, so a new token count compiles nothing. A transpose's tile and the
 width of a vector follow the counts, in powers of two.
@@ -6,23 +6,25 @@ width of a vector follow the counts, in powers of two.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import triton.language as tl
-
-from ...core.nest import Loop
+from ...core.nest import Loop, Nest
 from ...core.spec import ALIGNMENT
 from .device import Gpu
+
+_VECTOR_BITS = 8 * ALIGNMENT
 
 
 class Tuning(NamedTuple):
     warps: int = 4
-    stream_bytes: int = 32  # Of the widest operand, for each thread.
-    transpose_elements: int = 4096
+    stream_bytes: int = 64  # What a thread of a stream reads and writes, about.
+    tile_bytes: int = 16384  # What a program of a transpose reads and writes, about.
     run_bytes: int = 128  # What a transpose reads and writes in one piece, at least.
     rows_first: bool = False  # Whether neighbouring programs continue each other's reads, rather than their writes.
+    most_woven: int = 15
     small: int = 1 << 16  # Below this many elements the launch sets the time, and the stream's kernel serves all.
 
 
@@ -30,15 +32,38 @@ TUNING = Tuning()
 
 
 class Axis(NamedTuple):
-    """A flat index over `loops`, of which a tile takes `extent` values. The first `fixed` loops are compiled in."""
+    """A flat index over `loops`, of which a tile takes `extent` values."""
 
     loops: tuple[Loop, ...] = ()
     extent: int = 1
-    fixed: int = 0
+    vector: int = 1  # The most values that one access may take.
+    fixed: bool = False  # Whether its size is compiled in.
+    merges: bool = True  # Whether the kernel may differ for an operand that goes straight through, or does not vary.
+
+    @property
+    def size(self) -> int:
+        return _size(self.loops)
 
     @property
     def tiles(self) -> int:
-        return -(-_size(self.loops) // self.extent)
+        return -(-self.size // self.extent)
+
+    def strides(self, operand: int) -> list[int]:
+        """One for each loop, or one for them all."""
+        loops = self.loops[:1] if self.merges and _is_straight(self.loops, operand) else self.loops
+        return [loop.strides[operand] for loop in loops]
+
+    def varies(self, operand: int) -> bool:
+        return any(self.strides(operand)) or not self.merges
+
+
+class Way(NamedTuple):
+    """How a program gets at its tile of one operand."""
+
+    flipped: bool = False  # As [columns, rows, lanes], which takes a transpose in shared memory.
+    along: int = 0  # The dimension of that tile in which its vectors lie.
+    run: int = 1  # The elements of a vector. They are neighbours, aligned, and all or none within the nest.
+    woven: int = 0  # The channels that it interleaves.
 
 
 class Tiling(NamedTuple):
@@ -49,74 +74,134 @@ class Tiling(NamedTuple):
     rows: Axis = Axis()
     outer: tuple[Loop, ...] = ()
     warps: int = 4
+    ragged: bool = False  # The columns may end within a vector.
+    woven: tuple[int, ...] = ()  # For each operand, the channels that it interleaves, or 0.
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
         return self.lanes, self.columns, self.rows
 
     @property
+    def tiled(self) -> list[Axis]:
+        """The axes that programs share out, fastest first."""
+        if not self.rows.loops:
+            return [self.columns]
+        return [self.rows, self.columns] if TUNING.rows_first else [self.columns, self.rows]
+
+    @property
     def programs(self) -> int:
         return self.columns.tiles * self.rows.tiles * _size(self.outer)
 
     def flips(self, operand: int) -> bool:
-        """Whether an input is better read along the rows."""
-        across, down = (
-            next((loop.strides[operand] for loop in axis.loops if loop.strides[operand]), 0) for axis in self.axes[1:]
-        )
-        return 0 < down < across
+        """Whether an input's threads run along the rows."""
+        if self.woven:  # Along the pixels, so that each has all the channels.
+            return bool(operand and self.woven[0])
+        across, down = (next(filter(None, axis.strides(operand)), 0) for axis in (self.columns, self.rows))
+        return operand > 0 and 0 < down < across
+
+    def way(self, operand: int, offset: int, flipped: bool) -> Way:
+        dims = (self.columns, self.rows, self.lanes) if flipped else (self.rows, self.columns, self.lanes)
+        along = max((dim for dim, axis in enumerate(dims) if axis.extent > 1 and axis.varies(operand)), default=0)
+        axis, (stride, *steps) = dims[along], dims[along].strides(operand) or [0]
+        length = axis.loops[0].count if steps else 0 if self.ragged else axis.size
+        steps += (step for other in dims if other is not axis for step in other.strides(operand))
+        steps += (loop.strides[operand] for loop in self.outer)
+        run = math.gcd(axis.vector, length, offset, *steps) if stride == 1 else 1
+        return Way(flipped, along, run, self.woven[operand] if self.woven else 0)
 
 
-def _size(loops: Sequence[Loop]) -> int:
-    return math.prod(loop.count for loop in loops)
+def choose(nest: Nest, bits: Sequence[int], gpu: Gpu) -> Tiling:
+    """The nest's loops have a stride for each operand, whose elements have `bits`, and perhaps some more."""
+    first, *rest = loops = nest.loops
+    size = _size(loops)
+    if size < (64 if gpu.interpreted else TUNING.small):
+        return _stream(loops, bits, gpu, small=True)
+    # Every thread takes its share of each operand that varies within the tile, into registers.
+    area = _power_of_two(8 * TUNING.tile_bytes // sum(max(width, 8) for width in _streamed(loops[:2], bits)))
+    area = _interpreted_elements(size, gpu) if gpu.interpreted else area
+    if nest.transposed:
+        woven = None if nest.padding or 4 in bits else _woven(loops, bits, area)
+        return woven or _rectangle([], [first], rest[:1], rest[1:], bits, area)
+    if resumed := _resumed(loops, bits):
+        return _rectangle([first], rest[:1], [rest.pop(resumed - 1)], rest[1:], bits, area)
+    return _stream(loops, bits, gpu)
 
 
-def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
+def _stream(loops: Sequence[Loop], bits: Sequence[int], gpu: Gpu, small: bool = False) -> Tiling:
+    (first, *rest), widths = loops, [max(width, 8) for width in _streamed(loops[:1], bits)]
+    full, vector = _VECTOR_BITS // max(widths), _vector(first.count, first, bits)
+    elements = 32 * TUNING.warps * max(_power_of_two(8 * TUNING.stream_bytes // sum(widths)), full)
+    elements = _interpreted_elements(_size(loops), gpu) if gpu.interpreted else elements
+    if small and vector < full:  # Not a kernel for each shorter vector. A byte needs both its halves.
+        vector = 2 if bits[0] == 4 else 1
+    elif 2 * vector < full and 4 not in bits and first.strides[0] == 1 and _is_straight(loops, 0):
+        # Dense operands take whole vectors across the ends of rows, and the others an element at a time.
+        columns = Axis(tuple(loop for loop in loops if loop.count > 1), elements, full)
+        return Tiling(Axis(), columns, warps=TUNING.warps, ragged=True)
+    lanes, vectors = _split(first, vector)
+    columns = Axis((vectors, *rest), elements // vector, merges=False)
+    return Tiling(Axis((lanes,), vector, vector, fixed=True), columns, warps=TUNING.warps)
 
 
-def _split(loop: Loop, inner: int) -> tuple[Loop, Loop]:
-    return Loop(inner, loop.strides), Loop(loop.count // inner, tuple(stride * inner for stride in loop.strides))
+def _woven(loops: Sequence[Loop], bits: Sequence[int], area: int) -> Tiling | None:
+    """For a transpose between a few channels and the pixels that they interleave: see triton_kernels/weave.py."""
+    for channels, pixels in itertools.permutations(loops[:2]):
+        count, vector = channels.count, _vector(pixels.count, pixels, bits)
+        pairs = zip(channels.strides, pixels.strides, strict=True)
+        woven = tuple(count if pair == (1, count) else 0 for pair in pairs)
+        is_awkward = count <= TUNING.most_woven and count != _power_of_two(count)
+        if is_awkward and vector > 1 and (woven[0] if channels is loops[0] else any(woven[: len(bits)])):
+            break
+    else:
+        return None
+
+    def as_stored(loop: Loop, stride: int) -> Loop:
+        return Loop(loop.count, tuple(stride if on else own for on, own in zip(woven, loop.strides, strict=True)))
+
+    lanes, vectors = _split(pixels, vector)
+    short = Axis((as_stored(channels, vector),), _power_of_two(count), fixed=True)
+    long = Axis((vectors, *loops[2:]), max(area // (vector * short.extent), 32 * TUNING.warps))
+    columns, rows = (short, long) if woven[0] else (long, short)
+    lanes_axis = Axis((as_stored(lanes, 1),), vector, vector, fixed=True)
+    return Tiling(lanes_axis, columns, rows, warps=TUNING.warps, woven=woven[: len(bits)])
 
 
-def _vector(loop: Loop, bits: Sequence[int]) -> int:
-    """The steps of `loop` that one access of its widest contiguous operand can take."""
-    widest = max((width for width, stride in zip(bits, loop.strides, strict=False) if stride == 1), default=0)
-    return math.gcd(loop.count, 8 * ALIGNMENT // max(widest, 8)) if widest else 1
+def _rectangle(
+    lanes: list[Loop], columns: list[Loop], rows: list[Loop], rest: list[Loop], bits: Sequence[int], area: int
+) -> Tiling:
+    """Lengthen the columns and the rows with loops from the rest, the shorter first, and share `area` between them."""
+    reader = next((i for i in range(1, len(bits)) if 0 < rows[0].strides[i] < columns[0].strides[i]), 1)
+    depth = _power_of_two(_size(lanes))
+    across, down = (max(8 * TUNING.run_bytes // max(bits[i], 8) // depth, 1) for i in (0, reader))
+    room = max(area // depth, across * down)
+
+    sides = [(columns, 0, across), (rows, reader, down)]
+    while sides:
+        side = loops, operand, run = min(sides, key=lambda side: _size(side[0]) / side[2])
+        if not (_is_wasteful(loops, run) and _continue(loops, rest, operand)):
+            sides.remove(side)
+    across = min(across * _power_of_two(math.isqrt(room // (across * down))), _power_of_two(_size(columns)))
+    while _is_wasteful(rows, room // across) and _continue(rows, rest, reader):
+        pass
+    if _power_of_two(_size(columns)) * _power_of_two(_size(rows)) < room:
+        rest.sort(key=lambda loop: loop.strides[reader])
+        while rest and _is_wasteful(rows, room // across):
+            rows.append(rest.pop(0))
+
+    down = min(_power_of_two(_size(rows)), room // across)
+    across = min(_power_of_two(_size(columns)), room // down)
+    warps = TUNING.warps * min(max(depth * across * down // area, 1), 4)
+    axes = vectorized(lanes, depth, bits), vectorized(columns, across, bits), vectorized(rows, down, bits)
+    return Tiling(*axes, tuple(rest), warps)
 
 
 def vectorized(loops: Sequence[Loop], extent: int, bits: Sequence[int]) -> Axis:
-    """An axis whose first loop, of constant count, is a vector."""
-    if not loops or (vector := min(_vector(loops[0], bits), extent)) == 1:
-        return Axis(tuple(loops), extent)
-    return Axis((*_split(loops[0], vector), *loops[1:]), extent, fixed=1)
-
-
-def choose(loops: Sequence[Loop], transposed: bool, bits: Sequence[int], gpu: Gpu) -> Tiling:
-    """`loops` are a nest's. They have a stride for each operand, whose elements have `bits`, and perhaps some more."""
-    (first, *rest), size = loops, _size(loops)
-    streamed = [max(width, 8) for width, stride in zip(bits, first.strides, strict=False) if stride] or [8]
-    per_thread = max(TUNING.stream_bytes // power_of_two(len(streamed) // 3), ALIGNMENT) * 8 // max(streamed)
-    elements = _interpreted_elements(size, gpu) if gpu.interpreted else 32 * TUNING.warps * per_thread
-    vector = _vector(first, bits)
-
-    if size < (64 if gpu.interpreted else TUNING.small):
-        if vector * max(streamed) < 8 * ALIGNMENT:  # Not a kernel for each shorter vector. A byte needs both halves.
-            vector = 2 if bits[0] == 4 else 1
-    elif transposed:
-        return _rectangle([], [first], rest[:1], rest[1:], bits, gpu)
-    elif resumed := _resumed(loops, bits):
-        return _rectangle([first], rest[:1], [rest.pop(resumed - 1)], rest[1:], bits, gpu)
-    elif vector == 1 and first.count >= 256:  # Spares each element a division.
-        across = min(elements, power_of_two(first.count) // 4)
-        return Tiling(Axis(), Axis((first,), across), Axis((rest[0],), elements // across), (*rest[1:],), TUNING.warps)
-    lanes, vectors = _split(first, vector)
-    return Tiling(Axis((lanes,), vector, fixed=1), Axis((vectors, *rest), elements // vector), warps=TUNING.warps)
+    return Axis(tuple(loops), extent, _vector(extent, loops[0], bits)) if loops else Axis()
 
 
 def _interpreted_elements(size: int, gpu: Gpu) -> int:
     """The interpreter's time goes by the number of programs."""
-    return min(power_of_two(max(size // gpu.processors, 256 if size < 64 else 16)), 1 << 18)
+    return min(_power_of_two(max(size // gpu.processors, 256 if size < 64 else 16)), 1 << 18)
 
 
 def _resumed(loops: Sequence[Loop], bits: Sequence[int]) -> int | None:
@@ -132,85 +217,40 @@ def _resumed(loops: Sequence[Loop], bits: Sequence[int]) -> int | None:
 
 def _continue(loops: list[Loop], rest: list[Loop], operand: int) -> bool:
     """Move over the loop, if there is one, along which the operand goes straight on."""
-    end = loops[-1].count * loops[-1].strides[operand]
-    position = next((i for i, loop in enumerate(rest) if loop.strides[operand] == end), None)
+    position = next((i for i, loop in enumerate(rest) if _is_straight((loops[-1], loop), operand)), None)
     if position is not None:
         loops.append(rest.pop(position))
     return position is not None
+
+
+def _is_straight(loops: Sequence[Loop], operand: int) -> bool:
+    steps = [loop for i, loop in enumerate(loops) if i == 0 or loop.count > 1]
+    return all(b.strides[operand] == a.count * a.strides[operand] for a, b in itertools.pairwise(steps))
 
 
 def _is_wasteful(loops: Sequence[Loop], extent: int) -> bool:
     return _size(loops) < 4 * extent and _size(loops) % extent != 0
 
 
-def _rectangle(
-    lanes: list[Loop], columns: list[Loop], rows: list[Loop], rest: list[Loop], bits: Sequence[int], gpu: Gpu
-) -> Tiling:
-    """Lengthen the columns and the rows, where they are short, with loops from the rest."""
-    reader = next((i for i in range(1, len(bits)) if 0 < rows[0].strides[i] < columns[0].strides[i]), 1)
-    depth = power_of_two(_size(lanes))
-    across, down = (max(8 * TUNING.run_bytes // max(bits[i], 8) // depth, 1) for i in (0, reader))
-    while _size(columns) * 2 < across and _continue(columns, rest, 0):
-        pass
-    across = min(across, power_of_two(_size(columns)))
-
-    area = max(TUNING.transpose_elements // depth // power_of_two(len(bits) // 3), across * down)
-    if gpu.interpreted:
-        area = max(_interpreted_elements(_size([*lanes, *columns, *rows, *rest]), gpu) // depth, across, 2)
-    across = min(across * power_of_two(math.isqrt(area // (across * down))), power_of_two(_size(columns)))
-    while _is_wasteful(rows, area // across) and _continue(rows, rest, reader):
-        pass
-    if power_of_two(_size(columns)) * power_of_two(_size(rows)) < area:
-        rest.sort(key=lambda loop: loop.strides[reader])
-        while rest and _is_wasteful(rows, area // across):
-            rows.append(rest.pop(0))
-
-    down = min(power_of_two(_size(rows)), area // across)
-    across = min(power_of_two(_size(columns)), area // down)
-    warps = TUNING.warps * min(max(depth * area // (2 * TUNING.transpose_elements), 1), 4)
-    axes = vectorized(lanes, depth, bits), vectorized(columns, across, bits), vectorized(rows, down, bits)
-    return Tiling(*axes, tuple(rest), warps)
+def _streamed(loops: Sequence[Loop], bits: Sequence[int]) -> list[int]:
+    """The bits of the operands that vary over all of `loops`, which dst does."""
+    return [width for i, width in enumerate(bits) if i == 0 or all(loop.strides[i] for loop in loops)]
 
 
-def number(value: int, unit: int = 1) -> tuple[Any, ...]:
-    return tl.constexpr(unit), 2 * (value // unit) + 3
+def _vector(count: int, loop: Loop, bits: Sequence[int]) -> int:
+    """Of `count` steps, those that one access of the widest operand that is contiguous over `loop` can take."""
+    widest = max((width for width, stride in zip(bits, loop.strides, strict=False) if stride == 1), default=0)
+    return math.gcd(count, _VECTOR_BITS // max(widest, 8)) if widest else 1
 
 
-def _constant(value: int) -> tuple[Any, ...]:
-    return (tl.constexpr(value),)
+def _split(loop: Loop, inner: int) -> tuple[Loop, Loop]:
+    return Loop(inner, loop.strides), Loop(loop.count // inner, tuple(stride * inner for stride in loop.strides))
 
 
-def axis_argument(axis: Axis, digit: int) -> tuple[Any, ...]:
-    counts = [_constant(loop.count) if i < axis.fixed else number(loop.count) for i, loop in enumerate(axis.loops)]
-    return tl.constexpr(axis.extent), tl.constexpr(digit), (*counts,) or (_constant(1),)
+def _size(loops: Sequence[Loop]) -> int:
+    return math.prod(loop.count for loop in loops)
 
 
-def _tile_loops(tiling: Tiling) -> list[Axis]:
-    if not tiling.rows.loops:
-        return [tiling.columns]
-    return [tiling.rows, tiling.columns] if TUNING.rows_first else [tiling.columns, tiling.rows]
-
-
-def geometry(tiling: Tiling) -> dict[str, Any]:
-    """`program_counts` and `axes`. The program's first digits count tiles, and the others are the outer loops."""
-    tiled = _tile_loops(tiling)
-    digits = (next((i for i, each in enumerate(tiled) if each is axis), -1) for axis in tiling.axes)
-    counts = [axis.tiles for axis in tiled] + [loop.count for loop in tiling.outer]
-    return {"program_counts": tuple(map(number, counts)), "axes": tuple(map(axis_argument, tiling.axes, digits))}
-
-
-def operand_argument(tiling: Tiling, operand: int, offset: int) -> tuple[Any, ...]:
-    vectors = [axis.loops[0] for axis in tiling.axes if axis.fixed and axis.loops[0].strides[operand] == 1]
-    others = [*tiling.outer, *(loop for axis in tiling.axes for loop in axis.loops)]
-    steps = [loop.strides[operand] for loop in others if not vectors or loop is not vectors[0]]
-    unit = math.gcd(vectors[0].count, offset, *steps) if vectors else 1
-
-    def along(axis: Axis) -> tuple[Any, ...]:
-        strides = [loop.strides[operand] for loop in axis.loops]
-        # In a stream, a single token must not look like an operand that never varies.
-        if operand and not any(strides) and (axis is not tiling.columns or tiling.rows.loops):
-            return ()
-        return tuple(_constant(s) if i < axis.fixed and s <= 1 else number(s, unit) for i, s in enumerate(strides))
-
-    outer = [_constant(0) for _ in _tile_loops(tiling)] + [number(loop.strides[operand], unit) for loop in tiling.outer]
-    return number(offset, unit), (*outer,) if tiling.outer else (), *map(along, tiling.axes)
+def _power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()

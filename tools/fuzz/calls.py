@@ -1,0 +1,205 @@
+"""A random valid call of each operator."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import dnnl_torch as dt
+from dnnl_torch import post
+from dnnl_torch.core import tags
+
+from ..accuracy import SETTINGS
+from .draw import FLOATS, FP8, POWERS, Draw
+
+BYTES = [torch.int8, torch.uint8]
+SCHEMES = ["int8", "w8a8", "int4", "mxfp4", "fp8", "fp8_block"]
+ACTIVATIONS = ["swiglu", "swiglu", "geglu", "reglu", "swiglu_oai", "gelu", "relu", "relu2", "silu"]
+UNGATED = ACTIVATIONS[-4:]
+
+
+class Call(NamedTuple):
+    """Results must be equal, or with `slack`, within one rounding and that share of a size.
+
+    The size is max(1, |expected|) for each element, or if `sums` is set the largest in the result.
+    """
+
+    run: partial[Tensor]
+    slack: float = 0.0
+    sums: bool = False
+    leaves: Sequence[Tensor] = ()  # Their gradients count as results.
+
+
+def _destination(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> dict[str, Any]:
+    return {"out": draw.tensor(shape, dtype)} if draw.chance(0.4) else {"out_dtype": dtype}
+
+
+def _finish(draw: Draw, function: Callable[..., Tensor], src: Tensor, *arguments: Any, **options: Any) -> Call:
+    """With a chain, whose last step may be any algorithm, and a destination."""
+    shape = torch.broadcast_shapes(*(each.shape for each in (src, *arguments) if isinstance(each, Tensor)))
+    chain, dtype = draw.chain(shape), src.dtype if draw.chance(0.5) else draw.dtype()
+    smooth = dtype is not torch.bool and draw.chance(0.3)
+    chain += [post.eltwise(*draw.choice(SETTINGS))] if smooth else []
+    options |= {"out": src} if src.shape == shape and dtype is src.dtype and draw.chance(0.15) else {}
+    options |= {} if "out" in options else _destination(draw, shape, dtype)
+    return Call(partial(function, src, *arguments, post_ops=chain, **options), 1e-5 * smooth)
+
+
+def eltwise(draw: Draw) -> Call:
+    shape = draw.shape()
+    if draw.chance(0.7):
+        return _finish(draw, dt.eltwise, draw.tensor(shape), *draw.exact_eltwise())
+    setting = draw.choice(SETTINGS)
+    if draw.chance(0.6):
+        return Call(partial(dt.eltwise, draw.tensor(shape, draw.choice(FLOATS)), *setting), 1e-5)
+    src = draw.view(torch.randn(shape, generator=draw.generator) * 3).requires_grad_()
+    return Call(partial(dt.eltwise, src, *setting), 1e-4, leaves=[src])
+
+
+def binary(draw: Draw) -> Call:
+    shape, alg, dtype = draw.shape(), draw.binary(), draw.dtype()
+    first, second = draw.tensor(shape, dtype), draw.operand(shape, dtype if draw.chance(0.6) else draw.dtype())
+    options: dict[str, Any] = {"cond": draw.operand(shape, torch.bool)} if alg == "select" else {}
+    options |= {"scales": (draw.choice(POWERS), draw.choice(POWERS))} if draw.chance(0.15) else {}
+    operands = draw.choice([(first, second), (first, second), (second, first), (first, draw.choice(POWERS))])
+    return _finish(draw, dt.binary, *operands, alg, **options)
+
+
+def _scaling(draw: Draw, shape: list[int], is_integer: dict[str, bool]) -> dict[str, Any]:
+    """`is_integer` is for the sides "src" and "dst"."""
+    block = (draw.choice([1, 4, 32]), draw.choice([1, 3, 16, 32])) if len(shape) > 1 and draw.chance(0.4) else None
+    counts = [
+        math.ceil(full / size) for full, size in zip(shape, [1] * (len(shape) - 2) + [*(block or ())], strict=False)
+    ]
+    options: dict[str, Any] = {}
+    for side, integer in is_integer.items():
+        table = [draw.choice([1, count, count]) for count in (counts if block else shape)] if draw.chance(0.8) else []
+        if draw.chance(0.6):
+            scales = torch.rand(table, generator=draw.generator) + 0.1
+            options[f"{side}_scales"] = draw.view(scales.to(draw.choice(FLOATS)))
+        if integer and draw.chance(0.4):
+            options[f"{side}_zero_points"] = draw.view(torch.randint(0, 8, table, generator=draw.generator).int())
+    return options | {"block": block} if options else {}
+
+
+def reorder(draw: Draw) -> Call:
+    def stored_type() -> Any:
+        return draw.choice(["s4", "u4", "f4_e2m1", "e8m0"]) if draw.chance(0.15) else draw.dtype()
+
+    def is_integer(type: Any) -> bool:
+        return type in ("s4", "u4", torch.int32, *BYTES)
+
+    def laid_out(values: Tensor, type: Any, **options: Any) -> Tensor:
+        with dt.using("ref"):
+            while _padded_size(tag := draw.tag(len(shape)), shape) > 16 * draw.elements:
+                pass
+            return dt.reorder(values, tag, out_dtype=type, **options)
+
+    shape, source = draw.shape((1, 2, 2, 3, 3, 4, 4, 5)), stored_type()
+    target = source if draw.chance(0.4) else stored_type()
+    src = draw.packed(laid_out(draw.values(shape, source if isinstance(source, torch.dtype) else FLOATS[0]), source))
+    options = _scaling(draw, shape, {"src": is_integer(source), "dst": is_integer(target)}) if draw.chance(0.4) else {}
+    options |= {"post_ops": draw.chain(shape)} if draw.chance(0.2) else {}
+    masks = [draw.choice([0, 1, 2, 3, 5]) % (1 << len(shape)) for _ in range(2)]
+    sums = dt.Compensation(*masks, draw.choice([1.0, 0.5])) if target is torch.int8 and any(masks) else None
+    out = laid_out(torch.ones(shape), target, compensation=sums)
+    return Call(partial(dt.reorder, src, out=draw.packed(out, junk=True), **options))
+
+
+def _padded_size(tag: str, shape: Sequence[int]) -> int:
+    return math.prod(tags.parse(tag, len(shape)).padded(tuple(shape)))
+
+
+def _sides(draw: Draw, groups: int) -> list[int]:
+    """Two dimensions of each group's weights, more often than not as real models have them."""
+    sides = draw.shape([2], 4 * draw.elements // groups)
+    return [max(size // 32 * 32, 32) for size in sides] if draw.chance(0.6) else sides
+
+
+def _weights(draw: Draw, values: Tensor, scheme: str | None = None) -> Tensor:
+    if not scheme:
+        return draw.view(values, draw.choice([(1, 2, 0), (1, 2, 0), (2, 1, 0), None]), gaps=0.1)
+    with dt.using("ref"):
+        return dt.quantize(values, scheme).to(draw.device)
+
+
+def _factors(draw: Draw, src: Tensor, weights: Tensor) -> dict[str, Any]:
+    """Scales and zero points for 8-bit operands."""
+    (m, k), (groups, _, n), options = src.shape, weights.shape, {}
+    depth, width = draw.choice([None, None, (32, 1), (128, 128), (128, 1)]) or (0, 0)
+    tables = {"src": [m], "weight": [groups, n]}
+    if depth:
+        tables = {"src": [m, math.ceil(k / depth)], "weight": [groups, math.ceil(k / depth), math.ceil(n / width)]}
+    for (side, table), data, block in zip(tables.items(), (src, weights), ((1, depth), (depth, width)), strict=True):
+        if data.itemsize == 1 and draw.chance(0.8):
+            options[f"{side}_scales"] = draw.powers(table if depth or draw.chance(0.8) else [])
+            options |= {f"{side}_block": block} if depth else {}
+            if data.dtype in BYTES and draw.chance(0.3):
+                options[f"{side}_zero_points"] = draw.tensor(table, data.dtype)
+    return options
+
+
+def grouped_gemm(draw: Draw) -> Call:
+    draw.tame, groups, dtype = True, draw.choice([1, 2, 3, 8, 33]), draw.choice(FLOATS)
+    k, n = _sides(draw, groups)
+    most = max(min(draw.choice([2, 20, 300]), 4 * draw.elements // max(k, n, 1) // groups), 1)
+    ends = list(itertools.accumulate(draw.randint(0, most) * draw.chance(0.8) for _ in range(groups)))
+    m, form = ends[-1] + draw.choice([0, 0, 1, 70]), draw.choice(["plain", "cuts k", "trains", "8 bits", "scheme"])
+    offsets = draw.view(torch.tensor(ends, dtype=draw.choice([torch.int32, torch.int64])), gaps=0.05)
+
+    types = [dtype, dtype]
+    if form == "8 bits":
+        types = draw.choice([[draw.choice(BYTES), torch.int8], [draw.choice(FP8), FP8[0]], [dtype, draw.choice(BYTES)]])
+    rows = draw.values([m, k], types[0])
+    if types[0] is dtype:
+        rows = draw.sprinkled(rows, [math.nan, math.inf], 2 * (form in ("plain", "cuts k") and draw.chance(0.3)))
+        rows[ends[-1] :] = math.nan
+    src = draw.view(rows, draw.choice([(1, 0), (1, 0), (1, 0), (0, 1)]), gaps=0.1)
+    if form == "cuts k":
+        return Call(partial(dt.grouped_gemm, src.T, draw.tensor([m, n], dtype, gaps=0.1), offsets))
+
+    weights = _weights(draw, draw.values([groups, k, n], types[1]), draw.choice(SCHEMES) if form == "scheme" else None)
+    bias = draw.tensor([groups, n], draw.choice([dtype, torch.float32])) if draw.chance(0.4) else None
+    run = partial(dt.grouped_gemm, src, weights, offsets, bias)
+    if form == "trains":
+        return Call(run, leaves=[each.requires_grad_() for each in (src, weights, bias) if each is not None])
+    if form == "scheme":
+        return Call(run, 0.03, sums=True)
+    options = _factors(draw, src, weights) | _destination(draw, [m, n], draw.choice([dtype, dtype, draw.dtype()]))
+    return Call(partial(run, post_ops=draw.chain([m, n], groups), **options), 1e-7)
+
+
+def moe(draw: Draw) -> Call:
+    draw.tame, groups, dtype = True, draw.choice([1, 2, 4, 8, 33]), draw.choice(FLOATS)
+    (width, inner), activation, top_k = _sides(draw, 2 * groups), draw.choice(ACTIVATIONS), draw.choice([1, 2, 3, 8])
+    tokens = min(draw.choice([0, 1, 1, 2, 5, 16, 40, 130, 700]), 4 * draw.elements // max(width, inner, 1) // top_k)
+    columns, scheme = inner * (1 if activation in UNGATED else 2), draw.choice(SCHEMES) if draw.chance(0.3) else None
+
+    # The first product is exact, so that no rounding moves a value across a kink.
+    step = 2.0 ** -math.ceil(math.log2(max(width, 1)) / 2 + 1)
+    hidden = draw.tensor([tokens, width], dtype, order=(1, 0), gaps=0.1)
+    gate_up = _weights(draw, draw.values([groups, width, columns], dtype) * step, scheme)
+    down = _weights(draw, draw.values([groups, inner, width], dtype) / 8, scheme)
+    stray = draw.chance(0.3)
+    ids = torch.randint(-stray, groups + stray, (tokens, top_k), generator=draw.generator)
+    ids = draw.view(ids.to(draw.choice([torch.int32, torch.int64])), gaps=0.1)
+    shares = draw.view(torch.rand(tokens, top_k, generator=draw.generator).to(draw.choice([dtype, torch.float32])))
+    sizes = {"gate_up_bias": columns, "down_bias": width}
+    biases = {name: draw.tensor([groups, size], dtype) for name, size in sizes.items() if draw.chance(0.3)}
+    options = {"activation": activation, "interleaved": activation not in UNGATED and draw.chance(0.3), **biases}
+
+    leaves = [hidden, shares, gate_up, down, *biases.values()] if not scheme and draw.chance(0.4) else []
+    leaves = [leaf.requires_grad_() for leaf in leaves if draw.chance(0.8)]
+    slack = 0.08 if scheme else {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 0.03}[dtype]
+    return Call(partial(dt.moe, hidden, gate_up, down, ids, shares, **options), slack, True, leaves)
+
+
+OPERATORS: dict[str, Callable[[Draw], Call]] = {
+    function.__name__: function for function in (eltwise, binary, reorder, grouped_gemm, moe)
+}
