@@ -9,10 +9,14 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import dnnl_torch as dt
-from tests.targets import DEVICES, TARGETS
+from tests.targets import DEVICES, HAS_TRITON, TARGETS
 
 
 def pytest_configure(config):
+    if HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":
+        from tests import interpreter
+
+        interpreter.mend()
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 

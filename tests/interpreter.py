@@ -16,7 +16,25 @@ def values(handle):
     return handle.data
 
 
+def _patch_once_a_launch():
+    """The interpreter swaps in its own language at every call of a device function, which takes most of its time."""
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        key = function.__globals__.get("tl") is tl
+        if key not in scopes:
+            scopes[key] = patch(function)
+        return scopes[key]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 def mend():
+    _patch_once_a_launch()
     builder = interpreter.InterpreterBuilder
     cast, dot = builder.cast_impl, builder.create_dot
 

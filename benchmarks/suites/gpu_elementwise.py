@@ -12,6 +12,7 @@ from torch.nn import functional
 import dnnl_torch as dt
 from dnnl_torch import post
 
+from ..case import Goal
 from ._gpu_streams import Maker, Stream, Table, stream_cases
 
 DEVICES = ("cuda",)
@@ -84,5 +85,6 @@ STREAMS: Table = {
     "bf16 add by channel, gelu, mul": partial(addition, IMAGE, (1,), BF16, then="gelu_erf"),
     "bf16 swish, mul, mul by row": swiglu,
 }
+GOALS = [Goal("worst share of a copy's bandwidth", "", "x copy", 0.90, 0.97, reduce=min)]
 
 cases = partial(stream_cases, {"": STREAMS})

@@ -11,6 +11,7 @@ from torch import Tensor
 import dnnl_torch as dt
 from dnnl_torch.core import tags
 
+from ..case import Goal
 from ._gpu_streams import Maker, Stream, Table, stream_cases
 
 DEVICES = ("cuda",)
@@ -85,5 +86,9 @@ SCHEMES: Table = {
     for way in ("to", "from")
     for scheme in ("int8", "fp8_block", "int4", "mxfp4")
 }
+GOALS = [
+    Goal("share of a copy's bandwidth", "^layouts", "x copy", 0.85, 0.93),
+    Goal("its worst row", "^layouts", "x copy", 0.65, 0.85, reduce=min),
+]
 
 cases = partial(stream_cases, {"layouts": STREAMS, "quantized weights": SCHEMES})

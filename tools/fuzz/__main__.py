@@ -16,6 +16,8 @@ from dnnl_torch.core.dispatch import FAMILIES
 from .calls import OPERATORS
 from .trial import Trial
 
+MOST_FAILURES = 10
+
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -32,6 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"there is no operator {unknown[0]!r}; the operators are {', '.join(OPERATORS)}")
     if options.elements < 1:
         parser.error(f"--elements is {options.elements}; expected a positive number")
+    options.operators = options.operators or list(OPERATORS)
     return options
 
 
@@ -44,10 +47,10 @@ def command(trial: Trial) -> str:
 def main(argv: list[str] | None = None) -> int:
     options, start = parse(argv), time.monotonic()
     outcomes: Counter[tuple[str, str]] = Counter()
-    for seed, operator in (
-        (seed, name) for seed in itertools.count(options.seed) for name in options.operators or OPERATORS
-    ):
-        if time.monotonic() - start > options.seconds and (options.seconds or seed > options.seed):
+    failures = 0
+    for seed, operator in ((seed, name) for seed in itertools.count(options.seed) for name in options.operators):
+        is_late = time.monotonic() - start > options.seconds if options.seconds else seed > options.seed
+        if is_late or failures == MOST_FAILURES:
             break
         trial = Trial(operator, seed, torch.device(options.device), options.family, options.elements)
         if options.verbose:
@@ -57,11 +60,12 @@ def main(argv: list[str] | None = None) -> int:
                 warnings.filterwarnings("ignore", "dnnl_torch runs .* on its slow reference")
                 outcomes[operator, trial.run()] += 1
         except Exception as error:
-            outcomes[operator, "FAILED"] += 1
+            failures += 1
             print(f"{command(trial)}\n  {trial}\n  {type(error).__name__}: {error}", flush=True)
     for (operator, outcome), count in sorted(outcomes.items()):
         print(f"{count:8} {operator} {outcome}")
-    return int(any(outcome == "FAILED" for _, outcome in outcomes))
+    print(f"{outcomes.total():8} passed or declined, {failures} failed")
+    return int(failures > 0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One case: make the call twice, and compare everything that it could have touched."""
+"""One case: make the call, cold and warm, and compare all that it could have touched with the reference's."""
 
 from __future__ import annotations
 
@@ -31,10 +31,11 @@ class Trial(NamedTuple):
 
     def run(self) -> str:
         """The implementation that took the call, or DECLINED. A wrong result raises AssertionError."""
-        call, draw = self.draw(self.device)
+        cold, warm = self.draw(self.device), self.draw(self.device)
         try:
             with dt.using(self.family) if self.family else contextlib.nullcontext():
-                impl, actual = dt.explain(call.run).impl, _results(call, draw)
+                impl = dt.explain(cold[0].run).impl
+                actual = {impl: _results(*cold), f"{impl}, warm,": _results(*warm)}
         except dt.Unimplemented:
             if not self.family:
                 raise
@@ -42,8 +43,9 @@ class Trial(NamedTuple):
         dt.synchronize()
         with dt.using("ref"):
             expected = _results(*self.draw(torch.device("cpu")))
-        for name, tensor in actual.items():
-            _compare(tensor.detach().cpu(), expected[name].detach(), call, f"{name} of {impl}")
+        for label, results in actual.items():
+            for name, tensor in results.items():
+                _compare(tensor.detach().cpu(), expected[name].detach(), cold[0], f"{name} of {label}")
         return impl
 
     def __str__(self) -> str:
