@@ -31,3 +31,4 @@ TARGETS = [
     *(Target(family, "cpu") for family in usable_families()),
     *(Target("ref", device) for device in DEVICES),
 ]
+BEST = next(target for target in TARGETS if not target.interpreted)

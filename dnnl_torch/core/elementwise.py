@@ -99,7 +99,7 @@ def describe_binary(
     specs = {name: _require_tensor(spec, name) for name, spec in given.items()}
     for name, spec in specs.items():
         spec.require_device(src0.device, name)
-    shape = _broadcast_shape(specs)
+    shape = broadcast_shape(specs)
     first, *rest = inputs = [spec.broadcast_to(shape, name) for name, spec in specs.items()]
 
     default = src0.type
@@ -183,7 +183,7 @@ def _require_tensor(value: object, argument: str) -> Spec:
     return value
 
 
-def _broadcast_shape(specs: dict[str, Spec]) -> tuple[int, ...]:
+def broadcast_shape(specs: dict[str, Spec]) -> tuple[int, ...]:
     shape = [1] * max(spec.ndim for spec in specs.values())
     for spec in specs.values():
         for dim, size in enumerate(spec.shape, len(shape) - spec.ndim):

@@ -1,0 +1,71 @@
+"""The way back to PyTorch's own kernels. The override's private torch calls are all here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C = torch._C
+_GENERIC_KEYS = (_C.DispatchKey.CompositeExplicitAutogradNonFunctional, _C.DispatchKey.CompositeExplicitAutograd)
+_HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")  # From 2.9.
+_HAS_NAMES = hasattr(Tensor, "has_names")  # Before 2.13.
+
+
+def _generic_key(name: str) -> Any:
+    """That of the kernel for any device, which calls the operator's `out=` form. Most operators have one."""
+    return next((key for key in _GENERIC_KEYS if _C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)), None)
+
+
+def is_reachable(name: str, device_type: str) -> bool:
+    """Whether this torch has the operator, and `kernel` a way to it."""
+    exists = hasattr(torch.ops.aten, name.partition(".")[0])
+    return exists and (_HAS_GET_KERNEL or (device_type == "cpu" and _generic_key(name) is not None))
+
+
+def kernel(name: str, device_type: str) -> Callable[..., Any]:
+    """What the operator runs now, as a function of the dispatch keys and the arguments that a Python kernel gets.
+
+    Such a kernel sees the 2 of `x * 2` as a number, where the operator takes a tensor with a number's say in promotion.
+    Only a call from Python can make one of those again, and only for arithmetic, which so goes to the generic kernel.
+    """
+    packet, _, overload = name.partition(".")
+    op, generic_key = getattr(getattr(torch.ops.aten, packet), overload or "default"), _generic_key(name)
+
+    def generic(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with _C.DisableTorchFunction():
+            return op._op_dk(generic_key, *args, **kwargs)
+
+    if _C._should_allow_numbers_as_tensors(packet):
+        return generic
+    call = torch.library.get_kernel(op, device_type.upper()).call_boxed if _HAS_GET_KERNEL else generic
+    tensors = [i for i, argument in enumerate(op._schema.arguments) if isinstance(argument.type, _C.TensorType)]
+
+    def original(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        for position in tensors:
+            if not isinstance(args[position], Tensor):
+                return call(keys, *_with_tensors(args, tensors), **kwargs)
+        return call(keys, *args, **kwargs)
+
+    return original
+
+
+def _with_tensors(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    """C++ may hand any operator a number for a tensor. In the type that it is promoted to, it means the same."""
+    promoted = [args[position] for position in positions[-2:]]
+    dtype, converted = torch.result_type(promoted[0], promoted[-1]), list(args)
+    for position in positions:
+        if not isinstance(value := args[position], Tensor):
+            converted[position] = torch.tensor(value, dtype=type(value), device="cpu").to(dtype)  # type: ignore[arg-type]
+    return converted
+
+
+def restore(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def any_is_named(values: Sequence[Any]) -> bool:
+    """PyTorch's kernels carry the names of dimensions over to the result."""
+    return _HAS_NAMES and any(getattr(value, "has_names", bool)() for value in values)
