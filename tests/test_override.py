@@ -306,6 +306,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 @pytest.mark.parametrize("feature", FEATURES)
 def test_pytorchs_features_work_above_it(feature, cpu_kernels):
     if EMULATED and "compile" in feature:

@@ -124,3 +124,13 @@ def current_stream(device_index: int) -> int:
 
 def current_device() -> int:
     return _C._cuda_getDevice()
+
+
+def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Within torch.compile, code that runs eagerly still has every frame below it traced, a Python kernel's too."""
+    frames: Any = _C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # Before 2.7. This way costs a slow import, and 1 us a call.
+        return torch.compiler.disable(kernel)  # type: ignore[no-any-return]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..core import dispatch, faults, verbose
+from ..core import dispatch, faults, torch_internals, verbose
 from ..core.dispatch import Implementation, Primitive, Run
 from ..core.errors import InvalidArguments, Unimplemented
 from ..core.spec import signature
@@ -67,7 +67,7 @@ class Interception:
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(name, kernel, device_type.upper(), with_keyset=True)
+            self._library.impl(name, torch_internals.hidden_from_dynamo(kernel), device_type.upper(), with_keyset=True)
 
     def remove(self) -> None:
         originals.restore(self._library)
