@@ -4,28 +4,40 @@
 #   test [CPU] [PYTEST ARGS]   the tests; with no arguments, those of the RVV and portable kernels
 #   python [CPU] ARGS          Python, with the checkout on its path
 #   count [CPU] ARGS           the same on one thread, counting instructions as rv64-env.sh describes
+#   wheel FOLDER               cross-build a wheel there, and nothing in place
 #   build                      only set up and build
 # CPU: --vlen 128|256|512|1024 (default 256), --no-v, --ext zvfh,zvfbfmin,zvfbfwma
 set -euo pipefail
 checkout=$(dirname "$(dirname "$(realpath "$0")")")
 machine=$checkout/tools/rv64-env.sh
 
-build() (
-  cd "$checkout"
-  local requirements stamp=build/rv64.stamp sources
+# The emulated Python, with the cross compiler and the build's requirements.
+builder() {
+  local requirements
   "$machine" setup
   requirements=$("$machine" root)/opt/build-requirements
   [[ -d $requirements/pybind11 ]] || python3 -m pip -q install --target "$requirements" pybind11
-  sources=$(find setup.py csrc -type f -print0 | sort -z | xargs -0 cat | cksum)$requirements${CXXFLAGS:-}
+  CXX="$machine cxx" PYTHONPATH=$requirements "$machine" python "$@"
+}
+
+build() (
+  cd "$checkout"
+  local stamp=build/rv64.stamp sources
+  sources=$(find setup.py csrc -type f -print0 | sort -z | xargs -0 cat | cksum)$("$machine" root)${CXXFLAGS:-}
   [[ $(cat $stamp 2>/dev/null) == "$sources" ]] && compgen -G 'dnnl_torch/_C.*riscv64*' >/dev/null && exit
-  CC="$machine cxx" CXX="$machine cxx" LDSHARED="$machine cxx -shared" LDCXXSHARED="$machine cxx -shared" \
-    PYTHONPATH=$requirements "$machine" python setup.py -q build_ext --inplace
+  builder setup.py -q build_ext --inplace
   echo "$sources" >$stamp
 )
 
 verb=${1:-}
-[[ $verb =~ ^(test|python|count|build)$ ]] || { sed -n '2,8s/^# //p' "$0" >&2; exit 2; }
+[[ $verb =~ ^(test|python|count|wheel|build)$ ]] || { sed -n '2,9s/^# //p' "$0" >&2; exit 2; }
 shift
+if [[ $verb == wheel ]]; then
+  folder=$(realpath -m "${1:?wheel takes a folder}")
+  cd "$checkout"
+  builder -c 'import sys, setuptools.build_meta as backend; print(backend.build_wheel(sys.argv.pop()))' "$folder"
+  exit
+fi
 cpu=()
 while :; do case ${1:-} in
   --vlen | --ext) cpu+=("$1" "${2:-}"); shift; shift || true ;;

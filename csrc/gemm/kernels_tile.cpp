@@ -6,7 +6,7 @@
 namespace dt::DT_ISA {
 namespace {
 
-DT_INLINE void advance(Lookahead& ahead) {
+[[maybe_unused]] DT_INLINE void advance(Lookahead& ahead) {
   for (int64_t i = 0; i < ahead.rate && ahead.lines > 0; ++i) {
     prefetch(ahead.line + ahead.offset);
     if ((ahead.offset += kCacheLine) >= ahead.bytes) ahead.offset = 0, ahead.line += ahead.stride, --ahead.lines;
@@ -26,20 +26,20 @@ void multiply(const Word* strip_words, const Word* panel_words, int64_t depth, W
   };
   Lookahead ahead = lookahead;
   with_registers<V, Height * Count>([&](auto&& sums) DT_LAMBDA {
-    if (!fresh) unroll<Height * Count>([&](auto i) DT_LAMBDA { sums[i] = load<V>(place(i)); });
+    if (!fresh) unroll<Height * Count>([&](int i) DT_LAMBDA { sums[i] = load<V>(place(i)); });
     do {
       if constexpr (kPrefetches) advance(ahead);
-#pragma GCC unroll 4
-      for (int p = 0; p < kDepthStep; ++p, panel += Count * lanes<V>()) {
+      unroll<kDepthStep>([&](int p) DT_LAMBDA {
         with_registers<V, Count>([&](auto&& line) DT_LAMBDA {
-          unroll<Count>([&](auto j) DT_LAMBDA { line[j] = load<V>(panel + j * lanes<V>()); });
-          unroll<Height * Count>([&](auto i) DT_LAMBDA {
+          unroll<Count>([&](int j) DT_LAMBDA { line[j] = load<V>(panel + j * lanes<V>()); });
+          unroll<Height * Count>([&](int i) DT_LAMBDA {
             sums[i] = Product::add_product(sums[i], strip[i / Count * kStripStride + p], line[i % Count]);
           });
         });
-      }
+        panel += Count * lanes<V>();
+      });
     } while ((strip += kDepthStep) < end);
-    unroll<Height * Count>([&](auto i) DT_LAMBDA { store(place(i), sums[i]); });
+    unroll<Height * Count>([&](int i) DT_LAMBDA { store(place(i), sums[i]); });
   });
   if constexpr (kPrefetches) lookahead = ahead;
 }
@@ -77,10 +77,10 @@ void zip(Lines from, int64_t depth, int64_t count, Word* to, int64_t to_stride) 
   constexpr int kJoined = sizeof(Word) / sizeof(Element);
   for (int64_t p = 0; p < depth; ++p, to += to_stride) {
     const Bits* lines[kJoined];
-    unroll<kJoined>([&](auto i) DT_LAMBDA { lines[i] = reinterpret_cast<const Bits*>(from[p * kJoined + i]); });
+    unroll<kJoined>([&](int i) DT_LAMBDA { lines[i] = reinterpret_cast<const Bits*>(from[p * kJoined + i]); });
     for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
       V words = load<V>(lines[0] + j, n);
-      unroll<kJoined - 1>([&](auto i) DT_LAMBDA {
+      unroll<kJoined - 1>([&](int i) DT_LAMBDA {
         words = bit_or(words, shift_left(load<V>(lines[i + 1] + j, n), (i + 1) * 32 / kJoined));
       });
       store_padded(to + j, words, n);

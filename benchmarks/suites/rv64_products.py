@@ -1,0 +1,81 @@
+"""Instructions in the matrix products on an emulated riscv64 machine, with llvm-mca's cycles for the inner loops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+import dnnl_torch as dt
+
+from .. import riscv
+from ..case import Case, Figures, Goal
+
+DEVICES = ("cpu",)
+SIDE, ROW_SIDE, SCALAR_SIDE = 256, 1024, 64  # PyTorch's 16-bit products are scalar there, and take long to emulate.
+TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+ORDERS: dict[str, Callable[[Tensor], Tensor]] = {"[K, N]": lambda w: w, "[N, K]": lambda w: w.mT}
+SCHEMES = ("int8", "w8a8", "int4", "mxfp4")
+MACHINES = {"VLEN 256": (256, "zvfh"), "VLEN 256 without Zvfh": (256, ""), "VLEN 128": (128, "zvfh,zvfbfmin,zvfbfwma")}
+FMA_RATE = "loop's share of the FMA rate"
+GOALS = [
+    Goal("f32, over PyTorch's instructions", r"\^3.*: f32", "over PyTorch's", 1, reduce=max, at_most=True),
+    Goal("bf16 and f16, over our f32's", r"\^3.*: b?f16", "over our f32's", 1.3, reduce=max, at_most=True),
+    Goal("inner loop, share of the FMA rate", r"\^3.*: f32", FMA_RATE, 0, 0.9, reduce=min),
+    Goal("one row, 8-bit", "row, VLEN 256:.*8$", "instructions a weight", 0.3, 0.15, reduce=max, at_most=True),
+    Goal("one row, 4-bit", "row, VLEN 256:.*4$", "instructions a weight", 0.4, 0.2, reduce=max, at_most=True),
+]
+
+
+def _checked(src: Tensor, weights: Tensor, values: Tensor) -> Callable[[], Tensor]:
+    """The call, once some of its sums have been checked without BLAS."""
+    call = functools.partial(dt.grouped_gemm, src, weights, torch.tensor([len(src)], dtype=torch.int32))
+    expected = (src[-1, :, None].float() * values[0, :, -8:].float()).sum(0)
+    torch.testing.assert_close(call()[-1, -8:].float(), expected, rtol=0, atol=0.03 * float(expected.abs().max()))
+    return call
+
+
+def calls() -> riscv.Calls:
+    found: riscv.Calls = {}
+    square, row = torch.randn(SIDE, SIDE), torch.randn(1, ROW_SIDE).bfloat16()
+    for name, dtype in TYPES.items():
+        src = square.to(dtype)
+        for order, lay_out in ORDERS.items():
+            found[f"{name} {order}"] = _checked(src, lay_out(src[None]), lay_out(src[None]))
+        small = src if dtype is torch.float32 else src[:SCALAR_SIDE, :SCALAR_SIDE].contiguous()
+        found[f"{name} torch"] = functools.partial(torch.mm, small, small)
+    weights = square.bfloat16().repeat(1, ROW_SIDE // SIDE, ROW_SIDE // SIDE).mT
+    found["bf16"] = _checked(row, weights, weights)
+    for scheme in SCHEMES:
+        packed = dt.quantize(weights, scheme)
+        found[scheme] = _checked(row, packed, dt.reorder(packed, out_dtype=torch.float32))
+    return found
+
+
+def cube(machine: str, name: str, order: str) -> Figures:
+    counts = riscv.counts(calls, *MACHINES[machine])
+    ours, (core,) = counts[f"{name} {order}"], riscv.CORES[MACHINES[machine][0]]
+    theirs = counts[f"{name} torch"].instructions / (SIDE if name == "f32" else SCALAR_SIDE) ** 3
+    return ours.figures(SIDE**3, "a multiply-add") | {
+        FMA_RATE: ours.cycles(core, only="vfmacc") / ours.cycles(core),
+        "PyTorch's instructions": theirs,
+        "over PyTorch's": ours.instructions / SIDE**3 / theirs,
+        "over our f32's": ours.instructions / counts[f"f32 {order}"].instructions,
+    }
+
+
+def one_row(machine: str, scheme: str) -> Figures:
+    return riscv.counts(calls, *MACHINES[machine])[scheme].figures(ROW_SIDE**2, "a weight")
+
+
+def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
+    for machine in MACHINES:
+        for name in TYPES:
+            for order in ORDERS:
+                yield Case(
+                    f"{name} {order}", functools.partial(cube, machine, name, order), f"{SIDE}^3, {machine}", False
+                )
+        for scheme in ("bf16", *SCHEMES):
+            yield Case(scheme, functools.partial(one_row, machine, scheme), f"one row, {machine}", False)
