@@ -26,7 +26,7 @@ def _regex(text: str) -> re.Pattern[str]:
 def parse(argv: list[str] | None) -> argparse.Namespace:
     known, best = runner.suite_names(), "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", type=str.lower, help=f"of {', '.join(known)} (default: all)")
+    parser.add_argument("suites", nargs="*", type=str.lower, help=f"of {', '.join(known)} (default: all but rv64_*)")
     parser.add_argument("-k", type=_regex, default="", metavar="REGEX", help="only cases whose 'group: name' matches")
     parser.add_argument("--device", type=str.lower, choices=sorted({"cpu", best}), default=best)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here, after every case")
@@ -39,7 +39,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"there is no suite {unknown[0]!r}; the suites are {', '.join(known)}")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json is {options.json}; expected a file in a folder that exists")
-    options.suites = list(dict.fromkeys(options.suites or known))
+    options.suites = list(dict.fromkeys(options.suites or runner.suite_names(emulated=False)))
     return options
 
 

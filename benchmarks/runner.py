@@ -21,8 +21,10 @@ from .case import Case, Contest, Figures, Goal
 from .report import Row
 
 
-def suite_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(suites.__path__) if not module.name.startswith("_")]
+def suite_names(emulated: bool = True) -> list[str]:
+    """The emulated ones set up a riscv64 machine, so they run only when they are named."""
+    left_out = ("_",) if emulated else ("_", "rv64_")
+    return [module.name for module in pkgutil.iter_modules(suites.__path__) if not module.name.startswith(left_out)]
 
 
 def load(suite: str) -> ModuleType:

@@ -106,7 +106,7 @@ def test_refused(main, arguments, message, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", runner.suite_names())
+@pytest.mark.parametrize("suite", runner.suite_names(emulated=False))
 def test_a_case_of_every_group_and_goal_runs_at_a_tiny_size(suite, monkeypatch):
     measure = timing.measure
     monkeypatch.setattr(
