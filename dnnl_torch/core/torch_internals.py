@@ -20,7 +20,6 @@ _BACKENDS = frozenset({_C.DispatchKey.CPU, _C.DispatchKey.CUDA})
 Node: Any = torch.autograd.function._SingleLevelFunction
 recording_one_level = enable_single_level_autograd_function
 
-any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 in_autocast = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 

@@ -43,7 +43,7 @@ class Needs(NamedTuple):
 
     def for_each_tensor(self, by_argument: Sequence[Any]) -> list[Any]:
         """`by_argument` may stop short, and may have None for a whole list."""
-        values = (*by_argument, *[None] * len(self.by_argument))
+        values: Sequence[Any] = (*by_argument, *[None] * len(self.by_argument))
         return [values[at] if index is None or not values[at] else values[at][index] for at, index in self.places]
 
 
@@ -73,7 +73,7 @@ def define_node(name: str, setup_context: Callable[..., None] | None, backward: 
     def jvp(ctx: Any, *tangents: Tensor) -> None:
         raise Unimplemented(f"{name}: forward-mode differentiation is not supported; use reverse mode")
 
-    methods = {"forward": forward, "backward": differentiate, "jvp": jvp}
+    methods: dict[str, Any] = {"forward": forward, "backward": differentiate, "jvp": jvp}
     return type(f"dnnl_torch_{name}", (torch_internals.Node,), {k: staticmethod(f) for k, f in methods.items()})
 
 

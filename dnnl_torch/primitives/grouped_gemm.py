@@ -60,7 +60,7 @@ def grouped_gemm(
         unwrapped = _unwrap("weight", weights, weight_scales, weight_zero_points, weight_block)
         w, weight_scales, weight_zero_points, w_form = unwrapped
     extras: Sequence[Any] = bias, src_scales, weight_scales, src_zero_points, weight_zero_points
-    if Packed in map(type, extras):
+    if Packed in [*map(type, extras)]:
         extras = [factors.ordinary(extra) for extra in extras]
     arguments = x, w, offsets, *extras, src_block, weight_block, *chain, dtype, x_form, w_form
     if out is not None:
@@ -165,7 +165,7 @@ def _kernel_out(out: Tensor, *given: Any) -> None:
 
 def _flops(*shapes: Any) -> int:
     call = Call(*shapes)
-    (m, k), n = factors.shape_of(call[0], call.src_form), factors.shape_of(call[1], call.weight_form)[-1]
+    (m, k), n = factors.shape_of(shapes[0], call.src_form), factors.shape_of(shapes[1], call.weight_form)[-1]
     return 2 * m * k * n
 
 

@@ -50,7 +50,7 @@ def define(
         return kernel(*args, **kwargs)
 
     def autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        recording = torch.is_grad_enabled() and torch_internals.any_requires_grad(*args, **kwargs)
+        recording = torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values()))
         if recording or torch_internals.in_forward_ad():
             return record(keys, (*args, *(kwargs.get(p.name, p.default) for p in parameters[len(args) :])))
         if torch_internals.only_the_kernel_is_left(keys):
@@ -68,6 +68,13 @@ def define(
     if flops:
         flop_formulas.register(packet, flops)
     return op
+
+
+def _any_requires_grad(values: Sequence[Any]) -> bool:
+    for value in values:
+        if _any_requires_grad(value) if type(value) is list else getattr(value, "requires_grad", False):
+            return True
+    return False
 
 
 def _autocast(op: Any, lowered: set[int], device_type: str, *args: Any) -> Any:
