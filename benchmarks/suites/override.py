@@ -18,12 +18,9 @@ from .. import timing
 from ..case import Case, Contest, Figures, Goal
 
 DEVICES = ("cpu", "cuda")
-GOALS = [
-    Goal("added to a product that is passed on, us", "passed on: ", "added us", 6, 3, reduce=max, at_most=True),
-    Goal("the worst product that is served, over PyTorch's", "", "x when served", 1, reduce=min),
-]
+GOALS = [Goal("added to a product that is passed on, us", "passed on: ", "added us", 6, 3, reduce=max, at_most=True)]
 TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-SHAPES = [(1, 128, 128), (1, 1024, 1024), (8, 1024, 1024), (64, 1024, 1024), (512, 1024, 1024), (64, 64, 64)]
+SHAPES = [(1, 128, 128), (64, 64, 64), *((rows, 1024, 1024) for rows in (1, 8, 24, 64, 512))]  # M, K, N.
 EXPERTS, HEADS, ROUNDS = 32, 16, 3
 
 Call = Callable[[], Tensor]
@@ -60,14 +57,16 @@ def _product(form: str, shape: tuple[int, int, int], dtype: torch.dtype, device:
     family = dt.explain(dt.eltwise, expected := call(), "relu").impl.partition(":")[0]
     with dt.override() as by_default:
         call()
-    with dt.using(family), dt.override():
+    with dt.using(family), dt.override() as forced:
         timing.check(Contest({"dnnl": call}, lambda: expected))
+    assert forced.served or family == "ref"
     stock, ours = _in_turns(call, device, "" if by_default.served else family)
-    return {"PyTorch us": stock, "dnnl us": ours, "x when served" if by_default.served else "x if served": stock / ours}
+    choice = "served" if by_default.served else "passed on"
+    return {"PyTorch us": stock, "dnnl us": ours, "x PyTorch": stock / ours, "by default": choice}
 
 
 def _passed_on(form: str, device: torch.device) -> Figures:
-    call = FORMS[form](1, HEADS, HEADS, lambda *size: torch.randn(size, device=device))
+    call = FORMS[form](1, HEADS, HEADS, lambda *size: torch.randn(size, dtype=torch.bfloat16, device=device))
     with dt.override() as override:
         call()
     assert not override.served

@@ -29,6 +29,7 @@ Answers ask_cpu() {
   constexpr int eax = 0, ecx = 2, edx = 3;
   const bool avx2 = __builtin_cpu_supports("avx2");  // The builtin also asks whether the system saves the registers.
   return {
+      {"amd", __builtin_cpu_is("amd")},
       {"avx2", avx2},
       {"fma", __builtin_cpu_supports("fma")},
       {"f16c", avx2 && cpuid_bit(1, 0, ecx, 29)},

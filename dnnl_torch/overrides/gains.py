@@ -1,34 +1,76 @@
-"""Where our kernels beat PyTorch's, as `python -m benchmarks override` and `rv64_override` measure it."""
+"""Where our kernels beat PyTorch's, as the benchmark suites `override` and `rv64_override` measure it."""
 
 from __future__ import annotations
 
+import math
+import platform
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.cpu import isa
+from . import originals
 from .operands import FLOATS
-from .products import RULES as PRODUCTS
 
 Test = Callable[..., bool]
 """Takes an operator's positional arguments, which nothing has checked. Every call that is passed on pays for it."""
 
 FEWEST_ELEMENTS = 4096
-"""On riscv64. PyTorch's scalar loop finishes fewer before a call has crossed Python."""
+"""PyTorch's scalar loops on riscv64 finish fewer before a call has crossed Python."""
+
+
+class Region(NamedTuple):
+    """The products of [M, K] by [K, N] on which we gain."""
+
+    least_work: int  # Multiply-adds, over the whole batch.
+    least_depth: int = 8
+    most_rows: float = math.inf
+    most_batched_rows: float = math.inf
+
+
+OVER_SCALAR_CODE = Region(1 << 14, least_depth=1)
+OVER_DOT_PRODUCTS = Region(1 << 17)  # How PyTorch multiplies 16-bit types on x86 without oneDNN.
+OVER_ONEDNN = Region(1 << 14, least_depth=64, most_rows=8, most_batched_rows=1)  # It repacks the weights in every call.
+OVER_MKL_ON_AMD = Region(1 << 22, least_depth=64, most_batched_rows=0)  # It leaves AVX-512 unused there.
+
+
+def _regions(family: str) -> dict[torch.dtype, Region]:
+    """A machine on which nothing was measured gets none."""
+    halves = torch.bfloat16, torch.float16
+    if platform.machine() == "riscv64":
+        return dict.fromkeys(halves, OVER_SCALAR_CODE)
+    if family not in ("avx512", "avx2"):
+        return {}
+    regions = {dtype: OVER_ONEDNN if originals.multiplies_in_onednn(dtype) else OVER_DOT_PRODUCTS for dtype in halves}
+    if family == "avx512" and "amd" in isa.FEATURES and torch.backends.mkl.is_available():
+        regions[torch.float32] = OVER_MKL_ON_AMD
+    return regions
 
 
 def test(name: str, device_type: str) -> Test | None:
     """None if the operator never gains here."""
     if device_type == "cuda":
         return _has_offsets if name == "_grouped_mm" else None
-    family = next(iter(isa.usable_families()), None)
-    if name not in PRODUCTS:
+    family = next(iter(isa.usable_families()), "")
+    if name not in ("_grouped_mm", "mm", "addmm", "bmm"):
         return _has_many_elements if family == "rvv" else None
-    if name == "_grouped_mm":
-        return _has_offsets
-    return lambda *args: args[-1].dtype is not torch.float32 and args[-1].numel() >= 1 << 14
+    if not (family and (regions := _regions(family))):
+        return None
+    return _has_offsets if name == "_grouped_mm" else _within(regions, rank=2 + (name == "bmm"))
+
+
+def _within(regions: dict[torch.dtype, Region], rank: int) -> Test:
+    def gains(*args: Tensor) -> bool:
+        a, b = args[-2:]
+        if (region := regions.get(b.dtype)) is None or not a.ndim == b.ndim == rank:
+            return False
+        rows, depth = a.shape[-2:]
+        most_rows = region.most_rows if rank == 2 else region.most_batched_rows
+        return rows * b.numel() >= region.least_work and depth >= region.least_depth and rows <= most_rows
+
+    return gains
 
 
 def _has_offsets(a: Tensor, b: Tensor, offsets: Tensor | None = None, *rest: Any) -> bool:

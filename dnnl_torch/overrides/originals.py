@@ -69,3 +69,11 @@ def restore(library: torch.library.Library) -> None:
 def any_is_named(values: Sequence[Any]) -> bool:
     """PyTorch's kernels carry the names of dimensions over to the result."""
     return _HAS_NAMES and any(getattr(value, "has_names", bool)() for value in values)
+
+
+def multiplies_in_onednn(dtype: torch.dtype) -> bool:
+    """Whether PyTorch hands products of this 16-bit type to its copy of oneDNN."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):  # type: ignore[attr-defined]
+        return False
+    ask = torch.ops.mkldnn
+    return bool(ask._is_mkldnn_bf16_supported() if dtype is torch.bfloat16 else ask._is_mkldnn_fp16_supported())
