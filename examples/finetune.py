@@ -46,26 +46,37 @@ class AdaptedExperts(nn.Module):
         return (rows[slots.argsort()].unflatten(0, expert_ids.shape) * expert_weights[..., None]).sum(1).to(rows.dtype)
 
 
+def is_plain_swiglu(experts):
+    probe = torch.linspace(-30, 30, 8)[None]
+    gate, up = probe.chunk(2, -1)
+    plain = experts.has_gate and not experts.has_bias and not experts.is_transposed
+    return plain and torch.allclose(experts._apply_gate(probe), nn.functional.silu(gate) * up)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
     parser.add_argument("--text", type=Path, default=Path(__file__).parent / "data" / "moby_dick.txt")
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args()
-    if not options.text.is_file():
-        parser.error(f"--text is {options.text}; expected a file")
+    if options.steps < 1:
+        parser.error(f"--steps is {options.steps}; expected 1 or more")
+    try:
+        text = options.text.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        parser.error(f"--text is {options.text}; expected a file in UTF-8 ({error})")
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model).encode(options.text.read_text("utf-8")))
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model).encode(text))
     if len(tokens) < 3 * CONTEXT:
         parser.error(f"--text has {len(tokens)} tokens; expected at least {3 * CONTEXT}")
     passages = tokens.to(device).unfold(0, CONTEXT, CONTEXT)
     held_out, passages = passages[-2:], passages[:-2]
 
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device).requires_grad_(False)
-    blocks = [module for module in model.modules() if hasattr(getattr(module, "experts", None), "gate_up_proj")]
-    if not blocks or any(block.experts.has_bias for block in blocks) or model.config.hidden_act != "silu":
+    blocks = [module for module in model.modules() if hasattr(getattr(module, "experts", None), "has_gate")]
+    if not blocks or not all(is_plain_swiglu(block.experts) for block in blocks):
         parser.error(f"--model is {options.model}; expected one with SwiGLU experts and no bias")
     for block in blocks:
         block.experts = AdaptedExperts(block.experts)

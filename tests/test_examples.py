@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import string
 import subprocess
 import sys
@@ -68,9 +69,21 @@ def test_finetune(run, tiny_granite):
     assert_the_loss_falls(run("finetune.py", "--model", tiny_granite))
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+def test_finetune_refuses_experts_that_it_would_change(run, tiny_granite, family, tmp_path, capsys):
+    from tests.tiny_models import tiny_pair
+
+    shutil.copytree(tiny_granite, tmp_path, dirs_exist_ok=True)
+    tiny_pair(family)[1].save_pretrained(tmp_path)
+    with pytest.raises(SystemExit):
+        run("finetune.py", "--model", tmp_path)
+    assert "expected one with SwiGLU experts" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.granite
 def test_finetune_on_granite(run):
+    pytest.importorskip("transformers")
     assert_the_loss_falls(run("finetune.py", "--steps", 4))
 
 
@@ -93,9 +106,12 @@ def test_expert_parallel_under_torchrun():
         (["moe.py", "--shape", "gpt"], "invalid choice"),
         (["train.py", "--text", ROOT], "expected a file"),
         (["train.py", "--steps", 0], "--steps is 0"),
+        (["finetune.py", "--text", ROOT / "tests/data/checkpoint_v1/model.safetensors"], "expected a file in UTF-8"),
     ],
 )
 def test_refused(run, arguments, message, capsys):
+    if arguments[0] == "finetune.py":
+        pytest.importorskip("transformers")
     with pytest.raises(SystemExit):
         run(*arguments)
     assert message in capsys.readouterr().err

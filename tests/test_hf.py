@@ -113,10 +113,11 @@ def test_generate_with_a_static_cache(device, fused_only):
 @pytest.mark.slow
 def test_generate_with_a_compiled_step(device, fused_only):
     ours, eager = tiny_pair("mixtral", device)
-    ours.forward = torch.compile(ours.forward, fullgraph=True)
+    compiling = transformers.CompileConfig(fullgraph=True)  # On a GPU, the step becomes a CUDA graph.
+    compiling._compile_all_devices = True
     options, tokens = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}, some_tokens(device)
-    actual = ours.generate(tokens, cache_implementation="static", disable_compile=True, **options)
-    assert torch.equal(actual, eager.generate(tokens, **options))
+    actual = ours.generate(tokens, cache_implementation="static", compile_config=compiling, **options)
+    assert hasattr(ours, "_compiled_call") and torch.equal(actual, eager.generate(tokens, **options))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

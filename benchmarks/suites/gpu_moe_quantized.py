@@ -33,10 +33,6 @@ def _quantized(layer: Layer, scheme: str) -> dict[str, dt.Packed]:
     return {name: dt.quantize(value.mT, scheme) for name, value in layer.parameters().items()}
 
 
-def _bytes(packed: dt.Packed) -> int:
-    return sum(part.nbytes for part in (packed.buffer, packed.scales, packed.zero_points) if part is not None)
-
-
 def quantized(layer: Layer, scheme: str) -> Contest:
     hidden, ids, weights = layer.inputs()
     packed = _quantized(layer._replace(tokens=0), scheme)
@@ -50,7 +46,7 @@ def quantized(layer: Layer, scheme: str) -> Contest:
         "quantized": functools.partial(dt.moe, hidden, *packed.values(), ids, weights),
         "bf16": functools.partial(dt.moe, hidden, *plain, ids, weights),
     }
-    share = sum(map(_bytes, packed.values())) / sum(value.nbytes for value in plain)
+    share = sum(value.nbytes for value in packed.values()) / sum(value.nbytes for value in plain)
     figures: Figures = {"impl": dt.explain(candidates["quantized"]).impl, MEMORY: share}
     return Contest(candidates, expected, TOLERANCES[scheme], ("bf16",), layer.flops, figures=figures)
 
