@@ -66,19 +66,18 @@ def _run(model: nn.Module, way: Way, tokens: Tensor, generating: bool) -> tuple[
 
 @functools.cache
 def _rates(generating: bool, tiny: bool) -> dict[Way, float]:
-    """All the ways take turns, after a first round that checks them."""
+    """All the ways take turns. A short prompt first brings their weights into memory."""
     tokens = _granite.tokens(PROMPT, tiny)
-    runs = {
-        way: functools.partial(_run, _model(way.scheme, tiny), way, tokens, generating)
-        for way in (DEFAULT, *WAYS.values())
-    }
-    logits = {way: run()[1] for way, run in runs.items()}
-    for way, result in logits.items():
-        error = float((result - logits[DEFAULT]).norm() / logits[DEFAULT].norm())
+    models = {way: _model(way.scheme, tiny) for way in (DEFAULT, *WAYS.values())}
+    for way, model in models.items():
+        _run(model, way, tokens[:, : 2 * SHORT_PROMPT], generating=False)
+    rounds = [{way: _run(model, way, tokens, generating) for way, model in models.items()} for _ in range(ROUNDS)]
+    _, expected = rounds[0][DEFAULT]
+    for way, (_, logits) in rounds[0].items():
+        error = float((logits - expected).norm() / expected.norm())
         if not error <= (0.5 if way.scheme else 0.1):
             raise AssertionError(f"the logits of {way} are off by {error:.3g}")
-    rounds = [{way: run()[0] for way, run in runs.items()} for _ in range(ROUNDS)]
-    return {way: statistics.median(rates[way] for rates in rounds) for way in runs}
+    return {way: statistics.median(results[way][0] for results in rounds) for way in models}
 
 
 def rate(way: Way, generating: bool, tiny: bool) -> Figures:
