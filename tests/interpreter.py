@@ -36,7 +36,7 @@ def _patch_once_a_launch():
 def mend():
     _patch_once_a_launch()
     builder = interpreter.InterpreterBuilder
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, argument = builder.cast_impl, builder.create_dot, interpreter._implicit_cvt
 
     def rounding_cast(self, src, dst_type, rounding_mode=None):
         target = dst_type.scalar
@@ -55,6 +55,13 @@ def mend():
         exact = x.data.astype(np.float64) * y.data + z.data
         return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
+    def whole_argument(value):
+        converted = argument(value)
+        if type(value) is int and 2**31 <= value < 2**32:  # It has type int64, and is held in a uint32.
+            converted.handle.data = converted.handle.data.astype(np.int64)
+        return converted
+
+    interpreter._implicit_cvt = whole_argument
     builder.cast_impl = builder.create_fp_to_fp = rounding_cast
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     builder.create_fma = fused_multiply_add

@@ -7,7 +7,7 @@ number    2 * n + 3, for n. Triton compiles again for an integer in a tuple that
 count     a number and its reciprocal, which is a multiplier << 8 | a shift << 1 | 1
 axis      (extent, which digit of the program's number counts its tiles or -1, size, counts of all loops but the last)
 operand   (offset, strides over the program's loops, over lanes, over columns, over rows, its way). Strides are ()
-          where it does not vary, and a lone stride is over the flat index
+          where it does not vary
 way       constants: `place`'s FLIPPED, ALONG and RUN, and the number of channels that it interleaves or 0
 """
 
@@ -43,17 +43,17 @@ def _along(axis, program, DIM: tl.constexpr, ALONG: tl.constexpr, RUN: tl.conste
     if axis[1] >= 0:
         index += program[axis[1]] * axis[0]
     index = index[:, None, None] if DIM == 0 else index[None, :, None] if DIM == 1 else index[None, None, :]
-    return index, digits(index, axis[3]), index < value(axis[2], index.dtype)
+    return digits(index, axis[3]), index < value(axis[2], index.dtype)
 
 
 @triton.jit
 def place(program, axes, FLIPPED: tl.constexpr, ALONG: tl.constexpr, RUN: tl.constexpr):
-    """Index, counters and mask by axis, for the first element of each vector: RUN elements of dimension ALONG.
+    """Counters and mask by axis, for the first element of each vector: RUN elements of dimension ALONG.
 
     A flipped tile is [columns, rows, lanes].
     """
     return (
-        (program[0], program, True),
+        (program, True),
         _along(axes[0], program, 2, ALONG, RUN),
         _along(axes[1], program, 0 if FLIPPED else 1, ALONG, RUN),
         _along(axes[2], program, 1 if FLIPPED else 0, ALONG, RUN),
@@ -68,19 +68,19 @@ def flip(x, FLIPS: tl.constexpr):
 @triton.jit
 def locate(where, operand):
     """An operand's offsets and mask at a `place`. They have extent 1 along the axes over which it does not vary."""
-    INDEX: tl.constexpr = tl.int64 if where[0][0].dtype.is_uint64() else tl.int32
+    INDEX: tl.constexpr = tl.int64 if where[0][0][0].dtype.is_uint64() else tl.int32
     offsets, mask = tl.full((1, 1, 1), 0, INDEX) + value(operand[0], INDEX), tl.full((1, 1, 1), True, tl.int1)
     for axis in tl.static_range(4):
         if len(operand[1 + axis]) > 0:
-            offsets += _dot(where[axis], operand[1 + axis], INDEX)
+            offsets += _dot(where[axis][0], operand[1 + axis], INDEX)
             if axis > 0:
-                mask &= where[axis][2]
+                mask &= where[axis][1]
     return offsets, mask
 
 
 @triton.jit
-def _dot(along, strides, INDEX: tl.constexpr):
-    total = (along[0] if len(strides) == 1 else along[1][0]).to(INDEX) * value(strides[0], INDEX)
+def _dot(counters, strides, INDEX: tl.constexpr):
+    total = counters[0].to(INDEX) * value(strides[0], INDEX)
     for i in tl.static_range(1, len(strides)):
-        total += along[1][i].to(INDEX) * value(strides[i], INDEX)
+        total += counters[i].to(INDEX) * value(strides[i], INDEX)
     return total

@@ -13,14 +13,14 @@ def number(value: int, constant: bool = False) -> Any:
     return tl.constexpr(2 * value + 3) if constant else 2 * value + 3
 
 
-def _count(count: int) -> tuple[int, int]:
-    """Below 2^31, an index times the multiplier, shifted down, is its quotient by `count`."""
-    shift = 31 + (count - 1).bit_length()
-    return number(count), -(-(1 << shift) // count) << 8 | shift << 1 | 1
+def count(steps: int) -> tuple[int, int]:
+    """Below 2^31, an index times the multiplier, shifted down, is its quotient by `steps`."""
+    shift = 31 + (steps - 1).bit_length()
+    return number(steps), -(-(1 << shift) // steps) << 8 | shift << 1 | 1
 
 
 def axis(of: Axis, digit: int) -> tuple[Any, ...]:
-    counts = tuple(_count(loop.count) for loop in of.loops[:-1])
+    counts = tuple(count(loop.count) for loop in of.loops[:-1])
     return tl.constexpr(of.extent), tl.constexpr(digit), number(of.size, of.fixed or not of.loops), counts
 
 
@@ -28,7 +28,7 @@ def programs(tiling: Tiling) -> dict[str, Any]:
     """A program's first digits count tiles, and the others are the outer loops."""
     counts = [each.tiles for each in tiling.tiled] + [loop.count for loop in tiling.outer]
     digits = [next((i for i, tiled in enumerate(tiling.tiled) if tiled is each), -1) for each in tiling.axes]
-    return {"program_counts": tuple(map(_count, counts[:-1])), "axes": tuple(map(axis, tiling.axes, digits))}
+    return {"program_counts": tuple(map(count, counts[:-1])), "axes": tuple(map(axis, tiling.axes, digits))}
 
 
 def operand(tiling: Tiling, position: int, offset: int, way: Way) -> tuple[Any, ...]:
@@ -36,7 +36,7 @@ def operand(tiling: Tiling, position: int, offset: int, way: Way) -> tuple[Any, 
         if position and not of.varies(position):
             return ()
         strides = enumerate(of.strides(position))
-        return tuple(number(stride, of.merges and i == 0 and stride <= 1) for i, stride in strides)
+        return tuple(number(stride, not of.generic and i == 0 and stride <= 1) for i, stride in strides)
 
     outer = [number(0, True) for _ in tiling.tiled] + [number(loop.strides[position]) for loop in tiling.outer]
     return number(offset), tuple(outer) if tiling.outer else (), *map(over, tiling.axes), tuple(map(tl.constexpr, way))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +11,10 @@ from torch import Tensor
 
 from ...core.dispatch import Implementation, Run
 from ...core.errors import Reason
-from ...core.nest import Loop, Nest
+from ...core.nest import Nest
 from ...core.types import BF16, E8M0, F64, S64, U32, U64
 from ...core.walk import Table, Walk
 from . import chain, device, tiling
-
-_TABLE_TILE = 4096
 
 
 def _objections(walk: Walk, transposed: bool) -> Iterator[str]:
@@ -51,8 +48,9 @@ def _index_type(*reaches: int) -> Any:
     return tl.uint64 if max(reaches) >= 1 << 31 else tl.uint32
 
 
-def _reach(loops: list[Loop], operand: int) -> int:
-    return sum((loop.count - 1) * loop.strides[operand] for loop in loops)
+def _reach(nest: Nest, operand: int) -> int:
+    steps = sum((loop.count - 1) * loop.strides[operand] for loop in nest.loops)
+    return nest.offsets[operand] + steps + nest.padding * nest.loops[0].strides[operand]
 
 
 def _launch_nest(walk: Walk, nest: Nest) -> Run:
@@ -60,15 +58,8 @@ def _launch_nest(walk: Walk, nest: Nest) -> Run:
     from . import geometry
     from .launch import Launch
 
-    # The innermost counter rides along as one more operand, which tells the padding from the data.
-    specs, (first, *rest) = walk.operands, nest.loops
-    loops = [Loop(first.count + nest.padding, (*first.strides, 1)), *(Loop(n, (*strides, 0)) for n, strides in rest)]
-    bits = [spec.type.bits for spec in specs]
-    tiles = tiling.choose(nest._replace(loops=tuple(loops)), bits, device.gpu_for(walk.device))
-    ways = [tiles.way(i, offset, tiles.flips(i)) for i, offset in enumerate(nest.offsets)]
-    if nest.padding:  # An input's vector is all data or all padding.
-        for i, stride in enumerate(first.strides[1:], 1):
-            ways[i] = ways[i]._replace(run=math.gcd(ways[i].run, first.count) if stride else 1)
+    specs, gpu = walk.operands, device.gpu_for(walk.device)
+    tiles, ways = tiling.for_nest(nest, [spec.type.bits for spec in specs], gpu)
     counter = geometry.operand(tiles, len(specs), 0, tiling.Way())
     steps, numbers, fast = chain.arguments(walk.chain, walk.dst.type)
     return Launch(
@@ -77,14 +68,14 @@ def _launch_nest(walk: Walk, nest: Nest) -> Run:
         walk.device,
         **geometry.programs(tiles),
         operands=tuple(geometry.operand(tiles, i, nest.offsets[i], way) for i, way in enumerate(ways)),
-        padding=(counter, geometry.number(first.count)) if nest.padding else None,
+        padding=(counter, geometry.number(nest.loops[0].count)) if nest.padding else None,
         numbers=numbers,
         ARITHMETIC=walk.arithmetic.name if walk.arithmetic else "",
         STEPS=steps,
         FAST=fast,
         CODES=tuple("" if spec.type.triton else spec.type.name for spec in specs),
         RAGGED=tiles.ragged,
-        INDEX=_index_type(nest.size, *(offset + _reach(loops, i) for i, offset in enumerate(nest.offsets))),
+        INDEX=_index_type(nest.size, *(_reach(nest, i) for i in range(len(specs)))),
         num_warps=tiles.warps,
         enable_fp_fusion=False,  # Each step rounds to f32, as on every other back end.
     )
@@ -95,18 +86,14 @@ def _launch_table(walk: Walk, table: Table) -> Run:
     from . import geometry
     from .launch import Launch
 
-    # Few rows to a program, so that there are many programs, but enough to read whole sectors.
-    flipped = table.kept[0].strides < table.summed[0].strides
-    down = 32 if flipped else 8
-    columns = tiling.vectorized(table.summed, _TABLE_TILE // down, [8])
-    tiles = tiling.Tiling(tiling.Axis(), columns, tiling.vectorized(table.kept, down, [8]))
+    tiles, way = tiling.for_table(table)
     return Launch(
         fill_table,
         (tiles.rows.tiles,),
         walk.device,
         axes=tuple(map(geometry.axis, tiles.axes, (-1, 0, 1))),
-        operand=geometry.operand(tiles, 0, 0, tiles.way(0, 0, flipped)),
-        steps=geometry.number(columns.tiles),
+        operand=geometry.operand(tiles, 0, 0, way),
+        steps=geometry.number(tiles.columns.tiles),
         start=geometry.number(table.offset),
         FACTOR=table.factor,
         INDEX=_index_type(table.offset),

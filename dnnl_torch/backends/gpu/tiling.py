@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 from ...core.nest import Loop, Nest
 from ...core.spec import ALIGNMENT
+from ...core.walk import Table
 from .device import Gpu
 
 _VECTOR_BITS = 8 * ALIGNMENT
+_TABLE_TILE = 4096
 
 
 class Tuning(NamedTuple):
@@ -38,7 +40,7 @@ class Axis(NamedTuple):
     extent: int = 1
     vector: int = 1  # The most values that one access may take.
     fixed: bool = False  # Whether its size is compiled in.
-    merges: bool = True  # Whether the kernel may differ for an operand that goes straight through, or does not vary.
+    generic: bool = False  # Whether one kernel serves for any strides, so that one token looks like many.
 
     @property
     def size(self) -> int:
@@ -49,12 +51,16 @@ class Axis(NamedTuple):
         return -(-self.size // self.extent)
 
     def strides(self, operand: int) -> list[int]:
-        """One for each loop, or one for them all."""
-        loops = self.loops[:1] if self.merges and _is_straight(self.loops, operand) else self.loops
-        return [loop.strides[operand] for loop in loops]
+        return [loop.strides[operand] for loop in self.loops]
 
     def varies(self, operand: int) -> bool:
-        return any(self.strides(operand)) or not self.merges
+        return self.generic or any(self.strides(operand))
+
+    def straight(self, operand: int) -> int:
+        """Through how many of the first loops an operand's elements are neighbours."""
+        if self.strides(operand)[:1] != [1]:
+            return 0
+        return max(count for count in range(1, len(self.loops) + 1) if _is_straight(self.loops[:count], operand))
 
 
 class Way(NamedTuple):
@@ -102,16 +108,35 @@ class Tiling(NamedTuple):
     def way(self, operand: int, offset: int, flipped: bool) -> Way:
         dims = (self.columns, self.rows, self.lanes) if flipped else (self.rows, self.columns, self.lanes)
         along = max((dim for dim, axis in enumerate(dims) if axis.extent > 1 and axis.varies(operand)), default=0)
-        axis, (stride, *steps) = dims[along], dims[along].strides(operand) or [0]
-        length = axis.loops[0].count if steps else 0 if self.ragged else axis.size
-        steps += (step for other in dims if other is not axis for step in other.strides(operand))
-        steps += (loop.strides[operand] for loop in self.outer)
-        run = math.gcd(axis.vector, length, offset, *steps) if stride == 1 else 1
+        axis, straight = dims[along], dims[along].straight(operand)
+        length = 0 if self.ragged and straight == len(axis.loops) else _size(axis.loops[:straight])
+        jumps = [stride for each in dims for stride in each.strides(operand)[straight if each is axis else 0 :]]
+        run = math.gcd(axis.vector, length, offset, *jumps, *(loop.strides[operand] for loop in self.outer))
         return Way(flipped, along, run, self.woven[operand] if self.woven else 0)
 
 
-def choose(nest: Nest, bits: Sequence[int], gpu: Gpu) -> Tiling:
-    """The nest's loops have a stride for each operand, whose elements have `bits`, and perhaps some more."""
+def for_nest(nest: Nest, bits: Sequence[int], gpu: Gpu) -> tuple[Tiling, list[Way]]:
+    """`bits` are each operand's. The innermost counter rides along as one more, which tells padding from data."""
+    first, *rest = nest.loops
+    loops = Loop(first.count + nest.padding, (*first.strides, 1)), *(Loop(n, (*strides, 0)) for n, strides in rest)
+    tiling = _choose(nest._replace(loops=loops), bits, gpu)
+    ways = [tiling.way(i, offset, tiling.flips(i)) for i, offset in enumerate(nest.offsets)]
+    if nest.padding:  # An input's vector is all data or all padding.
+        for i, stride in enumerate(first.strides[1:], 1):
+            if stride <= 1:
+                ways[i] = ways[i]._replace(run=math.gcd(ways[i].run, first.count) if stride else 1)
+    return tiling, ways
+
+
+def for_table(table: Table) -> tuple[Tiling, Way]:
+    """Few entries to a program, so that there are many programs, but enough to read whole sectors."""
+    flipped = table.kept[0].strides < table.summed[0].strides
+    across = min(_power_of_two(_size(table.summed)), _TABLE_TILE // (32 if flipped else 8))
+    tiling = Tiling(Axis(), _axis(table.summed, across, [8]), _axis(table.kept, _TABLE_TILE // across, [8]))
+    return tiling, tiling.way(0, 0, flipped)
+
+
+def _choose(nest: Nest, bits: Sequence[int], gpu: Gpu) -> Tiling:
     first, *rest = loops = nest.loops
     size = _size(loops)
     if size < (64 if gpu.interpreted else TUNING.small):
@@ -139,7 +164,7 @@ def _stream(loops: Sequence[Loop], bits: Sequence[int], gpu: Gpu, small: bool = 
         columns = Axis(tuple(loop for loop in loops if loop.count > 1), elements, full)
         return Tiling(Axis(), columns, warps=TUNING.warps, ragged=True)
     lanes, vectors = _split(first, vector)
-    columns = Axis((vectors, *rest), elements // vector, merges=False)
+    columns = Axis((vectors, *rest), elements // vector, generic=True)
     return Tiling(Axis((lanes,), vector, vector, fixed=True), columns, warps=TUNING.warps)
 
 
@@ -191,11 +216,11 @@ def _rectangle(
     down = min(_power_of_two(_size(rows)), room // across)
     across = min(_power_of_two(_size(columns)), room // down)
     warps = TUNING.warps * min(max(depth * across * down // area, 1), 4)
-    axes = vectorized(lanes, depth, bits), vectorized(columns, across, bits), vectorized(rows, down, bits)
+    axes = _axis(lanes, depth, bits), _axis(columns, across, bits), _axis(rows, down, bits)
     return Tiling(*axes, tuple(rest), warps)
 
 
-def vectorized(loops: Sequence[Loop], extent: int, bits: Sequence[int]) -> Axis:
+def _axis(loops: Sequence[Loop], extent: int, bits: Sequence[int]) -> Axis:
     return Axis(tuple(loops), extent, _vector(extent, loops[0], bits)) if loops else Axis()
 
 

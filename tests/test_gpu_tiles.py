@@ -1,0 +1,90 @@
+"""What is particular to the Triton kernel behind eltwise, binary and reorder: its tilings, and sizes past 32 bits."""
+
+import pytest
+import torch
+
+import dnnl_torch as dt
+from dnnl_torch import post
+from dnnl_torch.backends.gpu import device, tiling
+from dnnl_torch.core import dispatch
+from tests.gpu_tiles import CASES, kind_of, maker
+from tests.layouts import bytes_of
+from tests.targets import DEVICES, HAS_TRITON
+
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+on_a_gpu = pytest.mark.skipif("cuda" not in DEVICES, reason="there is no GPU")
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Small tensors get the tiles of large ones on a GPU, even in the interpreter. Yields each tiling and its ways."""
+    found, for_nest = [], tiling.for_nest
+    monkeypatch.setattr(tiling, "for_nest", lambda *arguments: found.append(for_nest(*arguments)) or found[-1])
+    monkeypatch.setattr(tiling, "TUNING", tiling.TUNING._replace(small=0))
+    monkeypatch.setattr(device, "INTERPRETER", device.Gpu("cuda", 90, 132, 232448))
+    monkeypatch.setattr(dispatch, "_plans", {})
+    with dt.using("triton"):
+        yield found
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_tiling(name, planned):
+    make, kind, runs = CASES[name]
+    call, true = make(maker(DEVICES[-1]))
+    assert torch.equal(bytes_of(call()), true().view(torch.uint8))
+    ((tiles, ways),) = planned
+    assert (kind_of(tiles), tuple(way.run for way in ways)) == (kind, runs)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 49, 641, 50257, 2**16, 2**30 + 1, 2**31 - 1])
+def test_a_reciprocal_divides_every_index_below_2_to_the_31(count):
+    from dnnl_torch.backends.gpu import geometry
+
+    _, reciprocal = geometry.count(count)
+    last = (2**31 - 1) // count * count
+    for index in (0, count - 1, count, last - 1, last, 2**31 - 1):  # The error is largest just below a multiple.
+        assert index * (reciprocal >> 8 & 0xFFFFFFFF) >> (reciprocal >> 1 & 63) == index // count
+
+
+def test_offsets_past_32_bits_in_a_transpose(planned):
+    memory = torch.empty(2**31 + 64, dtype=torch.int8, device=DEVICES[-1])  # Mostly untouched.
+    far, values = memory.as_strided((3, 64), (2**30, 1)), maker(memory.device)(64, 3, dtype=torch.int8)
+    assert torch.equal(dt.reorder(values.T, out=far), values.T) and torch.equal(dt.reorder(far.T), values)
+    assert [kind_of(tiles) for tiles, _ in planned] == ["woven", "woven"]
+
+
+ROWS, COLUMNS = 2**15 + 16, 2**16 + 16
+
+
+def pattern(rows=ROWS, columns=COLUMNS):
+    """More than 2^31 bytes, whose periods no wrapped index keeps."""
+    down, across = ((torch.arange(size, device="cuda") % period).char() for size, period in ((rows, 61), (columns, 59)))
+    return down[:, None] - across, down[:, None], across
+
+
+def same(actual, expected):
+    return all(map(torch.equal, actual.chunk(16), expected.chunk(16)))
+
+
+@on_a_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [COLUMNS, COLUMNS + 1])
+def test_a_chain_on_more_than_2_to_the_31_elements(columns):
+    x, down, across = pattern(columns=columns)
+    with dt.using("triton"):
+        assert not dt.binary(x, across, "add", post_ops=[post.binary("ne", down)]).any()
+        assert same(dt.eltwise(x, "relu"), x.relu())
+
+
+@on_a_gpu
+@pytest.mark.slow
+def test_reorders_of_more_than_2_to_the_31_elements():
+    x, _, _ = pattern()
+    with dt.using("triton"):
+        assert same(dt.reorder(x, "ba"), x)
+        assert same(dt.reorder(x.view(3, -1), "ba").T, x.view(3, -1).T)
+        assert same(dt.reorder(dt.reorder(x, out_dtype="s4"), out_dtype="s8"), x.clamp(-8, 7))
+        packed = dt.reorder(x, "Ab16a", compensation=dt.Compensation(zero_point=1))
+    data, sums = packed.buffer.view(torch.int8).split(x.numel())
+    assert same(data.view(-1, COLUMNS, 16).mT, x.view(-1, 16, COLUMNS))
+    assert torch.equal(sums.view(torch.int32), -torch.cat([rows.sum(1, dtype=torch.int32) for rows in x.chunk(16)]))
