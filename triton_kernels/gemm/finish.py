@@ -22,7 +22,7 @@ def rescale(sums, t, s, group, rows, columns, C: tl.constexpr):
     if C.weights.scaled == "finish":
         r *= load_scales(t.weights, s.weights, group, columns[0], 0, columns[1], C.weights)
     if t.bias is not None:
-        pointers = t.bias + (tl.cast(group, tl.int64) * s.bias[0] + columns[0].to(tl.int64) * s.bias[1])
+        pointers = t.bias + (tl.cast(group, tl.int64) * s.bias[1] + columns[0].to(tl.int64) * s.bias[2])
         r += widen(tl.load(pointers, columns[1], 0.0))
     return r
 

@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +36,16 @@ class Gpu(NamedTuple):
     def overlaps_launches(self) -> bool:
         """Whether it has programmatic dependent launch."""
         return self.capability >= 90
+
+    @property
+    def overlap_option(self) -> dict[str, Any]:
+        """Asks a launch for it. Other back ends do not know the option."""
+        return {"launch_pdl": True} if self.overlaps_launches else {}
+
+    @property
+    def overlap_arguments(self) -> dict[str, Any]:
+        """The same, for a kernel with a parameter OVERLAP."""
+        return {"OVERLAP": self.overlaps_launches, **self.overlap_option}
 
 
 INTERPRETER = Gpu("interpreter", 0, 3, 227 * 1024)

@@ -5,7 +5,7 @@ Importing this imports Triton, so back ends do it inside `plan`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from ...core import torch_internals
 from ...core.spec import Spec
 from ...core.types import DataType
 
+Retype = Callable[[Any], Any]
+
 
 def triton_type(data_type: DataType) -> Any:
     return getattr(tl, data_type.triton or "uint8")
@@ -27,11 +29,14 @@ class Launch:
     """A kernel bound to its grid and, by name, to its trailing arguments and options. Call it with the leading ones.
 
     Only the first call lets Triton specialize. Later ones must match it in types, alignment and which arguments are
-    None, as the calls of one plan do; they may give a tensor's address in its place.
+    None, as the calls of one plan do; they may give a tensor's address in its place. `retype` gives the first
+    argument its element types, where it comes as bytes.
     """
 
-    def __init__(self, kernel: Any, grid: Sequence[int], device: torch.device, **bound: Any) -> None:
-        self._kernel, self._bound, self._device = kernel, bound, device
+    def __init__(
+        self, kernel: Any, grid: Sequence[int], device: torch.device, retype: Retype | None = None, **bound: Any
+    ) -> None:
+        self._kernel, self._bound, self._device, self._retype = kernel, bound, device, retype
         self._grid = (*grid, 1, 1)[:3]
         self._compiled: tuple[Any, ...] | None = None
 
@@ -46,6 +51,8 @@ class Launch:
     def _through_triton(self, leading: tuple[Any, ...]) -> None:
         if 0 in self._grid:
             return
+        if self._retype:
+            leading = (self._retype(leading[0]), *leading[1:])
         if self._device.type != "cuda":
             with np.errstate(all="ignore"):  # The interpreter computes masked lanes too.
                 self._kernel[self._grid](*leading, **self._bound)
@@ -73,11 +80,13 @@ class Window:
             shape = [0x7FFF0000, 0x7FFF0000, 1 << 30, *shape[1:]]
             strides, block = [(1 << 34) - strides[0], strides[0], *strides], [1, 1, *block]
         fields = (torch.empty(0, dtype=spec.type.storage, device="cpu"), shape, strides, block)
+        self._dtype = spec.type.storage
         self._template = _gluon_descriptor(fields, spec.type) if gluon else TensorDescriptor(*fields)
 
     def __call__(self, tensor: Tensor) -> Any:
         descriptor = object.__new__(type(self._template))  # The template has passed the constructor's slow checks.
-        descriptor.__dict__.update(self._template.__dict__, base=tensor)
+        base = tensor if tensor.dtype is self._dtype else tensor.view(self._dtype)
+        descriptor.__dict__.update(self._template.__dict__, base=base)
         return descriptor
 
 

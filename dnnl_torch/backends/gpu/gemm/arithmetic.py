@@ -1,0 +1,177 @@
+"""In which type two factors are multiplied, and at which stage each one's scales are applied."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ....core.errors import Reason
+from ....core.products import Factor
+from ....core.spec import Spec
+from ....core.types import BF16, E4M3, E5M2, E8M0, F4, F32, FLOATS, S4, S8, S32, U4, U8, DataType
+from .. import device
+from .product import Product
+
+FP8 = (E4M3, E5M2)
+_FACTORS = (*FLOATS, *FP8, S8, U8, S4, U4, F4)
+_RESULTS = (*FLOATS, *FP8, S8, U8, S32)
+_SCALES = (*FLOATS, *FP8, E8M0)
+MAX_GROUPS = 8192  # A block holds a count for each group in its registers.
+SHALLOWEST_STEP = 32  # The depth of one 8-bit instruction.
+_EXACT_DEPTH = 1 << 16  # Sums of this many 8-bit products cannot overflow s32.
+_WHOLE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Block:
+    outer: int
+    inner: int
+
+
+@dataclass(frozen=True)
+class Side:
+    """A factor as device code sees it: rows of src or columns of the weights are `outer`, and K is `inner`."""
+
+    type: str
+    paired: bool  # Two codes to a byte.
+    k_major: bool
+    decoder: str  # One of decode.py's.
+    scaled: str  # "decode", after each "step" of K, at the "finish", or "".
+    scale_block: Block
+    zero_block: Block
+
+    @property
+    def k_inner(self) -> bool:
+        """Codes are decoded along the way that they lie."""
+        return self.k_major or self.decoder == "none"
+
+    @property
+    def across(self) -> Side:
+        scales, zeros = self.scale_block, self.zero_block
+        return dataclasses.replace(
+            self, scale_block=Block(scales.inner, scales.outer), zero_block=Block(zeros.inner, zeros.outer)
+        )
+
+
+class Arithmetic(NamedTuple):
+    operand: DataType
+    src: Side
+    weights: Side
+
+    @property
+    def step_limit(self) -> int:
+        """The deepest step that stays within a block of scales."""
+        blocks = [side.scale_block.inner for side in (self.src, self.weights) if side.scaled == "step"]
+        return min((block & -block for block in blocks), default=_WHOLE)
+
+    @property
+    def scales_steps(self) -> bool:
+        return self.step_limit < _WHOLE
+
+    @property
+    def decodes(self) -> bool:
+        return self.src.decoder != "none" or self.weights.decoder != "none"
+
+
+def _block(entries: Spec | None, block: tuple[int, int]) -> Block:
+    strides = entries.strides[-2:] if entries else (0, 0)
+    return Block(*(size if stride else _WHOLE for size, stride in zip(block, strides, strict=True)))
+
+
+def _scale_depth(factor: Factor) -> int:
+    return _block(factor.scales, factor.scale_block).inner
+
+
+def _k_major(data: Spec) -> bool:
+    return data.strides[-1] == 1 and (data.shape[-1] > 1 or data.strides[-2] != 1)
+
+
+def _multiplies_as_stored(p: Product, factors: tuple[Factor, Factor]) -> bool:
+    src, weights = (factor.data.type for factor in factors)
+    integers = src in (S8, U8) and weights is S8 and p.sizes[2] <= _EXACT_DEPTH
+    return (integers or (src in FP8 and weights in FP8) or (src is weights and src in FLOATS)) and all(
+        not factor.zero_points and _scale_depth(factor) % SHALLOWEST_STEP == 0 for factor in factors
+    )
+
+
+def _common_type(p: Product, factors: tuple[Factor, Factor]) -> DataType:
+    """Decoding rounds to it, which a result of 16 bits or fewer can bear."""
+    wide = {factor.data.type for factor in factors} & set(FLOATS)
+    rounds = any(factor.zero_points or _scale_depth(factor) < _WHOLE for factor in factors)
+    if len(wide) > 1 or (rounds and (not wide or p.dst.type.bits > 16)):
+        return F32
+    return wide.pop() if wide else BF16
+
+
+def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> str:
+    stored, zero_points = factor.data.type, factor.zero_points
+    plain = scaled != "decode" and not zero_points
+    if plain and (stored is operand or operand.bits == 8):
+        return "u8_to_s8" if stored is U8 else "none"
+    if has_ptx and operand is BF16:
+        if plain and stored is S8:
+            return "s8_to_bf16"
+        fits = stored is F4 or (stored is U4 and zero_points and zero_points.type.bits == 8)
+        if fits and scaled == "decode" and factor.scales and factor.scales.type in (BF16, E8M0):
+            return "nibbles_to_bf16"
+    return "through_f32"
+
+
+def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
+    factors = p.src, p.weights.mT
+    as_stored = tensor_cores and _multiplies_as_stored(p, factors)
+    operand = p.weights.data.type if as_stored else _common_type(p, factors)
+
+    def side(factor: Factor) -> Side:
+        blocked = _scale_depth(factor) < _WHOLE
+        scaled = "" if not factor.scales else "finish" if not blocked else "step" if as_stored else "decode"
+        return Side(
+            factor.data.type.name,
+            factor.data.type.bits == 4,
+            _k_major(factor.data),
+            _decoder(factor, operand, scaled, p.gpu.backend == "cuda"),
+            scaled,
+            _block(factor.scales, factor.scale_block),
+            _block(factor.zero_points, factor.zero_point_block),
+        )
+
+    return Arithmetic(operand, *map(side, factors))
+
+
+def is_exact(p: Product) -> bool:
+    """Whether the result must be the integer sums themselves."""
+    factors = p.src, p.weights
+    return p.dst.type is S32 and not any(factor.data.type.is_float or factor.scales for factor in factors)
+
+
+def objections(p: Product) -> Iterator[str]:
+    """What no Triton GEMM takes."""
+    factors = p.src, p.weights.mT
+    scales = [factor.scales.type for factor in factors if factor.scales]
+    others = [spec.type for spec in (p.bias, *(spec for step in p.chain for spec in step.operands)) if spec]
+    stored = [factor.data.type for factor in factors]
+    yield from device.objections(p.device, (*stored, *scales, *others, p.dst.type))
+    for kind, given, known in (("factor", stored, _FACTORS), ("scale", scales, _SCALES), ("result", [p.dst.type], _RESULTS)):
+        yield from (f"{Reason.DATATYPE}: a {kind} is {one}" for one in given if one not in known)
+    yield from (f"{Reason.DATATYPE}: an operand is {one}" for one in others if one.bits < 8 or one is E8M0)
+    if is_exact(p) and (p.bias or p.chain or not _multiplies_as_stored(p, factors)):
+        yield f"{Reason.DATATYPE}: only a bare product of s8 or u8 by s8 is exact, up to K = {_EXACT_DEPTH}"
+    if p.src.zero_points or (p.weights.zero_points and p.weights.zero_points.type.bits < 8):
+        yield f"{Reason.ZERO_POINTS}: they are on src, or of 4 bits"
+    if p.sizes[0] > MAX_GROUPS:
+        yield f"{Reason.SHAPE}: there are {p.sizes[0]} groups, and {MAX_GROUPS} is the most"
+    for factor in factors:
+        if factor.data.type.bits == 4 and not _bytes_are_whole(p, factor):
+            yield f"{Reason.TAG}: 4-bit rows start or are cut within a byte"
+    if p.strips == 2 and not _k_major(factors[1].data) and p.weights.data.type.bits <= 8 and p.sizes[3] % 128:
+        yield f"{Reason.TAG}: quantized weights have N fastest, and the gate's halves are no multiple of 128"
+
+
+def _bytes_are_whole(p: Product, factor: Factor) -> bool:
+    if p.cuts_k:
+        return False
+    if _k_major(factor.data):
+        return factor.data.shape[-1] % 2 == 0
+    return factor is not p.src and factor.data.shape[-2] % 2 == 0

@@ -1,0 +1,134 @@
+"""Plans for the two kernels that stay on their processors and move tiles by TMA: Hopper's own, and the plain one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from ....core.errors import Reason
+from ....core.spec import ALIGNMENT, Spec
+from ....core.types import F32
+from . import arithmetic
+from .product import Kernel, Multiply, Product, Tensors, Tile
+
+EDGE = 64
+"""Hopper's kernel moves squares of this size, or 128 bytes of K."""
+FEWEST_ROWS = 32
+MOST_GROUPS = 1024  # Each warp holds a count for every group, beside its sums.
+
+
+def _suits_tma(spec: Spec) -> bool:
+    *others, last = spec.strides
+    fits = all(0 < stride < 1 << 31 and stride * spec.type.bits % (8 * ALIGNMENT) == 0 for stride in others)
+    return fits and last == 1 and spec.aligned and spec.numel > 0
+
+
+def _as_stored(p: Product) -> tuple[Spec, Spec]:
+    """Both factors with their fastest dimension last. A cut K must not be that dimension."""
+    if p.cuts_k:
+        return p.src.data.mT, p.weights.data
+    return p.src.data, p.weights.data.mT if arithmetic.arithmetic(p).weights.k_major else p.weights.data
+
+
+def _objections(p: Product) -> Iterator[str]:
+    if shared := list(arithmetic.objections(p)):
+        yield from shared
+        return
+    how = arithmetic.arithmetic(p)
+    if how.decodes or (how.operand is F32 and not p.tf32):
+        yield f"{Reason.DATATYPE}: tensor cores do not take {p.src.data.type} by {p.weights.data.type} as they are stored"
+    if how.operand.bits != 16 and not how.weights.k_major:
+        yield f"{Reason.TAG}: {how.operand} weights must have K fastest"
+    if not all(map(_suits_tma, (*_as_stored(p), p.dst))):
+        yield f"{Reason.STRIDES}: TMA needs rows that are dense, not empty, and aligned to {ALIGNMENT} bytes"
+    if p.sizes[0] > MOST_GROUPS:
+        yield f"{Reason.SHAPE}: there are {p.sizes[0]} groups, and {MOST_GROUPS} is the most"
+    if p.mean_rows <= FEWEST_ROWS:
+        yield f"{Reason.HEURISTIC}: a group has {p.mean_rows:.3g} rows on average"
+
+
+def _plain_objections(p: Product) -> Iterator[str]:
+    yield from _objections(p)
+    if not p.gpu.has_tma:
+        yield f"{Reason.ISA}: TMA needs sm_90 or later"
+    if p.cuts_k or p.gate or p.gather:
+        yield f"{Reason.ATTRIBUTE}: K is cut, or there is a gate"
+    if arithmetic.arithmetic(p).scales_steps:
+        yield f"{Reason.SCALES}: they vary along K"
+
+
+def _plain_tile(p: Product) -> Tile:
+    operand = arithmetic.arithmetic(p).operand
+    roomy = p.gpu.shared_memory >= 227 * 1024
+    wide = roomy and operand not in arithmetic.FP8 and p.dst.type.bits <= 16 and not p.chain
+    return Tile(128 if roomy else 64, 256 if wide else 128, 1024 // operand.bits, 8 if roomy else 4, 3 if roomy else 2)
+
+
+def _plain_plan(p: Product, tile: Tile) -> Multiply:
+    from ....triton_kernels.gemm.persistent import persistent
+    from ..launch import Window
+    from .arguments import bind, options, sizes
+
+    how = arithmetic.arithmetic(p)
+    launch = bind(persistent, p.gpu.processors, p, sizes(p, tile), options(p, tile, how))
+    stored_src, stored_weights = _as_stored(p)
+    dst = Window(p.dst, (tile.rows, tile.columns), ragged=True)
+    src = Window(stored_src, (tile.rows, tile.depth))
+    weights = Window(stored_weights, (1, tile.columns, tile.depth) if how.weights.k_major else (1, tile.depth, tile.columns))
+    return lambda t: launch(t, dst(t.dst), src(t.src[0]), weights(t.weights[0]))
+
+
+def _hopper_objections(p: Product) -> Iterator[str]:
+    yield from _objections(p)
+    how = arithmetic.arithmetic(p)
+    if p.gpu.capability != 90:
+        yield f"{Reason.ISA}: it is for sm_90"
+    if how.operand is F32:
+        yield f"{Reason.DATATYPE}: the factors are f32"
+    if how.step_limit < 1024 // how.operand.bits or (how.weights.scaled == "step" and _splits_strips(p, how)):
+        yield f"{Reason.SCALES}: a block is under 128 bytes deep, or no multiple of {EDGE} columns wide"
+    if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes[3] % EDGE:
+        yield f"{Reason.SHAPE}: the gate's halves are no multiple of {EDGE} columns wide"
+
+
+def _splits_strips(p: Product, how: arithmetic.Arithmetic) -> bool:
+    return how.weights.scale_block.outer % EDGE != 0
+
+
+def _promotes(how: arithmetic.Arithmetic) -> bool:
+    return how.scales_steps or how.operand in arithmetic.FP8
+
+
+def _hopper_tile(p: Product) -> Tile:
+    how = arithmetic.arithmetic(p)
+    groups, _, k, _ = p.sizes
+    depth = 1024 // how.operand.bits
+    steps = (k / groups if p.cuts_k else k) / depth
+    if steps <= 16 and not _promotes(how):  # Storing is much of a short tile's time, and ping-pong hides it.
+        return Tile(128, 128 // p.strips, depth, 4, 6, ping_pong=True)
+    return Tile(128, 256 // p.strips, depth, 4, 4)
+
+
+def _hopper_plan(p: Product, tile: Tile) -> Multiply:
+    from ....triton_kernels.gemm.hopper import specialized
+    from ..launch import Window
+    from .arguments import bind, options, sizes
+
+    how = arithmetic.arithmetic(p)
+    c = dataclasses.replace(options(p, tile, how), stepwise=_promotes(how))
+    launch = bind(specialized, p.gpu.processors, p, sizes(p, tile), c, maxnreg=168)
+
+    def window(spec: Spec, width: int, ragged: bool) -> Window:
+        return Window(spec, (1, EDGE, width)[-spec.ndim :], ragged=ragged, gluon=True)
+
+    dst, saved = window(p.dst, EDGE, not p.cuts_k), p.saved and window(p.saved, EDGE, True)
+    src, weights = (window(spec, tile.depth, p.cuts_k) for spec in _as_stored(p))
+
+    def multiply(t: Tensors) -> None:
+        launch(t, dst(t.dst), saved and saved(t.saved), src(t.src[0]), weights(t.weights[0]))
+
+    return multiply
+
+
+HOPPER = Kernel("triton:gluon", _hopper_objections, _hopper_tile, _hopper_plan)
+PLAIN = Kernel("triton:tma", _plain_objections, _plain_tile, _plain_plan)

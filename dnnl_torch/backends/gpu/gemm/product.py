@@ -1,0 +1,73 @@
+"""A grouped GEMM with the options that moe adds, and what a kernel for it consists of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ....core.products import Gate, GroupedGemm
+from ....core.spec import Spec
+from ..device import Gpu, gpu_for
+
+
+@dataclass(frozen=True)
+class Product(GroupedGemm):
+    gate: Gate | None = None  # Applied to the sums. If it is gated, dst has half the weights' columns.
+    saved: Spec | None = None  # Where the sums go before the gate.
+    routed: bool = False  # The offsets are the end of moe's routing, and rows of no group may stay unwritten.
+    gather: int = 0  # Top k, if src is moe's tokens and the routing says which one each row is.
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """G, and M, K and N, of which M and N are dst's."""
+        return self.offsets.shape[0], self.dst.shape[-2], self.src.data.shape[1], self.dst.shape[-1]
+
+    @property
+    def strips(self) -> int:
+        """The weights' columns behind each of dst's."""
+        return 2 if self.gate and self.gate.gated else 1
+
+    @property
+    def mean_rows(self) -> float:
+        """Rows of dst for a group."""
+        groups, m, _, _ = self.sizes
+        return m if self.cuts_k else m / groups
+
+    @property
+    def gpu(self) -> Gpu:
+        return gpu_for(self.device)
+
+
+class Tensors(NamedTuple):
+    """A call's tensors, as kernels take them. Each factor is its data, scales and zero points."""
+
+    dst: Tensor
+    src: tuple[Any, Any, Any]
+    weights: tuple[Any, Any, Any]
+    offsets: Tensor
+    bias: Tensor | None = None
+    saved: Tensor | None = None
+    operands: tuple[Tensor, ...] = ()
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int  # Of dst.
+    depth: int
+    warps: int
+    stages: int
+    swap: bool = False  # The weights take the tensor cores' wide side.
+    ping_pong: bool = False
+
+
+Multiply = Callable[[Tensors], None]
+
+
+class Kernel(NamedTuple):
+    name: str
+    objections: Callable[[Product], Iterable[str]]
+    tile: Callable[[Product], Tile]
+    plan: Callable[[Product, Tile], Multiply]

@@ -1,0 +1,47 @@
+"""Plans for the pointer kernel, which takes whatever the others leave."""
+
+from __future__ import annotations
+
+import math
+
+from ....core.types import F32
+from . import arithmetic
+from .product import Kernel, Multiply, Product, Tile
+
+
+def power_of_two(wanted: float, least: int, most: int) -> int:
+    return min(1 << (max(math.ceil(wanted), least) - 1).bit_length(), most)
+
+
+def _tile(p: Product) -> Tile:
+    how = arithmetic.arithmetic(p)
+    rows = power_of_two(2 * p.mean_rows, 16, 128)
+    if how.operand is F32:
+        return _fitted(p, Tile(min(rows, 64), 64, 32, 4, 3))
+    if rows <= 64:  # Bound by reading the weights: many narrow, deep tiles.
+        depth = 256 if p.weights.data.type.bits <= 8 else 128
+        return _fitted(p, Tile(rows, 64, min(depth, how.step_limit), 4, 4, swap=True))
+    depth = min(1024 // how.operand.bits, how.step_limit)
+    return _fitted(p, Tile(rows, 128, depth, 8, 4, swap=how.decodes))
+
+
+def _fitted(p: Product, tile: Tile) -> Tile:
+    """With no more depth and stages than shared memory holds. One stage's worth is left for layout changes."""
+    bits = tile.rows * max(p.src.data.type.bits, 8) + tile.columns * p.strips * max(p.weights.data.type.bits, 8)
+    stages = p.gpu.shared_memory // (bits * tile.depth // 8) - 1
+    if stages < 3 and tile.depth > arithmetic.SHALLOWEST_STEP:
+        return _fitted(p, tile._replace(depth=tile.depth // 2))
+    return tile._replace(stages=min(tile.stages, stages))
+
+
+def _plan(p: Product, tile: Tile) -> Multiply:
+    from ....triton_kernels.gemm.tiled import tiled
+    from .arguments import bind, options, sizes
+
+    groups, m, _, _ = p.sizes
+    row_tiles = groups * math.ceil(m / tile.rows) if p.cuts_k else min(m // tile.rows + groups + 1, m)
+    s = sizes(p, tile)
+    return bind(tiled, row_tiles * s.column_tiles, p, s, options(p, tile, arithmetic.arithmetic(p)))
+
+
+TILED = Kernel("triton:tiled", arithmetic.objections, _tile, _plan)

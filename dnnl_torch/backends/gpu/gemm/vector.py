@@ -1,0 +1,53 @@
+"""Plans for the kernels that take a row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ....core.errors import Reason
+from . import arithmetic
+from .product import Kernel, Multiply, Product, Tile
+from .tiled import power_of_two
+
+MOST_ROWS = 16
+"""Rows of one group each read its weights, so this pays only while few of them meet."""
+
+
+def objections(p: Product) -> Iterator[str]:
+    yield from arithmetic.objections(p)
+    groups, m, _, _ = p.sizes
+    if p.cuts_k or not arithmetic.arithmetic(p).weights.k_major:
+        yield f"{Reason.TAG}: K is cut, or is not the weights' fastest dimension"
+    if arithmetic.is_exact(p):
+        yield f"{Reason.DATATYPE}: it adds in f32, and the result must be exact"
+    if m > min(MOST_ROWS, max(groups // 4, 1)):
+        yield f"{Reason.HEURISTIC}: {m} rows in {groups} groups share weights"
+
+
+def tile(p: Product, rows: int = 1) -> Tile:
+    """A block reads `rows` experts side by side."""
+    depth = power_of_two(p.sizes[2] & -p.sizes[2], 256, 512)
+    return Tile(rows, max(16 // (rows * p.strips), 2), depth, 4, 1)
+
+
+def bind(kernel: Any, rows: int, p: Product, tile: Tile, **others: Any) -> Any:
+    from . import arguments
+
+    s, c = arguments.sizes(p, tile), arguments.options(p, tile, arithmetic.arithmetic(p, tensor_cores=False))
+    return arguments.bind(kernel, rows * s.column_tiles, p, s, c, **others)
+
+
+def _plan(p: Product, tile: Tile) -> Multiply:
+    from ....triton_kernels.gemm.vector import by_offsets
+
+    return bind(by_offsets, p.sizes[1], p, tile)
+
+
+def _sorted_objections(p: Product) -> Iterator[str]:
+    yield from objections(p)
+    if p.routed or not p.dst.numel:
+        yield f"{Reason.SHAPE}: there are no rows, or they come from moe's routing"
+
+
+VECTOR = Kernel("triton:vector", _sorted_objections, tile, _plan)

@@ -1,0 +1,142 @@
+"""A Hopper team's products. A block's sums come out as a tuple of strips, each [64, 64]."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from .gluon_internals import as_matrices
+from .hopper_ring import EDGE, measure, release, wait_until_full
+from .load import load_scales
+from .schedule import locate, source_rows, strip
+
+STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.
+
+
+@gluon.jit
+def _zeros(WIDTH: gl.constexpr, C: gl.constexpr):
+    return gl.zeros((EDGE, WIDTH), C.accumulator, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, C.depth // 4]))
+
+
+@gluon.jit
+def _halves(sums):
+    return sums.reshape((EDGE, 2, sums.shape[1] // 2)).permute((0, 2, 1)).split()
+
+
+@gluon.jit
+def _strips(sums):
+    """This only renames registers."""
+    parts = _halves(sums)
+    if sums.shape[1] > 2 * EDGE:
+        parts = _halves(parts[0]) + _halves(parts[1])
+    strips = ()
+    for i in gl.static_range(len(parts)):
+        strips += (gl.convert_layout(parts[i], STRIP_LAYOUT, assert_trivial=True),)
+    return strips
+
+
+@gluon.jit
+def _start(ring, step, sums, BLOCK: gl.constexpr, PART: gl.constexpr, WIDTH: gl.constexpr, ADD: gl.constexpr, C: gl.constexpr):
+    """Start multiplying a block of src by the PART-th WIDTH columns of the weights."""
+    PARTS: gl.constexpr = C.width // WIDTH
+    stage = step % C.stages
+    x = as_matrices(ring[0], 2 * C.stages, EDGE, C.depth).index(2 * stage + BLOCK)
+    if C.weights.k_major:
+        w = as_matrices(ring[1], PARTS * C.stages, WIDTH, C.depth).index(PARTS * stage + PART).permute((1, 0))
+    else:
+        w = as_matrices(ring[1], PARTS * C.stages, C.depth, WIDTH).index(PARTS * stage + PART)
+    return warpgroup_mma(x.permute((1, 0)) if C.cuts_k else x, w, sums, use_acc=ADD, is_async=True)
+
+
+@gluon.jit
+def _settled(sums, OUTSTANDING: gl.constexpr):
+    settled = warpgroup_mma_wait(OUTSTANDING, deps=sums)
+    return (settled,) if len(sums) == 1 else settled
+
+
+@gluon.jit
+def _in_one_sum(t, s, cut, ring, step, steps, following, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+    wait_until_full(ring, step, C)
+    sums = ()
+    for i in gl.static_range(BLOCKS):
+        sums += (_start(ring, step, _zeros(C.width, C), FIRST + i, 0, C.width, False, C),)
+    for later in range(step + 1, step + steps):
+        wait_until_full(ring, later, C)
+        started = ()
+        for i in gl.static_range(BLOCKS):
+            started += (_start(ring, later, sums[i], FIRST + i, 0, C.width, True, C),)
+        settled, carried = _settled(started, BLOCKS), ()
+        for i in gl.static_range(BLOCKS):
+            carried += (warpgroup_mma_init(settled[i]),)
+        sums = carried
+        release(ring, later - 1, C)
+    if C.ping_pong:
+        mbarrier.arrive(ring[4].index(1 - TEAM))
+    place = locate(t, s, cut, following[0], following[1], C)  # While the last product runs.
+    results, blocks = _settled(sums, 0), ()
+    release(ring, step + steps - 1, C)
+    for i in gl.static_range(BLOCKS):
+        blocks += (_strips(results[i]),)
+    return blocks, place
+
+
+@gluon.jit
+def _step_scales(t, s, place, rows, k, C: gl.constexpr):
+    """The scales at depth k, of the rows and then of each strip, which lies within one block of them."""
+    inside = k < s.whole
+    scales = (load_scales(t.src, s.src, 0, rows[0], k, rows[1] & inside, C.src) if C.src.scaled == "step" else 1.0,)
+    for i in gl.static_range(C.width // EDGE):
+        if C.weights.scaled == "step":
+            first, bound = strip(s, place[4], i, EDGE, C)
+            scales += (load_scales(t.weights, s.weights, place[0], first, k, (first < bound) & inside, C.weights),)
+        else:
+            scales += (1.0,)
+    return scales
+
+
+@gluon.jit
+def _step_by_step(t, s, ring, step, steps, place, BLOCK: gl.constexpr, C: gl.constexpr):
+    """Each step's product is scaled and added in f32, while the other team multiplies."""
+    _, start, size, row, _ = place
+    indices = start + row + BLOCK * EDGE + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
+    rows = (source_rows(t, indices, indices < start + size, C), indices < start + size)
+    sums = _strips(_zeros(C.width, C).to(gl.float32))
+    scales = _step_scales(t, s, place, rows, step * 0, C)
+    for i in range(steps):
+        following = _step_scales(t, s, place, rows, (i + 1) * C.depth, C)
+        wait_until_full(ring, step + i, C)
+        added = ()
+        for part in gl.static_range(C.width // PARTIAL_WIDTH):
+            product = _start(ring, step + i, _zeros(PARTIAL_WIDTH, C), BLOCK, part, PARTIAL_WIDTH, False, C)
+            strips = _strips(warpgroup_mma_wait(0, deps=(product,)))
+            if (part + 1) * PARTIAL_WIDTH == C.width:
+                release(ring, step + i, C)
+            for j in gl.static_range(2):
+                added += (sums[2 * part + j] + strips[j].to(gl.float32) * (scales[0] * scales[1 + 2 * part + j]),)
+        sums, scales = added, following
+    return sums
+
+
+@gluon.jit
+def multiply(t, s, cut, ring, step, place, following, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+    """The sums of BLOCKS blocks from FIRST on, and the place of the tile `following`, which is (tile_ends, tile)."""
+    _, steps = measure(s, place, C)
+    if C.stepwise:
+        blocks = (_step_by_step(t, s, ring, step, steps, place, FIRST, C),)
+        next_place = locate(t, s, cut, following[0], following[1], C)
+    else:
+        blocks, next_place = _in_one_sum(t, s, cut, ring, step, steps, following, FIRST, BLOCKS, TEAM, C)
+    return blocks, next_place
+
+
+@gluon.jit
+def drain(ring, step, steps, C: gl.constexpr):
+    """Let a tile go by in which this team has no rows."""
+    for later in range(step, step + steps):
+        wait_until_full(ring, later, C)
+        release(ring, later, C)

@@ -1,0 +1,44 @@
+"""What Hopper's loader and teams agree on.
+
+ring    src's buffers, the weights' buffers, and the barriers `full` and `empty` of each stage and `turn` of each team
+step    how many stages this processor has gone through
+place   what schedule.locate returns
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+EDGE = gl.constexpr(64)  # Rows in a block, and columns in a strip.
+
+
+@gluon.jit
+def all_groups(C: gl.constexpr):
+    """Every warp holds the whole range, so that finding a tile needs no barrier."""
+    return gl.arange(0, C.group_lanes, gl.BlockedLayout([max(C.group_lanes // 32, 1)], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def measure(s, place, C: gl.constexpr):
+    """The rows from the tile's first to its group's last, and the tile's steps. An empty sum takes one, of zeros."""
+    _, _, size, row, _ = place
+    if C.cuts_k:
+        height, steps = s.whole - row, gl.maximum((size + C.depth - 1) // C.depth, 1)
+    else:
+        height, steps = size - row, (s.whole + C.depth - 1) // C.depth
+    return height, steps
+
+
+@gluon.jit
+def wait_until_full(ring, step, C: gl.constexpr):
+    mbarrier.wait(ring[2].index(step % C.stages), step // C.stages & 1)
+
+
+@gluon.jit
+def wait_until_empty(ring, step, C: gl.constexpr):
+    mbarrier.wait(ring[3].index(step % C.stages), (step // C.stages & 1) ^ 1)
+
+
+@gluon.jit
+def release(ring, step, C: gl.constexpr):
+    mbarrier.arrive(ring[3].index(step % C.stages))
