@@ -48,7 +48,7 @@ def _nibble_values(nibbles, TYPE: tl.constexpr):
 def _in_f32(codes, scales, zero_points, SIDE: tl.constexpr):
     if SIDE.paired:
         pairs = codes.to(tl.int32)
-        values = _interleave(_nibble_values(pairs & 15, SIDE.type), _nibble_values(pairs >> 4, SIDE.type))
+        values = _interleave(_nibble_values(pairs & 15, SIDE.stored), _nibble_values(pairs >> 4, SIDE.stored))
     else:
         values = widen(codes)
     if zero_points is not None:
@@ -114,7 +114,7 @@ def decode(codes, scales, zero_points, SIDE: tl.constexpr, OPERAND: tl.constexpr
     elif SIDE.decoder == "s8_to_bf16":
         values = _s8_to_bf16(codes)
     elif SIDE.decoder == "nibbles_to_bf16":
-        values = _nibbles_to_bf16(codes, scales, zero_points, SIDE.type)
+        values = _nibbles_to_bf16(codes, scales, zero_points, SIDE.stored)
     else:
         values = _in_f32(codes, scales, zero_points, SIDE).to(OPERAND)
     return values

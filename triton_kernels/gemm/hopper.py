@@ -12,40 +12,37 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ..signals import take_turn
 from .hopper_load import load_tiles
 from .hopper_multiply import drain, multiply
-from .hopper_ring import EDGE, all_groups, measure
+from .hopper_ring import EDGE, Ring, all_groups, measure
 from .hopper_store import clear_tail, store_block
 from .schedule import check_offsets, count_tiles, locate
 
 
 @gluon.jit
-def _work(t, s, cut, outputs, ring, progress, place, following, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    step, stored = progress
-    blocks, following = multiply(t, s, cut, ring, step, place, following, FIRST, BLOCKS, TEAM, C)
+def _work(t, s, outputs, stored, ring, step, place, FIRST: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
+    blocks = multiply(s, ring, step, place, FIRST, BLOCKS, C)
     for i in gl.static_range(BLOCKS):
         stored = store_block(blocks[i], t, s, outputs, stored, place, FIRST + i, C)
-    return following, stored
+    return stored
 
 
 @gluon.jit
 def _team(t, s, cut, outputs, ring, TEAM: gl.constexpr, C: gl.constexpr):
     tile_ends = count_tiles(t, s, cut, all_groups(C), C)
-    place = locate(t, s, cut, tile_ends, gl.program_id(0), C)
     step, stored, count = 0, 0, 0
     for tile in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
+        place = locate(t, s, cut, tile_ends, tile, C)
         height, steps = measure(s, place, C)
-        following = (tile_ends, tile + gl.num_programs(0))
-        if (count & 1) != TEAM if C.ping_pong else height <= TEAM * EDGE:
-            if not C.ping_pong:
-                drain(ring, step, steps, C)
-            place = locate(t, s, cut, tile_ends, following[1], C)
-        elif C.ping_pong:
-            mbarrier.wait(ring[4].index(TEAM), (count >> 1 & 1) ^ (1 - TEAM))
-            if height > EDGE:
-                place, stored = _work(t, s, cut, outputs, ring, (step, stored), place, following, 0, 2, TEAM, C)
+        if not C.ping_pong:
+            if height > TEAM * EDGE:
+                stored = _work(t, s, outputs, stored, ring, step, place, TEAM, 1, C)
             else:
-                place, stored = _work(t, s, cut, outputs, ring, (step, stored), place, following, 0, 1, TEAM, C)
-        else:
-            place, stored = _work(t, s, cut, outputs, ring, (step, stored), place, following, TEAM, 1, TEAM, C)
+                drain(ring, step, steps, C)
+        elif count & 1 == TEAM:
+            mbarrier.wait(ring.turn, (count >> 1 & 1) ^ (1 - TEAM))
+            if height > EDGE:
+                stored = _work(t, s, outputs, stored, ring, step, place, 0, 2, C)
+            else:
+                stored = _work(t, s, outputs, stored, ring, step, place, 0, 1, C)
         step += steps
         count += 1
     if TEAM == 0:
@@ -60,6 +57,11 @@ def _buffers(descriptor, COUNT: gl.constexpr):
 
 
 @gluon.jit
+def _scales(COUNT: gl.constexpr, LENGTH: gl.constexpr):
+    return gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
@@ -69,12 +71,15 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["cut"])
 def specialized(t, dst, saved, src, weights, s, cut, C: gl.constexpr):
-    ring = (
-        _buffers(src, C.stages * 2),
-        _buffers(weights, C.stages * C.width // EDGE),
-        _barriers(C.stages, 129 if C.gather else 1),  # Each gathering thread arrives too.
-        _barriers(C.stages, 1 if C.ping_pong else 2),
-        _barriers(2, 1),
+    src_buffers, weight_buffers = _buffers(src, C.stages * 2), _buffers(weights, C.width // EDGE * C.stages)
+    row_scales = _scales(C.stages * 2, EDGE) if C.src.scaled == "step" else None
+    strip_scales = _scales(C.width // EDGE * C.stages, 1) if C.weights.scaled == "step" else None
+    LOADERS: gl.constexpr = 4 if C.gather else 1
+    full = _barriers(C.stages, 1 + 32 * LOADERS * C.copies)  # With its own copies, each loading thread arrives.
+    empty, turns = _barriers(C.stages, 1 if C.ping_pong else 2), _barriers(2, 1)
+    ring = Ring(src_buffers, weight_buffers, row_scales, strip_scales, full, empty, turns.index(0), turns.index(1))
+    other_ring = Ring(
+        src_buffers, weight_buffers, row_scales, strip_scales, full, empty, turns.index(1), turns.index(0)
     )
     STAGING: gl.constexpr = 1 if dst.dtype.primitive_bitwidth == 32 else 2
     first, second = (dst, saved, _buffers(dst, STAGING)), (dst, saved, _buffers(dst, STAGING))
@@ -82,9 +87,9 @@ def specialized(t, dst, saved, src, weights, s, cut, C: gl.constexpr):
     gl.warp_specialize(
         [
             (_team, (t, s, cut, first, ring, 0, C)),
-            (_team, (t, s, cut, second, ring, 1, C)),
+            (_team, (t, s, cut, second, other_ring, 1, C)),
             (load_tiles, (t, src, weights, s, cut, ring, C)),
         ],
-        [4, 4 if C.gather else 1],
+        [4, LOADERS],
         [224 if C.gather else 232, 56 if C.gather else 40],
     )

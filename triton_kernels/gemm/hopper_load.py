@@ -1,4 +1,4 @@
-"""Hopper's loader: TMA for both factors, or asynchronous copies for gathered rows."""
+"""Hopper's loader: TMA for both factors, and asynchronous copies for gathered rows and for scales."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,6 +8,7 @@ from triton.tools.ragged_tma import to_ragged_indices
 
 from .gluon_internals import as_matrices
 from .hopper_ring import EDGE, all_groups, measure, wait_until_empty
+from .load import scale_offset, scale_pointers
 from .schedule import count_tiles, locate, source_rows, strip
 
 BUFFER_BYTES = gl.constexpr(64 * 128)
@@ -41,7 +42,32 @@ def _load_weights(weights, s, place, k, STRIP: gl.constexpr, full, buffer, C: gl
         a, b, c = to_ragged_indices(start, size, k)
         tma.async_copy_global_to_shared(weights, [a, b, c, first], full, buffer)
     else:
-        tma.async_copy_global_to_shared(weights, [group, first, k] if C.weights.k_major else [group, k, first], full, buffer)
+        tma.async_copy_global_to_shared(
+            weights, [group, first, k] if C.weights.k_major else [group, k, first], full, buffer
+        )
+
+
+@gluon.jit
+def _lanes(COUNT: gl.constexpr):
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def _row_scales(t, s, first_row, height, C: gl.constexpr):
+    """Pointers for each block. A row that is not stored takes any scale."""
+    pointers = ()
+    for i in gl.static_range(2):
+        rows = first_row + gl.minimum(i * EDGE + _lanes(EDGE), height - 1)
+        pointers += (scale_pointers(t.src, s.src, 0, source_rows(t, rows, rows >= 0, C), C.src),)
+    return pointers
+
+
+@gluon.jit
+def _load_strip_scale(t, s, place, k, STRIP: gl.constexpr, buffer, C: gl.constexpr):
+    """A strip lies within one block of scales."""
+    first, bound = strip(s, place[4], STRIP, EDGE, C)
+    pointer = scale_pointers(t.weights, s.weights, place[0], gl.minimum(first, bound - 1), C.weights)
+    async_copy.async_copy_global_to_shared(buffer, pointer + scale_offset(s.weights, k, C.weights) + _lanes(1))
 
 
 @gluon.jit
@@ -54,9 +80,11 @@ def load_tiles(t, src, weights, s, cut, ring, C: gl.constexpr):
         height, steps = measure(s, place, C)
         if C.gather:
             pointers, mask, depths = _gathered(t, s, place[1] + place[3], height, C)
+        if C.src.scaled == "step":
+            row_scales = _row_scales(t, s, place[1] + place[3], height, C)
         for k in range(0, steps * C.depth, C.depth):
             stage = step % C.stages
-            full = ring[2].index(stage)
+            full = ring.full.index(stage)
             wait_until_empty(ring, step, C)
             if C.gather:
                 mbarrier.expect(full, STRIPS * BUFFER_BYTES)
@@ -64,14 +92,22 @@ def load_tiles(t, src, weights, s, cut, ring, C: gl.constexpr):
                 mbarrier.expect(full, (STRIPS + 2) * BUFFER_BYTES, height > EDGE)
                 mbarrier.expect(full, (STRIPS + 1) * BUFFER_BYTES, height <= EDGE)
             for i in gl.static_range(STRIPS):
-                _load_weights(weights, s, place, k, i, full, ring[1].index(stage * STRIPS + i), C)
+                _load_weights(weights, s, place, k, i, full, ring.weights.index(stage * STRIPS + i), C)
             if C.gather:
-                buffer = as_matrices(ring[0], C.stages, C.rows, C.depth).index(stage)
+                buffer = as_matrices(ring.src, C.stages, C.rows, C.depth).index(stage)
                 async_copy.async_copy_global_to_shared(
                     buffer, pointers + k, mask if C.even_k else mask & (depths < s.whole - k), cache_modifier=".cg"
                 )
-                async_copy.mbarrier_arrive(full, increment_count=False)
             else:
                 for i in gl.static_range(2):
-                    _load_src(src, place, k, i, full, ring[0].index(stage * 2 + i), height > i * EDGE, C)
+                    _load_src(src, place, k, i, full, ring.src.index(stage * 2 + i), height > i * EDGE, C)
+            if C.src.scaled == "step":
+                for i in gl.static_range(2):
+                    at_depth = row_scales[i] + scale_offset(s.src, k, C.src)
+                    async_copy.async_copy_global_to_shared(ring.row_scales.index(stage * 2 + i), at_depth)
+            if C.weights.scaled == "step":
+                for i in gl.static_range(STRIPS):
+                    _load_strip_scale(t, s, place, k, i, ring.strip_scales.index(stage * STRIPS + i), C)
+            if C.copies:
+                async_copy.mbarrier_arrive(full, increment_count=False)
             step += 1

@@ -11,8 +11,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from .gluon_internals import as_matrices
 from .hopper_ring import EDGE, measure, release, wait_until_full
-from .load import load_scales
-from .schedule import locate, source_rows, strip
 
 STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.
@@ -41,15 +39,17 @@ def _strips(sums):
 
 
 @gluon.jit
-def _start(ring, step, sums, BLOCK: gl.constexpr, PART: gl.constexpr, WIDTH: gl.constexpr, ADD: gl.constexpr, C: gl.constexpr):
+def _start(
+    ring, step, sums, BLOCK: gl.constexpr, PART: gl.constexpr, WIDTH: gl.constexpr, ADD: gl.constexpr, C: gl.constexpr
+):
     """Start multiplying a block of src by the PART-th WIDTH columns of the weights."""
     PARTS: gl.constexpr = C.width // WIDTH
     stage = step % C.stages
-    x = as_matrices(ring[0], 2 * C.stages, EDGE, C.depth).index(2 * stage + BLOCK)
+    x = as_matrices(ring.src, 2 * C.stages, EDGE, C.depth).index(2 * stage + BLOCK)
     if C.weights.k_major:
-        w = as_matrices(ring[1], PARTS * C.stages, WIDTH, C.depth).index(PARTS * stage + PART).permute((1, 0))
+        w = as_matrices(ring.weights, PARTS * C.stages, WIDTH, C.depth).index(PARTS * stage + PART).permute((1, 0))
     else:
-        w = as_matrices(ring[1], PARTS * C.stages, C.depth, WIDTH).index(PARTS * stage + PART)
+        w = as_matrices(ring.weights, PARTS * C.stages, C.depth, WIDTH).index(PARTS * stage + PART)
     return warpgroup_mma(x.permute((1, 0)) if C.cuts_k else x, w, sums, use_acc=ADD, is_async=True)
 
 
@@ -60,7 +60,7 @@ def _settled(sums, OUTSTANDING: gl.constexpr):
 
 
 @gluon.jit
-def _in_one_sum(t, s, cut, ring, step, steps, following, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+def _in_one_sum(ring, step, steps, FIRST: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
     wait_until_full(ring, step, C)
     sums = ()
     for i in gl.static_range(BLOCKS):
@@ -76,62 +76,53 @@ def _in_one_sum(t, s, cut, ring, step, steps, following, FIRST: gl.constexpr, BL
         sums = carried
         release(ring, later - 1, C)
     if C.ping_pong:
-        mbarrier.arrive(ring[4].index(1 - TEAM))
-    place = locate(t, s, cut, following[0], following[1], C)  # While the last product runs.
+        mbarrier.arrive(ring.other_turn)
     results, blocks = _settled(sums, 0), ()
     release(ring, step + steps - 1, C)
     for i in gl.static_range(BLOCKS):
         blocks += (_strips(results[i]),)
-    return blocks, place
+    return blocks
 
 
 @gluon.jit
-def _step_scales(t, s, place, rows, k, C: gl.constexpr):
-    """The scales at depth k, of the rows and then of each strip, which lies within one block of them."""
-    inside = k < s.whole
-    scales = (load_scales(t.src, s.src, 0, rows[0], k, rows[1] & inside, C.src) if C.src.scaled == "step" else 1.0,)
-    for i in gl.static_range(C.width // EDGE):
-        if C.weights.scaled == "step":
-            first, bound = strip(s, place[4], i, EDGE, C)
-            scales += (load_scales(t.weights, s.weights, place[0], first, k, (first < bound) & inside, C.weights),)
-        else:
-            scales += (1.0,)
-    return scales
+def _scale(ring, step, BLOCK: gl.constexpr, STRIP: gl.constexpr, C: gl.constexpr):
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, STRIP_LAYOUT)
+    stage, scale = step % C.stages, 1.0
+    if C.src.scaled == "step":
+        scale *= ring.row_scales.index(stage * 2 + BLOCK).load(LAYOUT)[:, None]
+    if C.weights.scaled == "step":
+        scale *= ring.strip_scales.index(stage * (C.width // EDGE) + STRIP).load(LAYOUT)[:, None]
+    return scale
 
 
 @gluon.jit
-def _step_by_step(t, s, ring, step, steps, place, BLOCK: gl.constexpr, C: gl.constexpr):
+def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
     """Each step's product is scaled and added in f32, while the other team multiplies."""
-    _, start, size, row, _ = place
-    indices = start + row + BLOCK * EDGE + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
-    rows = (source_rows(t, indices, indices < start + size, C), indices < start + size)
     sums = _strips(_zeros(C.width, C).to(gl.float32))
-    scales = _step_scales(t, s, place, rows, step * 0, C)
-    for i in range(steps):
-        following = _step_scales(t, s, place, rows, (i + 1) * C.depth, C)
-        wait_until_full(ring, step + i, C)
+    for later in range(step, step + steps):
+        wait_until_full(ring, later, C)
         added = ()
         for part in gl.static_range(C.width // PARTIAL_WIDTH):
-            product = _start(ring, step + i, _zeros(PARTIAL_WIDTH, C), BLOCK, part, PARTIAL_WIDTH, False, C)
+            product = _start(ring, later, _zeros(PARTIAL_WIDTH, C), BLOCK, part, PARTIAL_WIDTH, False, C)
+            scales = (_scale(ring, later, BLOCK, 2 * part, C), _scale(ring, later, BLOCK, 2 * part + 1, C))
             strips = _strips(warpgroup_mma_wait(0, deps=(product,)))
             if (part + 1) * PARTIAL_WIDTH == C.width:
-                release(ring, step + i, C)
-            for j in gl.static_range(2):
-                added += (sums[2 * part + j] + strips[j].to(gl.float32) * (scales[0] * scales[1 + 2 * part + j]),)
-        sums, scales = added, following
+                release(ring, later, C)
+            for i in gl.static_range(2):
+                added += (sums[2 * part + i] + strips[i].to(gl.float32) * scales[i],)
+        sums = added
     return sums
 
 
 @gluon.jit
-def multiply(t, s, cut, ring, step, place, following, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    """The sums of BLOCKS blocks from FIRST on, and the place of the tile `following`, which is (tile_ends, tile)."""
+def multiply(s, ring, step, place, FIRST: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
+    """The sums of BLOCKS blocks from FIRST on."""
     _, steps = measure(s, place, C)
     if C.stepwise:
-        blocks = (_step_by_step(t, s, ring, step, steps, place, FIRST, C),)
-        next_place = locate(t, s, cut, following[0], following[1], C)
+        blocks = (_step_by_step(ring, step, steps, FIRST, C),)
     else:
-        blocks, next_place = _in_one_sum(t, s, cut, ring, step, steps, following, FIRST, BLOCKS, TEAM, C)
-    return blocks, next_place
+        blocks = _in_one_sum(ring, step, steps, FIRST, BLOCKS, C)
+    return blocks
 
 
 @gluon.jit

@@ -1,15 +1,27 @@
 """What Hopper's loader and teams agree on.
 
-ring    src's buffers, the weights' buffers, and the barriers `full` and `empty` of each stage and `turn` of each team
 step    how many stages this processor has gone through
 place   what schedule.locate returns
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 EDGE = gl.constexpr(64)  # Rows in a block, and columns in a strip.
+
+
+class Ring(NamedTuple):
+    src: Any  # Buffers, two for each stage.
+    weights: Any  # Buffers, one for each strip of each stage.
+    row_scales: Any  # One for each row of each stage, where they change from step to step.
+    strip_scales: Any
+    full: Any  # Barriers, one for each stage.
+    empty: Any
+    turn: Any  # The barrier that lets this team multiply, in ping-pong.
+    other_turn: Any
 
 
 @gluon.jit
@@ -31,14 +43,14 @@ def measure(s, place, C: gl.constexpr):
 
 @gluon.jit
 def wait_until_full(ring, step, C: gl.constexpr):
-    mbarrier.wait(ring[2].index(step % C.stages), step // C.stages & 1)
+    mbarrier.wait(ring.full.index(step % C.stages), step // C.stages & 1)
 
 
 @gluon.jit
 def wait_until_empty(ring, step, C: gl.constexpr):
-    mbarrier.wait(ring[3].index(step % C.stages), (step // C.stages & 1) ^ 1)
+    mbarrier.wait(ring.empty.index(step % C.stages), (step // C.stages & 1) ^ 1)
 
 
 @gluon.jit
 def release(ring, step, C: gl.constexpr):
-    mbarrier.arrive(ring[3].index(step % C.stages))
+    mbarrier.arrive(ring.empty.index(step % C.stages))

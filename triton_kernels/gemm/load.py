@@ -47,7 +47,18 @@ def load_tile(factor, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr, S
 
 
 @triton.jit
+def scale_pointers(factor, strides, group, indices, SIDE: tl.constexpr):
+    """To the scales of these rows of src or columns of weights, at depth 0. Gluon kernels can call this and the next."""
+    return _rows(factor[1], strides[1], group, indices // SIDE.scale_block.outer)
+
+
+@triton.jit
+def scale_offset(strides, k, SIDE: tl.constexpr):
+    return tl.cast(k // SIDE.scale_block.inner, tl.int64) * strides[1][2]
+
+
+@triton.jit
 def load_scales(factor, strides, group, indices, k, mask, SIDE: tl.constexpr):
-    """As f32, the scales of these rows of src or columns of weights at depth k. Gluon kernels can call it."""
-    rows = _rows(factor[1], strides[1], group, indices // SIDE.scale_block.outer)
-    return scale_values(tl.load(rows + tl.cast(k // SIDE.scale_block.inner, tl.int64) * strides[1][2], mask, 0.0))
+    """As f32."""
+    pointers = scale_pointers(factor, strides, group, indices, SIDE) + scale_offset(strides, k, SIDE)
+    return scale_values(tl.load(pointers, mask, 0.0))

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import store_ragged
+from triton.tools.ragged_tma import to_ragged_indices
 
 from ..signals import take_turn
 from .finish import finish, rescale
@@ -29,7 +29,8 @@ def persistent(t, dst, src, weights, s, cut, C: tl.constexpr):
         indices = start + row + tl.arange(0, C.rows)[:, None]
         rows, columns = (indices, indices < start + size), strip_columns(s, column, 0, C)
         result = finish(rescale(sums, t, s, group, rows, columns, C), t, s, group, rows, columns, dst.dtype, C)
-        store_ragged(dst, start, size, [row, column], result)
+        a, b, c = to_ragged_indices(start, size, row)
+        dst.store([a, b, c, column], result.reshape((1, 1, C.rows, C.columns)))
 
     if C.clears_tail:
         tail, _ = span(t, s, cut, s.groups + tl.zeros((), tl.int32), C)

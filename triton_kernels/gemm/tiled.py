@@ -21,7 +21,7 @@ def _load_weights(t, s, group, columns, first, bound, k, k_end, C: tl.constexpr)
     else:
         depths = k + tl.arange(0, C.depth)
         place = (group, depths, depths < k_end, first, bound)
-        tile = load_tile(t.weights, s.weights_across, place, C.columns, False, C.weights.across, C).T
+        tile = load_tile(t.weights, s.weights_across, place, C.columns, False, C.weights_across, C).T
     return tile
 
 

@@ -41,7 +41,9 @@ def _dot_with_bias(d_output, bias, strides, ends, row, groups, width, WIDTH: tl.
     sums = tl.zeros((WIDTH,), tl.float32)
     for first in range(0, width, WIDTH):
         columns = first + lanes
-        values = tl.load(bias + expert.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[1], columns < width, 0.0)
+        values = tl.load(
+            bias + expert.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[1], columns < width, 0.0
+        )
         sums += widen(values) * widen(tl.load(d_output + columns, columns < width, 0.0))
     return sums
 
@@ -75,6 +77,8 @@ def between_products(
         if row_shares is not None:
             tl.store(row_shares + row, share)
         if bias is not None:
-            sums += _dot_with_bias(d_outputs + row.to(tl.int64) * hidden, bias, bias_strides, ends, row, groups, hidden, WIDTH)
+            sums += _dot_with_bias(
+                d_outputs + row.to(tl.int64) * hidden, bias, bias_strides, ends, row, groups, hidden, WIDTH
+            )
     if d_shares is not None:
         tl.store(d_shares + token * d_share_strides[0] + choice * d_share_strides[1], tl.sum(sums, 0))

@@ -59,7 +59,9 @@ def count_and_rank(
     for first in range(tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, count), CHUNK):
         slots = first + lanes
         experts = _checked_experts(ids, strides, slots, count, groups, mailbox, TOP_K)
-        equals_before = tl.sum(((experts[:, None] == experts[None, :]) & (lanes[:, None] < lanes[None, :])).to(tl.int32), 0)
+        equals_before = tl.sum(
+            ((experts[:, None] == experts[None, :]) & (lanes[:, None] < lanes[None, :])).to(tl.int32), 0
+        )
         tl.debug_barrier()
         ranks = tl.load(counters + experts, volatile=True) + equals_before
         tl.store(routing + count + slots, ranks, slots < count)

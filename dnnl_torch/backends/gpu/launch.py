@@ -5,6 +5,7 @@ Importing this imports Triton, so back ends do it inside `plan`.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,29 @@ Retype = Callable[[Any], Any]
 
 def triton_type(data_type: DataType) -> Any:
     return getattr(tl, data_type.triton or "uint8")
+
+
+class _Constant(tl.constexpr):
+    """The compiler looks through a constexpr by itself, but the interpreter does not."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("value"), name)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+
+def constants(record: Any) -> Any:
+    """A frozen dataclass whose fields device code can put in shapes and hand to other functions."""
+
+    def wrapped(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return _Constant(constants(value))
+        if type(value) is tuple:
+            return _Constant(value)
+        return tl.constexpr(value) if type(value) in (int, str) else value
+
+    return dataclasses.replace(record, **{name: wrapped(value) for name, value in vars(record).items()})
 
 
 class Launch:

@@ -17,7 +17,7 @@ from ....core.products import Factor, Gate
 from ....core.spec import Spec
 from ....core.types import E8M0, F32, S8, DataType
 from .. import chain
-from ..launch import Launch, triton_type
+from ..launch import Launch, constants, triton_type
 from .arithmetic import FP8, Arithmetic, Side, is_exact
 from .product import Product, Tensors, Tile
 
@@ -28,7 +28,10 @@ Strides = tuple[int, int, int]
 
 
 class Sizes(NamedTuple):
-    """The kernels' `s`. Strides go by group, by outer index and by inner index."""
+    """The kernels' `s`. Strides go by group, by outer index and by inner index.
+
+    A tuple of tuples ends in None: without that, Triton 3.6 forgets the constants within them (any 1) at a branch.
+    """
 
     groups: int
     whole: int  # Of M and K, the one that the offsets do not cut.
@@ -38,12 +41,13 @@ class Sizes(NamedTuple):
     dst: Strides
     saved: Strides
     bias: Strides
-    src: tuple[Strides, ...]  # Of the data, the scales and the zero points.
-    weights: tuple[Strides, ...]
-    weights_across: tuple[Strides, ...]  # With K as the outer index.
+    src: tuple[Strides | None, ...]  # Of the data, the scales and the zero points.
+    weights: tuple[Strides | None, ...]
+    weights_across: tuple[Strides | None, ...]  # With K as the outer index.
     operands: tuple[int | None, ...]
     numbers: tuple[float, ...]
     mailbox: Tensor
+    end: None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Options:
     gather: int
     src: Side
     weights: Side
+    weights_across: Side
     operand: Any
     accumulator: Any
     precision: str
@@ -92,12 +97,17 @@ class Options:
 
     @property
     def gated(self) -> bool:
-        return self.strips == 2
+        return bool(self.strips == 2)
 
     @property
     def width(self) -> int:
         """The weights' columns in a tile."""
         return self.columns * self.strips
+
+    @property
+    def copies(self) -> bool:
+        """Whether Hopper's loader has more to fetch than TMA can."""
+        return bool(self.gather or self.src.scaled == "step" or self.weights.scaled == "step")
 
     @property
     def chained(self) -> bool:
@@ -122,8 +132,8 @@ def _strides(spec: Spec | None) -> Strides:
     return by_group, outer, inner
 
 
-def _factor_strides(factor: Factor) -> tuple[Strides, ...]:
-    return tuple(map(_strides, factor[:3]))
+def _factor_strides(factor: Factor) -> tuple[Strides | None, ...]:
+    return *map(_strides, factor[:3]), None
 
 
 def sizes(p: Product, tile: Tile) -> Sizes:
@@ -159,6 +169,7 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
         gather=p.gather,
         src=how.src,
         weights=how.weights,
+        weights_across=how.weights.across,
         operand=triton_type(how.operand),
         accumulator=tl.int32 if how.operand is S8 else tl.float32,
         precision="tf32" if p.tf32 and how.operand is F32 and p.gpu.backend == "cuda" else "ieee",
@@ -189,4 +200,4 @@ def bind(kernel: Any, blocks: int, p: Product, s: Sizes, c: Options, **others: A
     if "cut" in kernel.arg_names:
         others["cut"] = k if p.cuts_k else m
     others = {"num_warps": c.warps, "num_stages": c.stages, **p.gpu.overlap_option, **others}
-    return Launch(kernel, (max(blocks, 1),), p.device, functools.partial(_retype, p), s=s, C=c, **others)
+    return Launch(kernel, (max(blocks, 1),), p.device, functools.partial(_retype, p), s=s, C=constants(c), **others)

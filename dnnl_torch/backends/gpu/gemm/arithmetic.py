@@ -34,7 +34,7 @@ class Block:
 class Side:
     """A factor as device code sees it: rows of src or columns of the weights are `outer`, and K is `inner`."""
 
-    type: str
+    stored: str  # The type's name.
     paired: bool  # Two codes to a byte.
     k_major: bool
     decoder: str  # One of decode.py's.
@@ -153,7 +153,11 @@ def objections(p: Product) -> Iterator[str]:
     others = [spec.type for spec in (p.bias, *(spec for step in p.chain for spec in step.operands)) if spec]
     stored = [factor.data.type for factor in factors]
     yield from device.objections(p.device, (*stored, *scales, *others, p.dst.type))
-    for kind, given, known in (("factor", stored, _FACTORS), ("scale", scales, _SCALES), ("result", [p.dst.type], _RESULTS)):
+    for kind, given, known in (
+        ("factor", stored, _FACTORS),
+        ("scale", scales, _SCALES),
+        ("result", [p.dst.type], _RESULTS),
+    ):
         yield from (f"{Reason.DATATYPE}: a {kind} is {one}" for one in given if one not in known)
     yield from (f"{Reason.DATATYPE}: an operand is {one}" for one in others if one.bits < 8 or one is E8M0)
     if is_exact(p) and (p.bias or p.chain or not _multiplies_as_stored(p, factors)):

@@ -74,7 +74,9 @@ def _plain_plan(p: Product, tile: Tile) -> Multiply:
     stored_src, stored_weights = _as_stored(p)
     dst = Window(p.dst, (tile.rows, tile.columns), ragged=True)
     src = Window(stored_src, (tile.rows, tile.depth))
-    weights = Window(stored_weights, (1, tile.columns, tile.depth) if how.weights.k_major else (1, tile.depth, tile.columns))
+    weights = Window(
+        stored_weights, (1, tile.columns, tile.depth) if how.weights.k_major else (1, tile.depth, tile.columns)
+    )
     return lambda t: launch(t, dst(t.dst), src(t.src[0]), weights(t.weights[0]))
 
 
@@ -85,14 +87,15 @@ def _hopper_objections(p: Product) -> Iterator[str]:
         yield f"{Reason.ISA}: it is for sm_90"
     if how.operand is F32:
         yield f"{Reason.DATATYPE}: the factors are f32"
-    if how.step_limit < 1024 // how.operand.bits or (how.weights.scaled == "step" and _splits_strips(p, how)):
+    if how.step_limit < 1024 // how.operand.bits or (
+        how.weights.scaled == "step" and how.weights.scale_block.outer % EDGE
+    ):
         yield f"{Reason.SCALES}: a block is under 128 bytes deep, or no multiple of {EDGE} columns wide"
+    for side, scales in ((how.src, p.src.scales), (how.weights, p.weights.scales)):
+        if side.scaled == "step" and scales and scales.type is not F32:
+            yield f"{Reason.SCALES}: they vary along K, and are {scales.type}"
     if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes[3] % EDGE:
         yield f"{Reason.SHAPE}: the gate's halves are no multiple of {EDGE} columns wide"
-
-
-def _splits_strips(p: Product, how: arithmetic.Arithmetic) -> bool:
-    return how.weights.scale_block.outer % EDGE != 0
 
 
 def _promotes(how: arithmetic.Arithmetic) -> bool:

@@ -50,6 +50,7 @@ def objections(problem: MoeBackward) -> Iterator[str]:
 def _plan_gate(problem: MoeBackward) -> Run:
     from ....triton_kernels.moe.backward import between_products
     from ..gemm.arguments import gate_options
+    from ..launch import constants
     from .rows import launch
 
     p, wanted = problem.forward, problem.gradients
@@ -64,7 +65,7 @@ def _plan_gate(problem: MoeBackward) -> Run:
         bias_strides=p.down_bias and p.down_bias.strides,
         intermediate=intermediate,
         hidden=hidden,
-        GATE=gate_options(p.gate, p.hidden.type),
+        GATE=constants(gate_options(p.gate, p.hidden.type)),
         WEIGHTED=wanted.down is not None,
         WIDTH=width,
         num_warps=width // 256,
@@ -114,7 +115,9 @@ def plan(problem: MoeBackward) -> Run:
             spread_hidden(outer, hidden, routing)
             multiply("gate_up", d_gate_up, outer, (d_pre, None, None))
         if d_gate_up_bias is not None:
-            multiply("gate_up_bias", d_gate_up_bias, torch.ones(1, dtype=pre.dtype, device=pre.device), (d_pre, None, None))
+            multiply(
+                "gate_up_bias", d_gate_up_bias, torch.ones(1, dtype=pre.dtype, device=pre.device), (d_pre, None, None)
+            )
         if d_hidden is not None:
             multiply("hidden", outer, d_pre, gate_up)
             combine(d_hidden, outer, None, routing)

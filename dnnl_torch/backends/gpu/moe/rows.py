@@ -19,7 +19,7 @@ from ..launch import Launch
 
 MOST_COMPARED = 2048
 """Up to this many slots, comparing all pairs is quicker than a second launch."""
-_PROBES, _KEYS = 16, 256
+_PROBES, _KEYS = 8, 256
 _CHUNK, _MOST_BLOCKS = 256, 128
 
 

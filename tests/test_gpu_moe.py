@@ -1,0 +1,125 @@
+"""The Triton moe on each of its paths, against PyTorch's autograd in float64."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import dnnl_torch as dt
+from tests.targets import DEVICES, HAS_TRITON
+
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+
+DEVICE = DEVICES[-1]
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="too large for the interpreter")
+
+ACTIVATIONS = {
+    "swiglu": lambda x: functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],
+    "swiglu_oai": lambda x: (g := x[:, ::2].clamp(max=7)) * (1.702 * g).sigmoid() * (x[:, 1::2].clamp(-7, 7) + 1),
+    "relu2": lambda x: x.relu() ** 2,
+}
+
+
+def layer(tokens, experts, top_k, hidden, intermediate, activation="swiglu"):
+    """The differentiable arguments, and ids of which some name no expert. gpt-oss's gate comes with its layout."""
+    width = intermediate if activation == "relu2" else 2 * intermediate
+    shapes = [(tokens, hidden), (experts, width, hidden), (experts, hidden, intermediate), (tokens, top_k)]
+    x, gate_up, down, shares = (torch.randn(shape, device=DEVICE, dtype=HALF) for shape in shapes)
+    leaves = [x, gate_up.mT / hidden**0.5, down.mT / intermediate**0.5, shares]
+    if activation == "swiglu_oai":
+        leaves = [
+            *(leaf.contiguous() for leaf in leaves),
+            x.new_empty(experts, width).normal_(),
+            x.new_empty(experts, hidden).normal_(),
+        ]
+    return leaves, torch.randint(-1, experts + 1, (tokens, top_k), device=DEVICE)
+
+
+def ours(leaves, ids, activation="swiglu", call=lambda function, *args, **kwargs: function(*args, **kwargs)):
+    biases = dict(zip(("gate_up_bias", "down_bias"), leaves[4:], strict=False))
+    return call(dt.moe, *leaves[:3], ids, leaves[3], activation=activation, interleaved=bool(biases), **biases)
+
+
+def expected(leaves, ids, activation="swiglu"):
+    x, gate_up, down, shares, *biases = (leaf.double() for leaf in leaves)
+    result = torch.zeros_like(x)
+    for expert in range(len(down)):
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        first, second = (bias[expert] for bias in biases) if biases else (0, 0)
+        output = ACTIVATIONS[activation](x[tokens] @ gate_up[expert] + first) @ down[expert] + second
+        result = result.index_add(0, tokens, output * shares[tokens, choices, None])
+    return result
+
+
+def assert_near(result, wanted, tolerance=2e-2):
+    torch.testing.assert_close(result.double(), wanted.double(), rtol=0, atol=tolerance * float(wanted.abs().max()))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_few_tokens_are_not_sorted(activation):
+    leaves, ids = layer(2, 24, 3, 40, 24, activation)
+    leaves[1:3] = (weights.mT.contiguous().mT for weights in leaves[1:3])
+    with dt.using("triton"):
+        assert ours(leaves, ids, activation, dt.explain).impl == "triton:unsorted"
+        assert_near(ours(leaves, ids, activation), expected(leaves, ids, activation))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (9, 3, 2, 40, 24),
+        pytest.param((3000, 12, 3, 200, 192), marks=on_a_gpu),
+        pytest.param((2500, 3, 2, 1288, 1216), marks=on_a_gpu),
+    ],
+    ids=str,
+)
+def test_result_and_gradients(sizes, activation):
+    leaves, ids = layer(*sizes, activation)
+    with dt.using("triton:sorted"):
+        inference = ours(leaves, ids, activation)
+        result = ours([leaf.requires_grad_() for leaf in leaves], ids, activation)
+        grad = torch.randn_like(result)
+        gradients = torch.autograd.grad(result, leaves, grad, retain_graph=True)
+        again = torch.autograd.grad(result, leaves, grad)
+    wanted = expected(leaves, ids, activation)
+    assert torch.equal(inference, result)
+    assert all(map(torch.equal, gradients, again))
+    for have, want in zip(
+        (result, *gradients), (wanted, *torch.autograd.grad(wanted, leaves, grad.double())), strict=True
+    ):
+        assert_near(have.detach(), want.detach())
+
+
+@pytest.mark.parametrize("scheme", ["int8", "w8a8", "int4", "mxfp4", "fp8", "fp8_block"])
+@pytest.mark.parametrize("tokens", [1, pytest.param(24, marks=on_a_gpu), pytest.param(2000, marks=on_a_gpu)])
+def test_quantized_experts(scheme, tokens):
+    (x, *weights, shares), ids = layer(tokens, 8, 2, *((384, 256) if DEVICE == "cuda" else (64, 128)))
+    ids[0, 0] = 1
+    packed = [dt.quantize(one, scheme) for one in weights]
+    values = [dt.reorder(one, out_dtype=torch.float32) for one in packed]
+    tolerance = 1e-1 if "fp8" in scheme else 4e-2  # Some schemes round the activations too.
+    with dt.using("triton"):
+        assert_near(ours([x, *packed, shares], ids), expected([x, *values, shares], ids), tolerance)
+        result = ours([x.requires_grad_(), *packed, shares.requires_grad_()], ids)
+        gradients = torch.autograd.grad(result, (x, shares), grad := torch.randn_like(result))
+    wanted = torch.autograd.grad(expected([x, *values, shares], ids), (x, shares), grad.double())
+    for have, want in zip(gradients, wanted, strict=True):
+        assert_near(have, want, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts"), [(50, 5), (700, 130), pytest.param(50_000, 4096, marks=on_a_gpu)], ids=str
+)
+def test_routing_is_a_stable_sort(tokens, experts):
+    leaves, ids = layer(tokens, experts, 3, 8, 8)
+    saved = []
+    leaves[0].requires_grad_()
+    with dt.using("triton"), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        ours(leaves, ids)
+    (routing,) = (tensor for tensor in saved if tensor.dtype is torch.int32)
+    keys = torch.where(ids < 0, experts, ids).flatten()
+    slots = keys.argsort(stable=True)
+    assert torch.equal(
+        routing.long(), torch.cat((slots, slots.argsort(), keys.bincount(minlength=experts)[:experts].cumsum(0)))
+    )
