@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
 from ...core.dispatch import Implementation, Run
-from ...core.errors import Reason
 from ...core.products import GroupedGemm
 from . import device, gemm
 from .gemm.product import Kernel, Product, Tensors
 
-LONGEST_CHAIN = 8
-"""Each step is compiled into every tile's epilogue, beside sums that fill the registers."""
 
-
-def _objections(kernel: Kernel, p: GroupedGemm) -> Iterator[str]:
-    if absent := list(device.objections(p.device)):
-        yield from absent
-        return
-    yield from gemm.objections(kernel, Product(**vars(p)))
-    if len(p.chain) > LONGEST_CHAIN:
-        yield f"{Reason.POST_OPS}: there are {len(p.chain)}, and {LONGEST_CHAIN} is the most that are fused"
+def _objections(kernel: Kernel, p: GroupedGemm) -> Iterable[str]:
+    return list(device.objections(p.device)) or gemm.objections(kernel, Product(**vars(p)))
 
 
 def _plan(kernel: Kernel, p: GroupedGemm) -> Run:

@@ -152,7 +152,7 @@ def objections(p: Product) -> Iterator[str]:
     scales = [factor.scales.type for factor in factors if factor.scales]
     others = [spec.type for spec in (p.bias, *(spec for step in p.chain for spec in step.operands)) if spec]
     stored = [factor.data.type for factor in factors]
-    yield from device.objections(p.device, (*stored, *scales, *others, p.dst.type))
+    yield from device.objections(p.device, (*stored, *set(scales) & set(FP8), *others, p.dst.type))
     for kind, given, known in (
         ("factor", stored, _FACTORS),
         ("scale", scales, _SCALES),

@@ -14,6 +14,7 @@ from .product import Kernel, Multiply, Product, Tensors, Tile
 EDGE = 64
 """Hopper's kernel moves squares of this size, or 128 bytes of K."""
 FEWEST_ROWS = 32
+LONGEST_CHAIN = 8  # Each step is compiled many times over, beside sums that fill the registers.
 MOST_GROUPS = 1024  # Each warp holds a count for every group, beside its sums.
 
 
@@ -43,6 +44,8 @@ def _objections(p: Product) -> Iterator[str]:
         yield f"{Reason.STRIDES}: TMA needs rows that are dense, not empty, and aligned to {ALIGNMENT} bytes"
     if p.sizes[0] > MOST_GROUPS:
         yield f"{Reason.SHAPE}: there are {p.sizes[0]} groups, and {MOST_GROUPS} is the most"
+    if len(p.chain) > LONGEST_CHAIN:
+        yield f"{Reason.POST_OPS}: there are {len(p.chain)}, and {LONGEST_CHAIN} is the most"
     if p.mean_rows <= FEWEST_ROWS:
         yield f"{Reason.HEURISTIC}: a group has {p.mean_rows:.3g} rows on average"
 
