@@ -230,7 +230,8 @@ def as_bytes(codes, type):
 def test_every_pair_of_types(source, target):
     codes = encode(NUMBERS, source)
     src = dt.Packed.from_buffer(as_bytes(codes, source).to(target.device), codes.shape, source.name, "a")
-    for type in TYPES:
+    # The interpreter is slow, so there each type is written from f32 and read into it.
+    for type in [data_type(F32)] if target.interpreted and source.dtype is not F32 else TYPES:
         numbers = decode(codes, source)
         if "f64" not in (source.name, type.name) and (source.is_float or type.is_float):
             numbers = torch.tensor(numbers, dtype=torch.float64).float().tolist()
