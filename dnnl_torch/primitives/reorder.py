@@ -63,14 +63,14 @@ def reorder(
     inputs = call.inputs()
     is_plain = compensation is None and (tag is None or tag.isalpha()) and (type is None or type.dtype is not None)
     if is_plain and not any(isinstance(tensor, Packed) for tensor in inputs):
-        arguments = (*call[:-1], type and type.dtype)
+        arguments = (*tuple(call)[:-1], type and type.dtype)
         if not can_skip_dispatcher(*inputs):
             return _OPERATOR(*arguments)
         _remember(key, None, result := _run("", *arguments), "", arguments)
         return result
     sums = compensation or Compensation()
     pack = torch.ops.dnnl_torch._pack if torch.compiler.is_compiling() else _pack
-    return pack(sums.s8s8, sums.zero_point, sums.scale_adjust, *call[:-1], type and type.name)
+    return pack(sums.s8s8, sums.zero_point, sums.scale_adjust, *tuple(call)[:-1], type and type.name)
 
 
 class _Call(NamedTuple):
@@ -100,7 +100,7 @@ def _check_kinds(call: _Call, compensation: Compensation | None) -> None:
         raise InvalidArguments(f"reorder: src is {call.src!r:.60}; expected a tensor")
     if not (call.tag is None or isinstance(call.tag, str)):
         raise InvalidArguments(f"reorder: tag is {call.tag!r:.60}; expected a string such as 'acdb' or 'nChw16c'")
-    for name, value in zip(_Call._fields[2:6], call[2:6], strict=True):
+    for name, value in zip(_Call._fields[2:6], tuple(call)[2:6], strict=True):
         if value is not None and (isinstance(value, Packed) or not isinstance(value, Tensor)):
             raise InvalidArguments(f"reorder: {name} is {value!r:.60}; expected an ordinary tensor, 0-D for one value")
     if not (compensation is None or isinstance(compensation, Compensation)):
@@ -200,7 +200,7 @@ def _unwrap(call: _Call, dst_form: str) -> tuple[Any, ...]:
     operands = [packed.parts(tensor) for tensor in (call.src, *(call.post_operands or ()))]
     src, *buffers = [operand[0] for operand in operands]
     forms = FORM_SEPARATOR.join([dst_form] + [operand[3] for operand in operands])
-    return forms, src, *call[1:8], buffers or None, *call[9:]
+    return forms, src, *tuple(call)[1:8], buffers or None, *tuple(call)[9:]
 
 
 def _with_own_scales(call: _Call, side: str, tensor: Tensor) -> _Call:
