@@ -64,6 +64,13 @@ def test_using_reaches_into_compiled_code():
         compiled(*inputs)
 
 
+@each_call(among=["grouped_gemm chain", "moe"])
+def test_graph_breaks_and_skipped_frames_around_a_call(call):
+    skipped = torch.compiler.disable(lambda *inputs: call.function(*inputs), recursive=False)
+    compiled, inputs = torch.compile(lambda *inputs: skipped(*inputs) * 1, backend="aot_eager"), call.inputs(train=True)
+    assert_close(outcome(compiled, inputs), outcome(call.function, inputs))
+
+
 def test_a_malformed_call_is_named_while_compiling():
     x, w, offsets, _ = PUBLIC["grouped_gemm"].inputs()
     with pytest.raises(Exception, match=r"as weights\.mT"):
@@ -91,6 +98,8 @@ class Model(torch.nn.Module):
 @each_call(quick=["grouped_gemm chain", "moe"], but=["reorder blocked"])
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["traced", "strict"])
 def test_export_is_saved_and_reloaded(device, call, strict):
+    if torch.__version__ < "2.7" and any(isinstance(tensor, dt.Packed) for tensor in call.inputs()):
+        pytest.skip("torch 2.6 exports no tensor subclass")
     inputs, tokens, file = call.inputs(device=device), torch.export.Dim("tokens", min=4, max=4096), io.BytesIO()
     model, rows = Model(call, inputs), call.with_rows(inputs)
     dynamic = [{0: tokens} if any(tensor is each for each in rows) else None for tensor in model.given(inputs)]

@@ -191,7 +191,7 @@ def test_tf32_follows_pytorch_s_switch():
 
 SCRIPT = """
 import sys, torch, dnnl_torch as dt
-assert not {"triton", "transformers"} & sys.modules.keys()
+assert not {"triton", "transformers", "torch._dynamo"} & sys.modules.keys()
 x, w, offsets = torch.ones(4, 8), torch.ones(2, 6, 8).mT, torch.tensor([1, 4])
 with dt.using("ref"):
     for _ in range(2):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from .errors import InvalidArguments
 from .spec import Spec
+from .types import F64
 
 REQUIRED = math.nan
 """Stands for the default of a parameter that has none."""
@@ -75,7 +75,7 @@ def number(value: object, argument: str) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         shown = "a tensor" if isinstance(value, (Tensor, Spec)) else repr(value)
         raise InvalidArguments(f"{argument} is {shown}; expected a number")
-    if isinstance(value, int) and abs(value) > sys.float_info.max:
+    if isinstance(value, int) and abs(value) > F64.max:
         raise InvalidArguments(f"{argument} has {value.bit_length()} bits; expected a number that a float can hold")
     return float(value)
 

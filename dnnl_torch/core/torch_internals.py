@@ -128,8 +128,17 @@ def current_device() -> int:
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Within torch.compile, code that runs eagerly still has every frame below it traced, a Python kernel's too."""
     frames: Any = _C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):  # Before 2.7. This way costs a slow import, and 1 us a call.
-        return torch.compiler.disable(kernel)  # type: ignore[no-any-return]
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
-    return kernel
+    if hasattr(frames, "set_code_exec_strategy"):  # Since 2.7.
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+        return kernel
+
+    def untraced(*args: Any, **kwargs: Any) -> Any:  # torch.compiler.disable, without its import of several seconds.
+        tracer = frames.set_eval_frame(None)
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(tracer)
+
+    frames.skip_code(untraced.__code__)
+    return untraced

@@ -88,7 +88,7 @@ def _as_tensors(src0: Any, src1: Any, others: Sequence[Any], out_dtype: torch.dt
     tensors = [operand for operand in (src0, src1, *others) if isinstance(operand, Tensor)]
     if not tensors:
         raise InvalidArguments(f"binary: src0 is {src0!r} and src1 is {src1!r}; expected a tensor among the operands")
-    source = next((logical_dtype(operand) for operand in (src0, src1) if isinstance(operand, Tensor)), torch.int64)
+    source = logical_dtype(tensors[0]) if isinstance(src0, Tensor) or isinstance(src1, Tensor) else torch.int64
     double = out_dtype is not None and data_type(out_dtype, "binary: out_dtype") is F64
 
     def as_tensor(number: float) -> Tensor:

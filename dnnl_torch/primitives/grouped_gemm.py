@@ -51,7 +51,7 @@ def grouped_gemm(
     src is [M, K], weights [G, K, N] in any strides or `Packed`, and offsets [G] the groups' running ends. Rows from
     the last offset on come out zero. With weights [K, N] the offsets cut K instead, and the result is [G, M, N].
     """
-    chain = _NO_CHAIN if post_ops == () else _encode(post_ops)
+    chain = _NO_CHAIN if type(post_ops) is tuple and not post_ops else _encode(post_ops)
     dtype = None if out_dtype is None else _result_dtype(out_dtype, out)
     x, x_form, w, w_form = src, "", weights, ""
     if type(src) is Packed:

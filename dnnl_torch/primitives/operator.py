@@ -43,12 +43,14 @@ def define(
     op, parameters = packet.default, torch_internals.parameters(packet.default)
     record = (lambda keys, inputs: training(*inputs)) if training else recorder(op, setup_context, backward)
 
+    @torch_internals.hidden_from_dynamo
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch_internals.in_autocast():  # A kernel may call on PyTorch, and has chosen its types.
             with torch_internals.without_autocast():
                 return kernel(*args, **kwargs)
         return kernel(*args, **kwargs)
 
+    @torch_internals.hidden_from_dynamo
     def autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
         recording = torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values()))
         if recording or torch_internals.in_forward_ad():

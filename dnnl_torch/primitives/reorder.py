@@ -58,7 +58,7 @@ def reorder(
     _check_kinds(call, compensation)
     type = None if out_dtype is None else data_type(out_dtype, "reorder: out_dtype")
     if out is not None:
-        _write_into(key, out, call._replace(out_dtype=type and type.name), compensation)
+        _write_into(key, out, _Call(*tuple(call)[:-1], type and type.name), compensation)
         return out
     inputs = call.inputs()
     is_plain = compensation is None and (tag is None or tag.isalpha()) and (type is None or type.dtype is not None)
