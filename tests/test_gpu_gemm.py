@@ -21,7 +21,7 @@ TILED, VECTOR = "triton:tiled", "triton:vector"
 # Empty groups, and groups that end on, before and after the edges of blocks and tiles. A GPU gets several waves.
 SIZES = [0, 64, 65, 1, 0, 130] + [128, 700, 63, 2100] * 4 * (DEVICE == "cuda")
 TAIL = 70
-DEPTHS = [72, 1544] if DEVICE == "cuda" else [72]  # Hopper's kernel has a schedule for short K and one for long.
+DEPTHS = [80, 1544] if DEVICE == "cuda" else [72]  # Hopper's kernel has a schedule for short K and one for long.
 WIDTH = 328 if DEVICE == "cuda" else 136
 
 

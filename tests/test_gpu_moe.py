@@ -69,8 +69,8 @@ def test_few_tokens_are_not_sorted(activation):
     "sizes",
     [
         (9, 3, 2, 40, 24),
-        pytest.param((3000, 12, 3, 200, 192), marks=on_a_gpu),
-        pytest.param((2500, 3, 2, 1288, 1216), marks=on_a_gpu),
+        pytest.param((3000, 12, 3, 208, 192), marks=on_a_gpu),
+        pytest.param((2500, 3, 2, 1296, 1216), marks=on_a_gpu),
     ],
     ids=str,
 )

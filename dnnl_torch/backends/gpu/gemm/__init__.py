@@ -60,7 +60,7 @@ def _with_understudy(p: Product) -> Multiply:
         try:
             multiply = _plan(p, HOPPER)
             multiply(t)
-        except (CompilationError, ImportError) as error:
+        except (CompilationError, ImportError, RuntimeError) as error:
             warnings.warn(f"dnnl_torch does without its Gluon kernel: {error}", RuntimeWarning, stacklevel=2)
             multiply = _plan(p, best(p, (PLAIN, TILED)))
             multiply(t)

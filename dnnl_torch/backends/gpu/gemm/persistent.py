@@ -97,6 +97,8 @@ def _hopper_objections(p: Product) -> Iterator[str]:
     for side, scales in ((how.src, p.src.scales), (how.weights, p.weights.scales)):
         if side.scaled == "step" and scales and scales.type is not F32:
             yield f"{Reason.SCALES}: they vary along K, and are {scales.type}"
+    if p.gather and (p.sizes[2] % 16 or p.src.data.strides[0] % 16):  # All that Triton knows of a size.
+        yield f"{Reason.STRIDES}: gathered rows are no multiple of 16 elements long and apart"
     if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes[3] % EDGE:
         yield f"{Reason.SHAPE}: the gate's halves are no multiple of {EDGE} columns wide"
 
