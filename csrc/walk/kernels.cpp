@@ -51,7 +51,7 @@ void sum_columns(int32_t* sums, const int8_t* from, int64_t row_stride, int64_t 
 }
 
 template <class T>
-constexpr MoveKernels kMoves{copy<T>, transpose<T>};
+constexpr MoveKernels kMoves{copy<T>, find_transpose<T>};
 
 constexpr WalkKernels kKernels{{kMoves<uint8_t>, kMoves<uint16_t>, kMoves<uint32_t>, kMoves<uint64_t>},
                                regroup<uint8_t, uint16_t>,

@@ -20,14 +20,15 @@ struct Strides {
 
 using Copy = void (*)(char* to, Strides, const char* from, Strides, int64_t rows, int64_t columns) noexcept;
 
+// Element j of to's row i becomes element i of from's row j. Rows are dense, and one side's are even.
+// It may read, and ignore, whatever lies between from's first element and its last.
+using Transpose = void (*)(char* to, Rows, const char* from, Rows) noexcept;
+
 // Kernels for elements of one width, which are aligned to it. No kernel writes outside its elements.
 struct MoveKernels {
   // `to` and `from` are the same elements or do not overlap.
   Copy copy;
-
-  // Element j of to's row i becomes element i of from's row j. Rows are dense, and one side's are even.
-  // It may read, and ignore, whatever lies between from's first element and its last.
-  void (*transpose)(char* to, const Rows&, const char* from, const Rows&) noexcept;
+  Transpose (*find_transpose)(const Rows& to, const Rows& from);
 };
 
 struct WalkKernels {

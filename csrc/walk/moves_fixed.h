@@ -64,7 +64,7 @@ DT_INLINE All whole_lines(const char* first, const Rows& rows, int64_t bytes) {
 // Squares as wide as a cache line, so that each line is read once and written once, even where rows a power of two
 // apart evict each other.
 template <class T>
-void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) {
+void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) noexcept {
   constexpr int n = kSide<T>, kWideParts = kWideBytes / kPartBytes, kWides = kCacheLine / kWideBytes;
   constexpr int kSquares = kWides * kWideParts;
   const All how = whole_lines(to, to_rows, from_rows.count * sizeof(T));
@@ -96,8 +96,7 @@ void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) {
           DT_UNROLLED for (int part = 0; part < kWideParts; ++part) {
             char* line = to + to_rows.offsets[i + (wide * kWideParts + part) * n + k] + j * sizeof(T);
             if (DT_RARELY(to_ahead)) fetch_ahead(line, to_ahead);
-            DT_UNROLLED for (int piece = 0; piece < kWides; ++piece)
-                write(line + piece * kWideBytes, lines[piece][part], how);
+            DT_UNROLLED for (int w = 0; w < kWides; ++w) write(line + w * kWideBytes, lines[w][part], how);
           }
         }
       }
@@ -105,10 +104,22 @@ void transpose_lines(char* to, Rows to_rows, const char* from, Rows from_rows) {
   });
 }
 
+// All of the next tile's rows, for the kernels that visit a line several times. Inlined, or GCC would drop the call.
+DT_INLINE void fetch_rows_ahead(const char* first, const Rows& rows, int64_t bytes) {
+  if (!kSteersCaches || !rows.ahead) return;
+  const bool run_on = rows.even && rows.stride == bytes;
+  for (int64_t i = 0; i < (run_on ? 1 : rows.count); ++i) {
+    const char* row = first + rows.offsets[i];
+    for (int64_t j = 0; j < (run_on ? rows.count : 1) * bytes; j += kCacheLine) fetch_ahead(row + j, rows.ahead);
+  }
+}
+
 // The parts of a register take neighbouring squares, so that it is stored whole.
 template <class T>
-void transpose_squares(char* to, Rows to_rows, const char* from, Rows from_rows) {
+void transpose_squares(char* to, Rows to_rows, const char* from, Rows from_rows) noexcept {
   constexpr int n = kSide<T>;
+  fetch_rows_ahead(from, from_rows, to_rows.count * sizeof(T));
+  fetch_rows_ahead(to, to_rows, from_rows.count * sizeof(T));
   for_each_block(to_rows.count, n, [&](int64_t i) DT_LAMBDA {
     char* targets[n];
     DT_UNROLLED for (int k = 0; k < n; ++k) targets[k] = to + to_rows.offsets[i + k];
@@ -127,8 +138,10 @@ void transpose_squares(char* to, Rows to_rows, const char* from, Rows from_rows)
 
 // The same for fewer rows of `from`, whose registers are loaded whole.
 template <class T>
-void transpose_wide_squares(char* to, Rows to_rows, const char* from, Rows from_rows) {
+void transpose_wide_squares(char* to, Rows to_rows, const char* from, Rows from_rows) noexcept {
   constexpr int n = kSide<T>;
+  fetch_rows_ahead(from, from_rows, to_rows.count * sizeof(T));
+  fetch_rows_ahead(to, to_rows, from_rows.count * sizeof(T));
   for_each_block(to_rows.count, kParts * n, [&](int64_t i) DT_LAMBDA {
     for_each_block(from_rows.count, n, [&](int64_t j) DT_LAMBDA {
       const int64_t* rows = to_rows.offsets + i;
@@ -143,13 +156,13 @@ void transpose_wide_squares(char* to, Rows to_rows, const char* from, Rows from_
 
 // Between K planes and their elements side by side, as from and to 3 channels last.
 template <class T, int K, bool Joins>
-void interleave(char* joined, Rows joined_rows, char* planes, Rows plane_rows) {
+void interleave(char* to, Rows to_rows, const char* from, Rows from_rows) noexcept {
   constexpr int n = kSide<T>;
-  const int64_t count = joined_rows.count, ahead = (Joins ? plane_rows : joined_rows).ahead;
-  const All how = Joins ? whole_lines(joined, count * sizeof(T), joined_rows.ahead)
-                        : whole_lines(planes, plane_rows, count * sizeof(T));
+  char *joined = Joins ? to : const_cast<char*>(from), *planes = Joins ? const_cast<char*>(from) : to;
+  const int64_t count = (Joins ? to_rows : from_rows).count, bytes = count * sizeof(T), ahead = from_rows.ahead;
+  const All how = Joins ? whole_lines(to, bytes, to_rows.ahead) : whole_lines(to, to_rows, bytes);
   int64_t offsets[K];
-  std::copy_n(plane_rows.offsets, K, offsets);
+  DT_UNROLLED for (int k = 0; k < K; ++k) offsets[k] = (Joins ? from_rows : to_rows).offsets[k];
   for_each_block(count, 2 * kParts * n, [&](int64_t i) DT_LAMBDA {
     const auto plane = [&](int k)
                            DT_LAMBDA { return planes + offsets[k / 2] + i * sizeof(T) + k % 2 * kRegisterBytes; };
@@ -177,24 +190,9 @@ void interleave(char* joined, Rows joined_rows, char* planes, Rows plane_rows) {
   });
 }
 
-template <class T, bool Joins, int K, int... Others>
-bool try_interleave(char* joined, const Rows& joined_rows, char* planes, const Rows& plane_rows) {
-  if constexpr (K < kSide<T>) {
-    if (plane_rows.count == K && joined_rows.even && joined_rows.stride == K * sizeof(T) &&
-        joined_rows.count >= 2 * kParts * kSide<T>) {
-      interleave<T, K, Joins>(joined, joined_rows, planes, plane_rows);
-      return true;
-    }
-  }
-  if constexpr (sizeof...(Others) > 0) {
-    return try_interleave<T, Joins, Others...>(joined, joined_rows, planes, plane_rows);
-  }
-  return false;
-}
-
 // Any counts, through squares that are partly junk.
 template <class T>
-void transpose_edges(char* to, Rows to_rows, const char* from, Rows from_rows) {
+void transpose_edges(char* to, Rows to_rows, const char* from, Rows from_rows) noexcept {
   constexpr int64_t n = kSide<T>, kWidth = sizeof(T);
   const char* end = from + from_rows.offsets[from_rows.count - 1] + to_rows.count * kWidth;
   alignas(kRegisterBytes) char lines[n * kRegisterBytes] = {};
@@ -223,38 +221,36 @@ void transpose_edges(char* to, Rows to_rows, const char* from, Rows from_rows) {
   }
 }
 
-// Inlined, or GCC would drop the call as having no effect.
-DT_INLINE void fetch_rows_ahead(const char* first, const Rows& rows, int64_t bytes) {
-  if (!kSteersCaches || !rows.ahead) return;
-  const bool run_on = rows.even && rows.stride == bytes;
-  for (int64_t i = 0; i < (run_on ? 1 : rows.count); ++i) {
-    const char* row = first + rows.offsets[i];
-    for (int64_t j = 0; j < (run_on ? rows.count : 1) * bytes; j += kCacheLine) fetch_ahead(row + j, rows.ahead);
+template <class T>
+void transpose_elements(char* to, Rows to_rows, const char* from, Rows from_rows) noexcept {
+  for (int64_t i = 0; i < to_rows.count; ++i) {
+    T* row = reinterpret_cast<T*>(to + to_rows.offsets[i]);
+    for (int64_t j = 0; j < from_rows.count; ++j) row[j] = reinterpret_cast<const T*>(from + from_rows.offsets[j])[i];
   }
 }
 
+template <class T, bool Joins, int K, int... Others>
+Transpose find_interleave(const Rows& joined, const Rows& planes) {
+  if constexpr (K < kSide<T>) {
+    const bool is_dense = joined.even && joined.stride == K * sizeof(T);
+    if (planes.count == K && is_dense && joined.count >= 2 * kParts * kSide<T>) return interleave<T, K, Joins>;
+  }
+  if constexpr (sizeof...(Others) > 0) return find_interleave<T, Joins, Others...>(joined, planes);
+  return nullptr;
+}
+
 template <class T>
-void transpose(char* to, const Rows& to_rows, const char* from, const Rows& from_rows) noexcept {
+Transpose find_transpose(const Rows& to, const Rows& from) {
   if constexpr (kHasShuffles) {
     constexpr int n = kSide<T>;
-    char* source = const_cast<char*>(from);
-    if (std::min(to_rows.count, from_rows.count) * int64_t{sizeof(T)} >= kCacheLine) {
-      return transpose_lines<T>(to, to_rows, from, from_rows);
-    }
-    if (try_interleave<T, true, 2, 3, 4, 8>(to, to_rows, source, from_rows)) return;
-    if (try_interleave<T, false, 2, 3, 4, 8>(source, from_rows, to, to_rows)) return;
-    fetch_rows_ahead(from, from_rows, to_rows.count * sizeof(T));
-    fetch_rows_ahead(to, to_rows, from_rows.count * sizeof(T));
-    if (to_rows.count >= n && from_rows.count >= kParts * n) return transpose_squares<T>(to, to_rows, from, from_rows);
-    if (kParts > 1 && to_rows.count >= kParts * n && from_rows.count >= n) {
-      return transpose_wide_squares<T>(to, to_rows, from, from_rows);
-    }
-    transpose_edges<T>(to, to_rows, from, from_rows);
+    if (std::min(to.count, from.count) * int64_t{sizeof(T)} >= kCacheLine) return transpose_lines<T>;
+    if (to.count >= n && from.count >= kParts * n) return transpose_squares<T>;
+    if (kParts > 1 && to.count >= kParts * n && from.count >= n) return transpose_wide_squares<T>;
+    if (const Transpose joins = find_interleave<T, true, 2, 3, 4, 8>(to, from)) return joins;
+    if (const Transpose splits = find_interleave<T, false, 2, 3, 4, 8>(from, to)) return splits;
+    return transpose_edges<T>;
   } else {
-    for (int64_t i = 0; i < to_rows.count; ++i) {
-      T* row = reinterpret_cast<T*>(to + to_rows.offsets[i]);
-      for (int64_t j = 0; j < from_rows.count; ++j) row[j] = reinterpret_cast<const T*>(from + from_rows.offsets[j])[i];
-    }
+    return transpose_elements<T>;
   }
 }
 

@@ -88,9 +88,11 @@ DT_INLINE void move_segments(char* segments, int64_t stride, int64_t count, char
   if (i < count) move(i, count - i);
 }
 
-// The rows of `even` are taken as segments, four fields at a time.
+// One side's rows, which are even, are taken as segments, four fields at a time.
 template <class T, bool Joins>
-void transpose_by_segments(char* even, const Rows even_rows, char* planes, const Rows plane_rows) {
+void transpose_by_segments(char* to, Rows to_rows, const char* from, Rows from_rows) noexcept {
+  char *even = Joins ? to : const_cast<char*>(from), *planes = Joins ? const_cast<char*>(from) : to;
+  const Rows &even_rows = Joins ? to_rows : from_rows, &plane_rows = Joins ? from_rows : to_rows;
   constexpr int64_t kWidth = sizeof(T);
   const int64_t stride = even_rows.stride, count = even_rows.count;
   const bool dense = stride == plane_rows.count * kWidth;
@@ -114,13 +116,9 @@ void transpose_by_segments(char* even, const Rows even_rows, char* planes, const
 }
 
 template <class T>
-void transpose(char* to, const Rows& to_rows, const char* from, const Rows& from_rows) noexcept {
-  char* source = const_cast<char*>(from);
-  if (to_rows.even && (to_rows.count >= from_rows.count || !from_rows.even)) {
-    transpose_by_segments<T, true>(to, to_rows, source, from_rows);
-  } else {
-    transpose_by_segments<T, false>(source, from_rows, to, to_rows);
-  }
+Transpose find_transpose(const Rows& to, const Rows& from) {
+  const bool joins = to.even && (to.count >= from.count || !from.even);
+  return joins ? transpose_by_segments<T, true> : transpose_by_segments<T, false>;
 }
 
 }  // namespace dt::DT_ISA

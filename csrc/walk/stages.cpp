@@ -58,8 +58,7 @@ Kernel compute_kernel(std::shared_ptr<const Chain> chain, const std::vector<Type
     for (size_t i = 0; i < shapes.size(); ++i) {
       views[i] = shapes[i];
       views[i].data = ports[i];
-      if (i > 0 && ports[i] == ports[0])
-        views[0].ahead = 0;  // Its lines are in the cache by the time they are written.
+      if (i > 0 && ports[i] == ports[0]) views[0].ahead = 0;  // Reading it brings its lines into the cache anyway.
     }
     chain->run_views(views[1], views[0], extent, views + 2);
   };
@@ -74,8 +73,9 @@ Kernel nibble_kernel(int isa, bool packs, const Loop& columns, const Loop& rows)
 }
 
 Kernel transpose_kernel(int isa, int width, const Loops& columns, const Loops& rows, const Ahead& ahead) {
-  return [transpose = moves(isa, width).transpose, to = Axis(rows, 0, ahead), from = Axis(columns, 1, ahead)](
-             char* const* ports) { transpose(ports[0], to.rows(), ports[1], from.rows()); };
+  const Axis to(rows, 0, ahead), from(columns, 1, ahead);
+  const Transpose transpose = moves(isa, width).find_transpose(to.rows(), from.rows());
+  return [=](char* const* ports) { transpose(ports[0], to.rows(), ports[1], from.rows()); };
 }
 
 Kernel sum_kernel(int isa, int32_t factor, const Loops& columns, const Loop& rows) {
