@@ -12,6 +12,7 @@ import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.backends.cpu import isa, nest
 from tests.guarded import guarded
+from tests.products import EMULATED
 
 WIDTHS = [torch.int8, torch.int16, torch.int32, torch.int64]
 NIBBLES = ["s4", "u4", "f4_e2m1"]
@@ -269,3 +270,23 @@ def test_threads_change_no_bit(count, family, threads):
     threads(count)
     assert isa.native.team_size(count) == count
     assert all(map(torch.equal, results(), alone))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(EMULATED, reason="too slow there")
+def test_more_than_2_to_the_31_elements():
+    side = 46_402
+    down, across = torch.randint(0, 4, (side, 1), dtype=torch.int8), torch.randint(0, 4, (1, side), dtype=torch.int8)
+
+    def holds(actual, columns, rows):
+        return all(torch.equal(part, row + columns) for part, row in zip(actual.split(64), rows.split(64), strict=True))
+
+    with dt.using(isa.usable_families()[0]):
+        x = dt.binary(down, across, "add")
+        assert x.numel() > 2**31 and holds(x, across, down)
+        pairs = dt.reorder(x, "ab", out_dtype="u4").buffer.view(torch.int8).view(side, -1)
+        assert holds(pairs, across[:, ::2] + 16 * across[:, 1::2], 17 * down)
+        del pairs
+        packed = dt.reorder(x, "ba", compensation=dt.Compensation(zero_point=1)).buffer
+    assert holds(packed[: x.numel()].view(torch.int8).view(side, side), down.T, across.T)
+    assert torch.equal(packed[x.numel() :].view(torch.int32), -(side * down[:, 0].int() + across.sum().int()))
