@@ -13,9 +13,9 @@ Activation parse_activation(py::handle gate) {
 void bind(Operand& weights, const py::tuple& stored) { bind(weights, stored[0], stored[1], stored[2]); }
 
 // Called with tensors, as the descriptors Moe and MoeBackward state.
-class Plan {
+class MoePlan {
  public:
-  Plan(int isa, py::handle layout, py::handle host)
+  MoePlan(int isa, py::handle layout, py::handle host)
       : kernels_(isa, parse_activation(layout.attr("gate"))), dst_(parse_array(layout.attr("dst"))), host_(host) {
     std::tie(layer_.groups, layer_.tokens, layer_.top_k, layer_.width, layer_.inner) =
         layout.attr("sizes").cast<std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>>();
@@ -85,10 +85,10 @@ class Plan {
 };
 
 const Bindings kBindings([](py::module_& module) {
-  py::class_<Plan>(module, "Moe")
+  py::class_<MoePlan>(module, "Moe")
       .def(py::init<int, py::handle, py::handle>())
-      .def("forward", &Plan::run_forward)
-      .def("backward", &Plan::run_backward);
+      .def("forward", &MoePlan::run_forward)
+      .def("backward", &MoePlan::run_backward);
 });
 
 }  // namespace
