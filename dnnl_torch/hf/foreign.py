@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from transformers.quantizers import HfQuantizer
 
 from ..core.errors import InvalidArguments, Unimplemented
 from ..core.packed import Packed, form_of
@@ -23,9 +24,9 @@ _SCALES = "_scale_inv"
 
 
 class _Foreign(Quantizer):
-    def update_weight_conversions(self, conversions: list[Any]) -> list[Any]:
-        """The model's own rules stack the experts, and their scales with them."""
-        return conversions
+    """The model's own rules stack the experts, and their scales with them."""
+
+    update_weight_conversions = HfQuantizer.update_weight_conversions
 
 
 class _Mxfp4(_Foreign):
@@ -47,6 +48,8 @@ class _BlockFp8(_Foreign):
 
     The few weights outside the experts are dequantized, so that they run on any device.
     """
+
+    serialized_names: ClassVar = {"weight": ("weight", f"weight{_SCALES}")}  # Those rules must cover both.
 
     def __init__(self, settings: dict[str, Any]) -> None:
         block = check_block(settings.get("weight_block_size", (128, 128)), 2)

@@ -80,11 +80,16 @@ def load(folder: str | os.PathLike[str], **options: Any) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
         options = {"experts_implementation": METHOD, "use_safetensors": True} | options
-        model, report = _model_class(config).from_pretrained(path, output_loading_info=True, **options)
+        reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # The faults are worded below.
+        model, report = _model_class(config).from_pretrained(path, **reporting, **options)
     except KeyError as error:
         raise InvalidArguments(f"load: {path} names {error}, which transformers does not know") from error
     except (OSError, SafetensorError, StrictDataclassError, TypeError, ValueError) as error:
         raise InvalidArguments(f"load: {path}: {error}") from error
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        raise InvalidArguments(
+            f"load: {path} has {name} of shape {list(found)}; config.json calls for {list(expected)}"
+        )
     if missing := sorted(report["missing_keys"]):
         raise InvalidArguments(f"load: {path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
     return model

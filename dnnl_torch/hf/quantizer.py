@@ -68,7 +68,7 @@ class Quantizer(HfQuantizer):
         if metadata.get(METHOD, self._description()) != self._description():
             raise InvalidArguments(f"{file} holds {metadata[METHOD]:.200}, and config.json says {self._description()}")
 
-    def update_weight_conversions(self, conversions: list[Any]) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[Any], model: Any = None) -> list[Any]:
         """Names may change with transformers' version. The tensors are already as the modules hold them."""
         return [conversion for conversion in conversions if not getattr(conversion, "operations", None)]
 
