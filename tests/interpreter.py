@@ -52,8 +52,14 @@ def mend():
         return interpreter.TensorHandle(values(handle), tl.float32) if narrow else handle
 
     def fused_multiply_add(self, x, y, z):
-        exact = x.data.astype(np.float64) * y.data + z.data
-        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+        product = x.data.astype(np.float64) * y.data
+        total = product + z.data
+        if z.data.dtype != np.float64:  # Rounded to odd, so that the second rounding does no harm.
+            share = total - product
+            lost = (product - (total - share)) + (z.data - share)
+            inexact = np.isfinite(lost) & (lost != 0) & (total.view(np.int64) % 2 == 0)
+            total = np.where(inexact, np.nextafter(total, lost * np.inf), total)
+        return interpreter.TensorHandle(total.astype(z.data.dtype), z.dtype.scalar)
 
     def whole_argument(value):
         converted = argument(value)

@@ -7,6 +7,7 @@ import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.backends.gpu import device, tiling
 from dnnl_torch.core import dispatch
+from tests.elementwise import rounded
 from tests.gpu_tiles import CASES, kind_of, maker
 from tests.layouts import bytes_of
 from tests.targets import DEVICES, HAS_TRITON
@@ -44,6 +45,23 @@ def test_a_reciprocal_divides_every_index_below_2_to_the_31(count):
     last = (2**31 - 1) // count * count
     for index in (0, count - 1, count, last - 1, last, 2**31 - 1):  # The error is largest just below a multiple.
         assert index * (reciprocal >> 8 & 0xFFFFFFFF) >> (reciprocal >> 1 & 63) == index // count
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e5m2], ids=str)
+def test_quantizing_rounds_the_true_quotient(dtype, planned):
+    """Each value lies within two ulp of a tie, so a quotient that is one ulp off changes a code."""
+    limits = torch.finfo(torch.float32)
+    special = torch.tensor(
+        [0.0, limits.tiny / 1000, limits.tiny, 1e-30, 1, 2 - 2**-23, 1e30, limits.max, torch.inf, torch.nan]
+    )
+    scales = torch.cat((special, -special, torch.rand(44) * 10.0 ** torch.randint(-37, 36, (44,))))[:, None]
+    ties = torch.arange(-6, 6) * 9 + 0.5 if dtype is torch.int8 else torch.arange(-11, 13, 2) / 8
+    near = ((ties * scales).view(torch.int32)[..., None] + torch.arange(-2, 3).int()).view(torch.float32).flatten(1)
+    x = torch.cat((near, torch.cat((special, -special)).expand(len(scales), -1)), 1)
+    actual = dt.reorder(x.to(DEVICES[-1]), dst_scales=scales.to(DEVICES[-1]), out_dtype=dtype).cpu().float()
+    expected = rounded((x / scales).double(), dtype).float()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
 
 
 def test_offsets_past_32_bits_in_a_transpose(planned):

@@ -1,6 +1,7 @@
 """Post-op chains on f32 blocks, for Triton and Gluon kernels alike. backends/gpu/chain.py makes the arguments.
 
 STEPS     kind, alg, other and cond of each step, in turn; the last two are positions in `operands`, or -1
+          The alg "quantize" is a div whose result is about to be rounded to 8 bits or fewer
 numbers   alpha and beta of each step, in turn
 """
 
@@ -38,7 +39,9 @@ def binary(a, b, cond, ALG: tl.constexpr):
         y = a - b
     elif ALG == "mul":
         y = a * b
-    elif ALG == "div":
+    elif ALG == "quantize" and b.numel < a.numel:
+        y = fn.quotient_by_few(a, b)
+    elif ALG == "div" or ALG == "quantize":
         y = tl.div_rn(a, b)
     elif ALG == "min":
         y = fn.minimum(a, b)

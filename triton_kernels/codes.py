@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import elementary as fn
-from .convert import narrow
+from .convert import to_range
 
 
 @triton.constexpr_function
@@ -32,16 +32,14 @@ def decode(code, CODE: tl.constexpr):
 def encode(x, CODE: tl.constexpr):
     """f32 as codes: nearest even and saturating, but for e8m0, which keeps the exponent's bits as oneDNN does."""
     if CODE == "s4":
-        code = narrow(fn.clamp(x, -8.0, 7.0), tl.int8) & 15
+        code = to_range(x, -8, 7) & 15
     elif CODE == "u4":
-        code = narrow(fn.minimum(x, 15.0), tl.uint8)
+        code = to_range(x, 0, 15)
     elif CODE == "f4_e2m1":
         size = tl.where(tl.abs(x) < 6.0, tl.abs(x), 6.0)  # NaN too.
-        # Codes are evenly spaced below 2, from 2 to 4, and from 4 to 6.
-        rounded = tl.where(
-            size < 4.0, tl.fma(size, tl.where(size < 2.0, 2.0, 1.0), fn.ROUNDER), size * 0.5 + fn.ROUNDER
-        )
-        code = rounded.to(tl.int32, bitcast=True) + tl.where(size < 2.0, 0, tl.where(size < 4.0, 2, 4))
+        # Codes are evenly spaced below 2, from 2 to 4, and from 4 to 6: the least of three lines, each rounded.
+        lower = tl.minimum(tl.fma(size, 2.0, fn.ROUNDER), size + (fn.ROUNDER + 2))
+        code = tl.minimum(lower, tl.fma(size, 0.5, fn.ROUNDER + 4)).to(tl.int32, bitcast=True)
         code += tl.where((x.to(tl.int32, bitcast=True) < 0) & (x == x), 8, 0)
     else:
         code = x.to(tl.int32, bitcast=True) >> 23

@@ -28,13 +28,20 @@ def _to_e5m2(x):
 
 
 @triton.jit
+def to_range(x, LOW: tl.constexpr, HIGH: tl.constexpr):
+    """The nearest integer from LOW to HIGH, or 0 for NaN, in the low 22 bits of an int32."""
+    x = tl.where(x > 0.0, x, 0.0) if LOW == 0 else fn.maximum(tl.where(x == x, x, 0.0), LOW * 1.0)
+    return (fn.minimum(x, HIGH * 1.0) + ROUNDER).to(tl.int32, bitcast=True)
+
+
+@triton.jit
 def _to_integer(x, TYPE: tl.constexpr):
     LOW: tl.constexpr = TYPE.get_int_min_value()
     HIGH: tl.constexpr = TYPE.get_int_max_value()
-    x = tl.where(x == x, x, 0.0)
     if TYPE.primitive_bitwidth <= 16:
-        y = (fn.clamp(x, LOW * 1.0, HIGH * 1.0) + ROUNDER).to(tl.int32, bitcast=True).to(TYPE)
+        y = to_range(x, LOW, HIGH).to(TYPE)
     else:
+        x = tl.where(x == x, x, 0.0)
         above = x >= (HIGH + 1) * 1.0  # f32 cannot hold HIGH itself.
         y = tl.where(above, HIGH, fn.round_to_even(tl.where(above, 0.0, fn.maximum(x, LOW * 1.0))).to(TYPE))
     return y

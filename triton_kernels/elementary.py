@@ -76,6 +76,23 @@ def ratio(a, b, FAST: tl.constexpr):
 
 
 @triton.jit
+def quotient_by_few(a, b):
+    """a / b with no branch, where many elements share each divisor. Below 2^-100 and at overflow it may be an ulp off.
+
+    A product with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient (Markstein).
+    Both sides are first scaled by a power of two, so that neither the reciprocal nor the remainder underflows.
+    """
+    exponent = tl.minimum((b.to(tl.int32, bitcast=True) >> 23) & 255, 252)
+    scale = _power_of_two(126 - exponent)
+    divisor = tl.abs(b) * scale
+    # Negated, so that a zero keeps its sign.
+    dividend, reciprocal = a * (copy_sign(scale, b) * -1.0), tl.div_rn(-1.0, divisor)
+    rough = dividend * reciprocal
+    y = tl.fma(tl.fma(rough, divisor, dividend), reciprocal, rough)
+    return tl.where(y == y, y, rough)  # An infinity has no remainder.
+
+
+@triton.jit
 def _power_of_two(n):
     return ((n + 127) << 23).to(tl.float32, bitcast=True)
 

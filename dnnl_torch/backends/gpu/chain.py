@@ -7,7 +7,7 @@ import itertools
 from typing import NamedTuple
 
 from ...core.chain import Chain
-from ...core.types import DataType
+from ...core.types import BOOL, E8M0, DataType
 
 # Steps that jump, or that magnify a small error in what they are given.
 _SENSITIVE = frozenset({"ge", "gt", "le", "lt", "eq", "ne", "round", "exp", "log", "pow"})
@@ -21,14 +21,21 @@ class Arguments(NamedTuple):
     fast: bool  # FAST
 
 
+def _quantizes(rest: Chain, dst: DataType) -> bool:
+    """Whether these steps divide, and perhaps add a zero point, for a type that tiny and huge quotients cannot reach."""
+    is_narrow = dst.bits <= 8 and dst not in (BOOL, E8M0)
+    return is_narrow and [step.alg for step in rest] in (["div"], ["div", "add"])
+
+
 def arguments(chain: Chain, dst: DataType) -> Arguments:
     """Only `steps` and `fast` are compiled in, and no alpha, beta or number affects them."""
     positions = itertools.count()
     steps: list[str | int] = []
-    for step in chain:
+    for i, step in enumerate(chain):
         has_cond = step.alg == "select"
         other = next(positions) if len(step.operands) > has_cond else -1
-        steps += (step.kind, step.alg, other, next(positions) if has_cond else -1)
+        alg = "quantize" if _quantizes(chain[i:], dst) else step.alg
+        steps += (step.kind, alg, other, next(positions) if has_cond else -1)
     numbers = tuple(ctypes.c_float(number).value for step in chain for number in (step.alpha, step.beta))
     fast = dst.is_float and dst.bits <= 16 and not any(step.alg in _SENSITIVE for step in chain[1:])
     return Arguments(tuple(steps), numbers, fast)

@@ -59,7 +59,7 @@ def _launch_nest(walk: Walk, nest: Nest) -> Run:
     from .launch import Launch
 
     specs, gpu = walk.operands, device.gpu_for(walk.device)
-    tiles, ways = tiling.for_nest(nest, [spec.type.bits for spec in specs], gpu)
+    tiles, ways = tiling.for_nest(nest, [spec.type.bits for spec in specs], bool(walk.chain), gpu)
     counter = geometry.operand(tiles, len(specs), 0, tiling.Way())
     steps, numbers, fast = chain.arguments(walk.chain, walk.dst.type)
     return Launch(

@@ -18,15 +18,18 @@ from .device import Gpu
 
 _VECTOR_BITS = 8 * ALIGNMENT
 _TABLE_TILE = 4096
+_MOST_GROWTH = 4
+
+Loops = list[Loop]
 
 
 class Tuning(NamedTuple):
     warps: int = 4
     stream_bytes: int = 64  # What a thread of a stream reads and writes, about.
     tile_bytes: int = 16384  # What a program of a transpose reads and writes, about.
-    run_bytes: int = 128  # What a transpose reads and writes in one piece, at least.
-    rows_first: bool = False  # Whether neighbouring programs continue each other's reads, rather than their writes.
-    most_woven: int = 15
+    run_bytes: int = 256  # What a transpose reads and writes in one piece, if its tile can hold that.
+    chain_run_bytes: int = 128  # A chain needs more registers, and two programs must fit on a processor.
+    most_woven: int = 15  # Channels.
     small: int = 1 << 16  # Below this many elements the launch sets the time, and the stream's kernel serves all.
 
 
@@ -89,10 +92,8 @@ class Tiling(NamedTuple):
 
     @property
     def tiled(self) -> list[Axis]:
-        """The axes that programs share out, fastest first."""
-        if not self.rows.loops:
-            return [self.columns]
-        return [self.rows, self.columns] if TUNING.rows_first else [self.columns, self.rows]
+        """The axes that programs share out, fastest first: neighbours continue each other's writes."""
+        return [self.columns, self.rows] if self.rows.loops else [self.columns]
 
     @property
     def programs(self) -> int:
@@ -115,11 +116,11 @@ class Tiling(NamedTuple):
         return Way(flipped, along, run, self.woven[operand] if self.woven else 0)
 
 
-def for_nest(nest: Nest, bits: Sequence[int], gpu: Gpu) -> tuple[Tiling, list[Way]]:
+def for_nest(nest: Nest, bits: Sequence[int], has_chain: bool, gpu: Gpu) -> tuple[Tiling, list[Way]]:
     """`bits` are each operand's. The innermost counter rides along as one more, which tells padding from data."""
     first, *rest = nest.loops
     loops = Loop(first.count + nest.padding, (*first.strides, 1)), *(Loop(n, (*strides, 0)) for n, strides in rest)
-    tiling = _choose(nest._replace(loops=loops), bits, gpu)
+    tiling = _choose(nest._replace(loops=loops), bits, TUNING.chain_run_bytes if has_chain else TUNING.run_bytes, gpu)
     ways = [tiling.way(i, offset, tiling.flips(i)) for i, offset in enumerate(nest.offsets)]
     if nest.padding:  # An input's vector is all data or all padding.
         for i, stride in enumerate(first.strides[1:], 1):
@@ -131,12 +132,12 @@ def for_nest(nest: Nest, bits: Sequence[int], gpu: Gpu) -> tuple[Tiling, list[Wa
 def for_table(table: Table) -> tuple[Tiling, Way]:
     """Few entries to a program, so that there are many programs, but enough to read whole sectors."""
     flipped = table.kept[0].strides < table.summed[0].strides
-    across = min(_power_of_two(_size(table.summed)), _TABLE_TILE // (32 if flipped else 8))
+    across = _extent(table.summed, _TABLE_TILE // (32 if flipped else 8))
     tiling = Tiling(Axis(), _axis(table.summed, across, [8]), _axis(table.kept, _TABLE_TILE // across, [8]))
     return tiling, tiling.way(0, 0, flipped)
 
 
-def _choose(nest: Nest, bits: Sequence[int], gpu: Gpu) -> Tiling:
+def _choose(nest: Nest, bits: Sequence[int], run_bytes: int, gpu: Gpu) -> Tiling:
     first, *rest = loops = nest.loops
     size = _size(loops)
     if size < (64 if gpu.interpreted else TUNING.small):
@@ -146,9 +147,9 @@ def _choose(nest: Nest, bits: Sequence[int], gpu: Gpu) -> Tiling:
     area = _interpreted_elements(size, gpu) if gpu.interpreted else area
     if nest.transposed:
         woven = None if nest.padding or 4 in bits else _woven(loops, bits, area)
-        return woven or _rectangle([], [first], rest[:1], rest[1:], bits, area)
+        return woven or _rectangle([], [first], rest[:1], rest[1:], bits, area, run_bytes)
     if resumed := _resumed(loops, bits):
-        return _rectangle([first], rest[:1], [rest.pop(resumed - 1)], rest[1:], bits, area)
+        return _rectangle([first], rest[:1], [rest.pop(resumed - 1)], rest[1:], bits, area, run_bytes)
     return _stream(loops, bits, gpu)
 
 
@@ -161,6 +162,8 @@ def _stream(loops: Sequence[Loop], bits: Sequence[int], gpu: Gpu, small: bool = 
         vector = 2 if bits[0] == 4 else 1
     elif 2 * vector < full and 4 not in bits and first.strides[0] == 1 and _is_straight(loops, 0):
         # Dense operands take whole vectors across the ends of rows, and the others an element at a time.
+        if not gpu.interpreted and not all(_is_straight(loops, i) for i in range(len(bits))):
+            elements = 32 * TUNING.warps * full
         columns = Axis(tuple(loop for loop in loops if loop.count > 1), elements, full)
         return Tiling(Axis(), columns, warps=TUNING.warps, ragged=True)
     lanes, vectors = _split(first, vector)
@@ -192,32 +195,42 @@ def _woven(loops: Sequence[Loop], bits: Sequence[int], area: int) -> Tiling | No
 
 
 def _rectangle(
-    lanes: list[Loop], columns: list[Loop], rows: list[Loop], rest: list[Loop], bits: Sequence[int], area: int
+    lanes: Loops, columns: Loops, rows: Loops, rest: Loops, bits: Sequence[int], area: int, run_bytes: int
 ) -> Tiling:
-    """Lengthen the columns and the rows with loops from the rest, the shorter first, and share `area` between them."""
+    """Lengthen the columns and the rows with loops from the rest, and share about `area` elements between them."""
     reader = next((i for i in range(1, len(bits)) if 0 < rows[0].strides[i] < columns[0].strides[i]), 1)
     depth = _power_of_two(_size(lanes))
-    across, down = (max(8 * TUNING.run_bytes // max(bits[i], 8) // depth, 1) for i in (0, reader))
-    room = max(area // depth, across * down)
+    across, down = (max(8 * run_bytes // max(bits[i], 8) // depth, 1) for i in (0, reader))
 
+    # A loop may continue both sides, so the one with the shorter run has its pick first.
     sides = [(columns, 0, across), (rows, reader, down)]
     while sides:
         side = loops, operand, run = min(sides, key=lambda side: _size(side[0]) / side[2])
         if not (_is_wasteful(loops, run) and _continue(loops, rest, operand)):
             sides.remove(side)
-    across = min(across * _power_of_two(math.isqrt(room // (across * down))), _power_of_two(_size(columns)))
+
+    # Long runs on both sides take a larger tile, with more warps. What room they leave is shared evenly.
+    across, down = _extent(columns, across), _extent(rows, down)
+    room = max(min(max(area, depth * across * down), _MOST_GROWTH * area) // depth, 2)
+    across *= _power_of_two(math.isqrt(room // (across * down)))
+    across = _extent(columns, min(across, max(room // min(down, 32), 2)))
+
+    # The rows take up the rest of it: straight on if they can, and with any loops if the tile would stay part empty.
     while _is_wasteful(rows, room // across) and _continue(rows, rest, reader):
         pass
-    if _power_of_two(_size(columns)) * _power_of_two(_size(rows)) < room:
+    if _extent(columns, room) * _extent(rows, room) < room:
         rest.sort(key=lambda loop: loop.strides[reader])
         while rest and _is_wasteful(rows, room // across):
             rows.append(rest.pop(0))
 
-    down = min(_power_of_two(_size(rows)), room // across)
-    across = min(_power_of_two(_size(columns)), room // down)
-    warps = TUNING.warps * min(max(depth * across * down // area, 1), 4)
-    axes = _axis(lanes, depth, bits), _axis(columns, across, bits), _axis(rows, down, bits)
-    return Tiling(*axes, tuple(rest), warps)
+    down = _extent(rows, room // across)
+    across = _extent(columns, room // down)
+    warps = TUNING.warps * min(max(depth * across * down // area, 1), _MOST_GROWTH)
+    return Tiling(_axis(lanes, depth, bits), _axis(columns, across, bits), _axis(rows, down, bits), (*rest,), warps)
+
+
+def _extent(loops: Sequence[Loop], most: int) -> int:
+    return min(_power_of_two(_size(loops)), most)
 
 
 def _axis(loops: Sequence[Loop], extent: int, bits: Sequence[int]) -> Axis:
@@ -234,13 +247,13 @@ def _resumed(loops: Sequence[Loop], bits: Sequence[int]) -> int | None:
     first = loops[0]
     for operand, width in enumerate(bits[1:], 1):
         strides = [loop.strides[operand] for loop in loops]
-        short = first.count * width < 16 * TUNING.run_bytes
+        short = first.count * width < 8 * TUNING.run_bytes
         if short and strides[0] == 1 and strides[1] > first.count and first.count in strides[2:]:
             return strides.index(first.count, 2)
     return None
 
 
-def _continue(loops: list[Loop], rest: list[Loop], operand: int) -> bool:
+def _continue(loops: Loops, rest: Loops, operand: int) -> bool:
     """Move over the loop, if there is one, along which the operand goes straight on."""
     position = next((i for i, loop in enumerate(rest) if _is_straight((loops[-1], loop), operand)), None)
     if position is not None:
