@@ -1,5 +1,6 @@
 """PyTorch's own test inputs under the override, against PyTorch without it. Run with -s to see the counts."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -12,7 +13,7 @@ from dnnl_torch.overrides.elementwise import RULES
 from tests import opinfo
 from tests.elementwise import BF16, F16, F32, FLOATS, thoroughly
 from tests.products import EMULATED, name_of
-from tests.targets import BEST
+from tests.targets import BEST, TARGETS
 
 PRODUCTS = {
     **{name: name for name in ("mm", "addmm", "bmm")},
@@ -189,24 +190,24 @@ def test_gradients(name, thorough, target, counts):
 @pytest.mark.exhaustive
 def test_every_other_operator_is_undisturbed(target, counts):
     """PyTorch's composite operators call the overridden ones from C++, in ways that Python cannot."""
-    require_kernels("mm", False, target)
-    broken = []
-    for name, op in opinfo.database().items():
-        if name in COVERED or F32 not in op.supported_dtypes(target.device):
-            continue
-        for sample in list(op.sample_inputs(target.device, F32, requires_grad=op.supports_autograd))[:4]:
+    if target != next(each for each in TARGETS if each.device == "cpu" and not each.interpreted):
+        pytest.skip("once is enough")
 
-            def both_ways(*args, op=op, **kwargs):
-                result = op(*args, **kwargs)
-                if torch.is_tensor(result) and result.requires_grad:
-                    result.backward(torch.ones_like(result))
-                return [(each.dtype, each.shape) for each in [result] if torch.is_tensor(each)]
+    def both_ways(op, sample):
+        torch.manual_seed(0)
+        result = call(op, sample)
+        if torch.is_tensor(result) and result.requires_grad:
+            result.backward(torch.ones_like(result))
+        return [(each.dtype, each.shape, each.layout) for each in [result] if torch.is_tensor(each)]
 
-            torch.manual_seed(0)
-            expected = attempt(both_ways, sample)
-            torch.manual_seed(0)
-            with dt.override():
-                if (actual := attempt(both_ways, sample)) != expected:
-                    broken.append((name, actual, expected))
-            counts["undisturbed: other operators"] += 1
-    assert broken == []
+    def outcomes(op):
+        torch.manual_seed(0)
+        samples = list(itertools.islice(op.sample_inputs(target.device, F32, requires_grad=op.supports_autograd), 4))
+        return [attempt(lambda *args, sample=sample, **kwargs: both_ways(op, sample), sample) for sample in samples]
+
+    others = [op for name, op in opinfo.database().items() if name not in COVERED and op.supports_dtype(F32, "cpu")]
+    expected = {op.full_name: outcomes(op) for op in others}
+    with dt.override():
+        actual = {op.full_name: outcomes(op) for op in others}
+    assert {name: found for name, found in actual.items() if found != expected[name]} == {}
+    counts[f"undisturbed: samples of {len(others)} other operators"] += sum(map(len, actual.values()))
