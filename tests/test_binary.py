@@ -27,6 +27,7 @@ from tests.elementwise import (
     true_chain,
 )
 from tests.products import dirty_allocator, name_of
+from tests.targets import DEVICES
 
 NAN, INF = math.nan, math.inf
 EXACT = {**BINARY, "min": min, "max": max}
@@ -111,6 +112,14 @@ def test_python_numbers_on_either_side(number, dtype, target):
     for actual, sign in ((dt.binary(x, number, "sub"), 1), (dt.binary(number, x, "sub"), -1)):
         assert actual.dtype is torch.result_type(x, number)
         assert_rounded(actual, sign * (x.cpu().double() - float(number)))
+
+
+@pytest.mark.parametrize("elsewhere", ["meta", *DEVICES[1:]])
+def test_a_0d_tensor_on_the_cpu_goes_with_any_device(elsewhere):
+    x, two = torch.ones(3, dtype=BF16, device=elsewhere), torch.tensor(2.0)
+    for result in (dt.binary(two, x, "mul"), dt.binary(x, 2, "select", cond=two < 0), dt.binary(two, x, "mul")):
+        assert (result.device, result.dtype) == (x.device, BF16)
+        assert result.is_meta or result.tolist() == [2] * 3
 
 
 def test_numpys_numbers_count_as_pythons():

@@ -51,7 +51,9 @@ ON_INTEGERS = ("add", "sub", "mul", "ge", "eq", "div.no_rounding_mode", "maximum
 
 
 def widened(value):
-    return value.cpu().double() if torch.is_tensor(value) and value.dtype is not torch.bool else value
+    if not torch.is_tensor(value):
+        return value
+    return value.cpu() if value.dtype is torch.bool else value.cpu().double()
 
 
 def check(name, dtype, thorough, target):

@@ -27,13 +27,14 @@ class Region(NamedTuple):
     least_work: int  # Multiply-adds, over the whole batch.
     least_depth: int = 8
     most_rows: float = math.inf
-    most_batched_rows: float = math.inf
+    most_rows_as_linear: float = math.inf  # With K contiguous in the second matrix.
+    most_rows_batched: float = math.inf
 
 
 OVER_SCALAR_CODE = Region(1 << 14, least_depth=1)
 OVER_DOT_PRODUCTS = Region(1 << 17)  # How PyTorch multiplies 16-bit types on x86 without oneDNN.
-OVER_ONEDNN = Region(1 << 14, least_depth=64, most_rows=8, most_batched_rows=1)  # It repacks the weights in every call.
-OVER_MKL_ON_AMD = Region(1 << 22, least_depth=64, most_batched_rows=0)  # It leaves AVX-512 unused there.
+OVER_ONEDNN = Region(1 << 14, 64, 1, most_rows_as_linear=8, most_rows_batched=1)  # It repacks weights at every call.
+OVER_MKL_ON_AMD = Region(1 << 22, least_depth=64, most_rows_batched=0)  # It leaves AVX-512 unused there.
 
 
 def _regions(family: str) -> dict[torch.dtype, Region]:
@@ -43,7 +44,8 @@ def _regions(family: str) -> dict[torch.dtype, Region]:
         return dict.fromkeys(halves, OVER_SCALAR_CODE)
     if family not in ("avx512", "avx2"):
         return {}
-    regions = {dtype: OVER_ONEDNN if originals.multiplies_in_onednn(dtype) else OVER_DOT_PRODUCTS for dtype in halves}
+    regions = {dtype: OVER_DOT_PRODUCTS for dtype in halves if not originals.multiplies_in_onednn(dtype)}
+    regions.setdefault(torch.bfloat16, OVER_ONEDNN)
     if family == "avx512" and "amd" in isa.FEATURES and torch.backends.mkl.is_available():
         regions[torch.float32] = OVER_MKL_ON_AMD
     return regions
@@ -67,8 +69,11 @@ def _within(regions: dict[torch.dtype, Region], rank: int) -> Test:
         if (region := regions.get(b.dtype)) is None or not a.ndim == b.ndim == rank:
             return False
         rows, depth = a.shape[-2:]
-        most_rows = region.most_rows if rank == 2 else region.most_batched_rows
-        return rows * b.numel() >= region.least_work and depth >= region.least_depth and rows <= most_rows
+        if rows * b.numel() < region.least_work or depth < region.least_depth:
+            return False
+        if rank == 3:
+            return rows <= region.most_rows_batched
+        return rows <= (region.most_rows_as_linear if b.stride(0) == 1 else region.most_rows)
 
     return gains
 

@@ -52,6 +52,8 @@ def binary(
     alg, factors = binary_algorithm(alg), None if unscaled else scales
     if cond is not None and not isinstance(cond, Tensor):
         raise InvalidArguments(f"binary: cond is {cond!r}; expected a tensor")
+    if (moved := _on_one_device(src0, src1, cond)) is not None:
+        key, (src0, src1, cond) = None, moved
     if not (isinstance(src0, Tensor) and isinstance(src1, Tensor)):
         src0, src1 = (each.item() if isinstance(each, np.generic) else each for each in (src0, src1))
         others = [out, cond, *(operands or ())]
@@ -63,6 +65,15 @@ def binary(
         else:
             key, (src0, src1) = None, _as_tensors(src0, src1, others, out_dtype)
     return _BINARY.call(key, out, out_dtype, src0, src1, alg, cond, factors, words, operands, params)
+
+
+def _on_one_device(*operands: Any) -> list[Any] | None:
+    """As in PyTorch, a 0-D tensor on the CPU may stand beside tensors elsewhere. None if there is nothing to move."""
+    away = [each for each in operands if isinstance(each, Tensor) and not each.is_cpu]
+    moves = [isinstance(each, Tensor) and each.is_cpu and each.ndim == 0 for each in operands]
+    if not (away and any(moves)):
+        return None
+    return [each.to(away[0].device) if move else each for each, move in zip(operands, moves, strict=True)]
 
 
 def _is_constant(src0: object, src1: object) -> bool:
