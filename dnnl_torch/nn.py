@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import post
-from .core.activation import PRESETS, Activation, describe_gate
+from .core.activation import PRESETS, Activation
 from .core.errors import InvalidArguments
 from .primitives.eltwise import eltwise
 from .primitives.grouped_gemm import grouped_gemm
@@ -23,7 +23,7 @@ _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {"softmax": lambda x: x.softm
 
 def _require_counts(least: int, **counts: int) -> None:
     for name, count in counts.items():
-        if not isinstance(count, int) or isinstance(count, bool) or count < least:
+        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < least:
             raise InvalidArguments(f"{name} is {count!r}; expected an integer, {least} or more")
 
 
@@ -106,23 +106,23 @@ class _Experts(nn.Module):
 class _SharedExpert(nn.Module):
     def __init__(self, hidden: int, intermediate: int, activation: Activation, bias: bool, **where: Any) -> None:
         super().__init__()
-        a = activation
-        self._gate = describe_gate(a.alg, False, a.gated, a.alpha, a.limit, a.up_offset)
+        self.activation = activation
         if activation.gated:
             self.gate_proj = nn.Linear(hidden, intermediate, bias, **where)
         self.up_proj = nn.Linear(hidden, intermediate, bias, **where)
         self.down_proj = nn.Linear(intermediate, hidden, bias, **where)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate, up = self._gate, self.up_proj(hidden)
+        gate, up = self.activation, self.up_proj(hidden)
+        x, alg, chain = up, gate.alg, []
         if gate.gated:
             x = self.gate_proj(hidden)
-            if gate.limit < math.inf:
+            if gate.limit is not None:
                 x, up = x.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
             chain = [post.binary("mul", up + gate.up_offset if gate.up_offset else up)]
-        else:
-            x, chain = up, [post.eltwise("square")] if gate.squared else []
-        result: Tensor = self.down_proj(eltwise(x, gate.alg, gate.alpha, gate.beta, post_ops=chain))
+        elif alg.strip().lower() == "relu2":
+            alg, chain = "relu", [post.eltwise("square")]
+        result: Tensor = self.down_proj(eltwise(x, alg, gate.alpha, post_ops=chain))
         return result
 
 
@@ -155,7 +155,7 @@ class MoE(nn.Module):
             raise InvalidArguments(f"top_k is {top_k}; expected at most the number of experts, {experts}")
         if not isinstance(activation, Activation):
             activation = PRESETS[_known("activation", activation, PRESETS)]
-        self.top_k, self.scoring, self.normalize = top_k, _known("scoring", scoring, _SCORINGS), normalize
+        self.top_k, self.scoring, self.normalize = int(top_k), _known("scoring", scoring, _SCORINGS), normalize
         where: dict[str, Any] = {"device": device, "dtype": dtype}
         self.gate = nn.Linear(hidden, experts, bias=False, **where)
         self.experts = _Experts(experts, hidden, intermediate, activation, bias, **where)

@@ -193,6 +193,10 @@ def refuses(mesh):
         whole_and_sharded(mesh, experts=8 if odd else 4)
     with pytest.raises(dt.InvalidArguments, match="Linear has no weights stacked by expert"):
         parallelize_module(torch.nn.Linear(4, 4), mesh, dt.distributed.ExpertParallel())
+    layer = dt.nn.MoE(H, 32, G, K)
+    layer.experts.norm = torch.nn.RMSNorm(H)
+    with pytest.raises(dt.InvalidArguments, match=r"norm\.weight belongs to a submodule"):
+        parallelize_module(layer, mesh, dt.distributed.ExpertParallel())
 
     torch.manual_seed(0)
     whole, sharded = (layer.experts for layer in whole_and_sharded(mesh))

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import dnnl_torch as dt
-from dnnl_torch.hf import experts
 from tests.tiny_models import experts_of, families, some_tokens, tiny_pair, transformers
 
 DISTINCT = {
@@ -16,11 +15,12 @@ DISTINCT = {
     "deepseek_v4": "clamped SwiGLU",
     "nemotron_h": "no gate",
 }
+UNFUSED = ("inkling2", "inkling2_loop", "step3p7")  # Newer than transformers 5.17, with gates that `moe` lacks.
 
 
 @pytest.fixture
 def fused_only(monkeypatch):
-    monkeypatch.delattr(experts, "_unfused")
+    monkeypatch.delattr("dnnl_torch.hf.experts._unfused")
 
 
 def assert_near(actual, expected, tolerance=2e-4):
@@ -49,7 +49,9 @@ def test_each_kind_of_expert_is_fused_and_matches_eager(family, device, fused_on
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families())
-def test_every_family_is_fused_and_matches_eager(family, fused_only):
+def test_every_family_is_fused_and_matches_eager(family, request):
+    if family not in UNFUSED:
+        request.getfixturevalue("fused_only")
     assert_same_training(*tiny_pair(family), "cpu")
 
 

@@ -9,8 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 import dnnl_torch as dt
+from tests.tiny_models import transformers  # Skips this file where transformers is missing.
+
+# isort: split
+import dnnl_torch.hf
 from dnnl_torch.hf.gates import recognise
-from tests.tiny_models import transformers
 
 G, H, WIDTH, K = 4, 32, 32, 2
 
@@ -100,6 +103,17 @@ def test_a_gate_is_probed_once_and_again_when_it_changes():
         torch.testing.assert_close(experts(*arguments), by_transformers(experts, *arguments), rtol=1e-4, atol=1e-4)
 
 
+def test_an_option_of_a_later_transformers_is_refused_where_it_is_set(monkeypatch):
+    assert dnnl_torch.hf.experts._NEWER_OPTIONS == []
+    monkeypatch.setattr(dnnl_torch.hf.experts, "_NEWER_OPTIONS", [("has_spin", False)])
+    experts, arguments = module(), inputs()
+    experts.has_spin = False
+    experts(*arguments)
+    experts.has_spin = True
+    with pytest.raises(dt.Unimplemented, match="Experts has has_spin=True"):
+        experts(*arguments)
+
+
 def test_changed_weights_are_seen():
     experts, arguments = module(), inputs()
     before = experts(*arguments)
@@ -116,9 +130,21 @@ class TestFusedAndNot:
         used = (ids >= 0) & (ids < G)
         leaves = hidden.requires_grad_(), weights.requires_grad_(), *experts.parameters()
         actual = experts(hidden, ids, weights + torch.where(used, 0, math.nan))
-        expected = by_transformers(experts, hidden, ids, weights * used)
+        expected = by_transformers(experts, hidden, ids.where(used, 0), weights * used)
         actual, expected = ((y, *torch.autograd.grad(y.sum(), leaves)) for y in (actual, expected))
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+    def test_a_norm_after_each_expert(self, activation):
+        experts, (hidden, ids, weights) = module(activation=activation), inputs()
+        rows = torch.stack([by_transformers(experts, hidden, slot, torch.ones(16, 1)) for slot in ids.split(1, 1)], 1)
+        experts.post_expert_norm = nn.Embedding(G, H)
+        experts._apply_post_expert_norm = norm = lambda x, e: functional.rms_norm(x, (H,)) * experts.post_expert_norm(e)
+        experts.has_post_expert_norm, used = True, torch.rand(16, K) < 0.8
+        expected = (norm(rows, ids) * (weights * used)[..., None]).sum(1)
+        actual = experts(hidden, ids.where(used, G), weights)
+        actual, expected = ((y, *torch.autograd.grad(y.sum(), list(experts.parameters()))) for y in (actual, expected))
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+        assert (recognise(experts, WIDTH) is None) == (activation == "laplace")
 
     def test_a_bad_id_is_named(self, activation):
         hidden, ids, weights = inputs()

@@ -1,5 +1,6 @@
 """dt.nn against plain PyTorch, and against the transformers blocks whose parameters it can load."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -79,6 +80,10 @@ def test_the_balancing_loss_is_transformers():
 def test_no_tokens():
     result, loss = dt.nn.MoE(8, 8, 4, 2, shared_intermediate=8)(torch.empty(3, 0, 8), return_aux_loss=True)
     assert result.shape == (3, 0, 8) and loss == 0
+
+
+def test_sizes_may_come_from_numpy():
+    assert dt.nn.MoE(*np.array([8, 6, 4, 2]))(torch.ones(3, 8)).shape == (3, 8)
 
 
 def test_moe_compiles_whole():

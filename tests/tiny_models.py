@@ -43,7 +43,12 @@ def _mrope(*sections):
 
 
 SPECIAL = {
-    "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"]},
+    **{name: {"mlp_layer_types": ["dense", "sparse"]} for name in ("beam", "deepseek_ocr2", "unlimited_ocr")},
+    "flint": {"mlp_only_layers": []},
+    "hy_v4_vl": _mrope(2, 1, 1),
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
+    "longcat_flash": {"num_layers": 1, "head_dim": 8, "zero_expert_num": 2, "expert_ffn_hidden_size": 32},
+    "step3p7": {"mlp_layer_types": ["dense", "sparse"], "swiglu_limits": [2.0, 2.0], "sliding_window": 8},
     "ernie4_5_vl_moe": {"moe_intermediate_size": [32, 16], **_mrope(3, 3, 2)},
     "gemma4": {"enable_moe_block": True, "vocab_size_per_layer_input": VOCABULARY},
     "glm4v_moe": _mrope(2, 1, 1),
@@ -59,6 +64,8 @@ CLASSES = {
     "diffusion_gemma": "DiffusionGemmaEncoderTextModel",
     "ernie4_5_vl_moe": "Ernie4_5_VLMoeTextModel",
     "qwen3_omni_moe": "Qwen3OmniMoeThinkerTextModel",
+    "step3p7": "Step3p7TextModel",
+    "unlimited_ocr": "UnlimitedOcrTextModel",
 }
 
 
@@ -70,7 +77,10 @@ def families():
 
 def tiny_config(family, **settings):
     settings = SPECIAL.get(family, {}) | settings
-    config_class = CONFIG_MAPPING[f"{family}_text" if f"{family}_text" in CONFIG_MAPPING else family]
+    if f"{family}_text" in CONFIG_MAPPING:
+        config_class = CONFIG_MAPPING[f"{family}_text"]
+    else:
+        config_class = CONFIG_MAPPING[family].sub_configs.get("text_config", CONFIG_MAPPING[family])
     fields = config_class.__dataclass_fields__
     return config_class(**{name: value for name, value in SMALL.items() if name in fields} | settings)
 
@@ -85,7 +95,10 @@ def tiny_pair(family, device="cpu", **settings):
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
     modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    eager = (getattr(modeling, CLASSES[family]) if family in CLASSES else auto.from_config)(config).eval()
+    build = getattr(modeling, CLASSES[family]) if family in CLASSES else auto.from_config
+    with torch.device("meta"):  # A size that SMALL does not know could fill the memory.
+        assert build(config).num_parameters() < 1e8
+    eager = build(config).eval()
     eager.set_experts_implementation("eager")
     for module in experts_of(eager):
         for parameter in module.parameters():

@@ -1,4 +1,4 @@
-"""Whole expert layers as transformers' modules, shared by the GPU suites."""
+"""Whole expert layers as transformers' modules, shared by the suites."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
@@ -14,7 +15,7 @@ import dnnl_torch.hf  # noqa: F401
 from .. import models
 from ..case import Contest
 
-DEFAULT = "grouped_mm"
+DEFAULT = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
 """What transformers chooses when `experts_implementation` is not given."""
 
 _CLASSES = {"swiglu": (MixtralConfig, MixtralExperts), "swiglu_oai": (GptOssConfig, GptOssExperts)}

@@ -16,7 +16,7 @@ import dnnl_torch as dt
 import dnnl_torch.hf
 
 from ..case import Case, Figures, Goal
-from . import _granite
+from . import _granite, _layers
 
 DEVICES = ("cpu",)
 PROMPT, SHORT_PROMPT, GENERATED, ROUNDS = 512, 16, 8, 3
@@ -28,7 +28,7 @@ class Way(NamedTuple):
     scheme: str | None = None
 
 
-DEFAULT = Way("grouped_mm")
+DEFAULT = Way(_layers.DEFAULT)
 WAYS = {
     "dnnl": Way("dnnl"),
     "dnnl and the override": Way("dnnl", override=True),

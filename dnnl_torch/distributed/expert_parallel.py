@@ -48,7 +48,9 @@ def _share(experts: nn.Module, parameters: dict[str, nn.Parameter], mesh: Device
     counts = {len(value) if value.ndim else 0 for value in parameters.values()}
     if len(counts) != 1 or not any(value.ndim == 3 for value in parameters.values()):
         raise InvalidArguments(f"ExpertParallel: {type(experts).__name__} has no weights stacked by expert")
-    for name, value in parameters.items():
+    for name, value in experts.named_parameters():
+        if name not in parameters:  # It might be indexed by expert, and a rank's ids are its own.
+            raise InvalidArguments(f"ExpertParallel: {name} belongs to a submodule; expected only stacked parameters")
         if isinstance(value, (DTensor, Packed)):
             raise InvalidArguments(f"ExpertParallel: {name} is a {type(value).__name__}; expected a plain tensor")
     share, rest = divmod(count := counts.pop(), mesh.size())

@@ -18,6 +18,7 @@ _Fit = tuple[str, float | None, bool, float | None, float]
 """An Activation's fields, as constants that torch.compile can carry."""
 
 _NEAR, _FAR = 0.5, 2**30
+_OUTSIDE_THE_GATE = ("up_proj", "down_proj", "post_expert_norm")
 _WITHOUT_ALPHA = ("gelu_erf", "gelu_tanh", "mish", "hardswish", "logistic", "tanh", "linear")
 
 
@@ -55,7 +56,7 @@ def _try_to_recognise(module: Any, intermediate: int) -> Activation | None:
 
 def _recognise(module: Any, intermediate: int) -> Activation | None:
     state = (*module.named_parameters(), *module.named_buffers())
-    if any("up_proj" not in name and "down_proj" not in name for name, _ in state):
+    if any(not any(part in name for part in _OUTSIDE_THE_GATE) for name, _ in state):
         return None  # The gate has tensors of its own, which may be trained.
     gate, up = _points(intermediate)
     probe = torch.stack((gate, up), 1 if module.is_concatenated else 2).flatten(1) if module.has_gate else gate
