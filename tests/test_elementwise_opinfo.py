@@ -10,6 +10,7 @@ from dnnl_torch import post
 from tests import opinfo
 from tests.elementwise import BF16, F16, F32, INTEGERS, assert_about, thoroughly
 from tests.products import EMULATED, name_of
+from tests.targets import BEST
 
 
 def eltwise(*setting):
@@ -58,7 +59,7 @@ def widened(value):
 
 def check(name, dtype, thorough, target):
     costly = target.family == "triton" or EMULATED
-    if not thorough and (costly or dtype not in (F32, torch.int8)):
+    if not thorough and (costly or target != BEST or dtype not in (F32, torch.int8)):
         pytest.skip("left to the thorough test")
     samples = opinfo.reference_inputs(name, target.device, dtype, math.inf if thorough and not costly else 2000)
     assert samples

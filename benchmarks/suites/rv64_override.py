@@ -65,7 +65,7 @@ def _turn(on: bool) -> None:
     """Only the first of a call's runs pays for a change, and that one is not counted."""
     _ON.close()
     if on:
-        _ON.enter_context(dt.override())
+        assert "mul.Tensor" in _ON.enter_context(dt.override()).operators, "the RVV kernels did not load"
 
 
 def _with_override(on: bool, function: Callable[..., Any], *args: Any) -> Any:
