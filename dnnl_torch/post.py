@@ -40,5 +40,5 @@ def prelu(weights: Tensor) -> PostOp:
 
 def _tensor(value: object, argument: str) -> Tensor:
     if not isinstance(value, Tensor):
-        raise InvalidArguments(f"{argument} is {value!r}; expected a tensor")
+        raise InvalidArguments(f"{argument} is {value!r:.60}; expected a tensor")
     return value

@@ -1,5 +1,6 @@
 """Fixtures that carry every test to every implementation that this machine can run."""
 
+import collections
 import os
 
 import pytest
@@ -19,6 +20,20 @@ def pytest_configure(config):
         interpreter.mend()
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A case on Triton costs a compilation or the interpreter, so of a test marked `sampled(n)` one in n is run."""
+    seen = collections.Counter()
+    for item in items:
+        marker, chosen = item.get_closest_marker("sampled"), getattr(item, "callspec", None)
+        if marker and chosen and getattr(chosen.params.get("target"), "family", None) == "triton":
+            test = item.function, chosen.params.get("thorough")
+            if seen[test] % marker.args[0]:
+                item.add_marker("slow")
+                item.add_marker("exhaustive")
+            seen[test] += 1
 
 
 @pytest.fixture(params=TARGETS, ids=str)

@@ -29,6 +29,8 @@ from tests.elementwise import (
 from tests.products import dirty_allocator, name_of
 from tests.targets import DEVICES
 
+pytestmark = pytest.mark.sampled(5)
+
 NAN, INF = math.nan, math.inf
 EXACT = {**BINARY, "min": min, "max": max}
 del EXACT["div"]

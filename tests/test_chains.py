@@ -29,6 +29,8 @@ from tests.elementwise import (
 from tests.products import EMULATED, name_of
 from tools.accuracy import USUAL
 
+pytestmark = pytest.mark.sampled(5)
+
 ROWS, COLUMNS = 5, 37
 CHAINS = {  # From a maker of tensors.
     "lone relu": lambda new: [("relu", 0)],

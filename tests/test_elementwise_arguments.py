@@ -10,6 +10,8 @@ from dnnl_torch import post
 from tests.elementwise import BF16, F32, S8, assert_about, assert_rounded, halves
 from tests.products import name_of
 
+pytestmark = pytest.mark.sampled(5)
+
 VIEWS = {  # Of a 12 x 80 tensor, each 6 x 35.
     "rows with gaps": lambda whole: whole[3:9, 1:36],
     "every other element": lambda whole: whole[::2, :70:2],

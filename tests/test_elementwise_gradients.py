@@ -9,6 +9,8 @@ from tests.elementwise import BF16, BINARY, F32, F64, assert_about, halves, post
 from tests.products import name_of
 from tools.accuracy import USUAL
 
+pytestmark = pytest.mark.sampled(5)
+
 ROWS, COLUMNS = 3, 5
 MASK = torch.arange(ROWS * COLUMNS).view(ROWS, COLUMNS) % 3 == 0
 CHAINS = {  # From a tensor by row, one by column and one by both.

@@ -12,6 +12,8 @@ from tests.targets import SHARED_DATA
 from tools import onednn_oracle as oracle
 from tools.accuracy import FORMULAS, SETTINGS, true_value
 
+pytestmark = pytest.mark.sampled(5)
+
 needs_onednn = pytest.mark.skipif(not oracle.available(), reason="set ONEDNN_LIB to a libdnnl")
 CASES_FILE = SHARED_DATA / "onednn_cases.json"
 CASES = json.loads(CASES_FILE.read_text())["cases"] if CASES_FILE.exists() else []

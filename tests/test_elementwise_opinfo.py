@@ -12,6 +12,8 @@ from tests.elementwise import BF16, F16, F32, INTEGERS, assert_about, thoroughly
 from tests.products import EMULATED, name_of
 from tests.targets import BEST
 
+pytestmark = pytest.mark.sampled(5)
+
 
 def eltwise(*setting):
     return lambda x: dt.eltwise(x, *setting)

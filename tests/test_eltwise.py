@@ -28,10 +28,13 @@ from tests.elementwise import (
 from tests.products import EMULATED, name_of
 from tools.accuracy import SETTINGS, USUAL, Setting, true_value
 
+pytestmark = pytest.mark.sampled(5)
+
 NAN, INF = math.nan, math.inf
 
 
 @thoroughly
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 def test_every_value_is_within_the_published_error(setting, dtype, thorough, target):
@@ -56,6 +59,7 @@ def derivative_case(setting, dtype, device):
     return x.to(device).requires_grad_(), grad.to(device), expected
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 def test_derivatives(setting, target):
     x, grad, expected = derivative_case(setting, F32, target.device)

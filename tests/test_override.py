@@ -20,6 +20,8 @@ from tests.products import EMULATED, ends, name_of, small
 from tests.targets import BEST
 from tests.test_chains import shapes, views
 
+pytestmark = pytest.mark.sampled(5)
+
 needs_grouped_mm = pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="PyTorch's grouped_mm came in 2.10")
 
 
@@ -240,6 +242,7 @@ GROUPED = {  # The shapes, and the sizes of the groups.
 
 
 @needs_grouped_mm
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
 @pytest.mark.parametrize("form", GROUPED)
 def test_grouped_mm(form, dtype, kernels):

@@ -15,6 +15,8 @@ from tests.elementwise import BF16, F16, F32, FLOATS, thoroughly
 from tests.products import EMULATED, name_of
 from tests.targets import BEST, TARGETS
 
+pytestmark = pytest.mark.sampled(7)
+
 PRODUCTS = {
     **{name: name for name in ("mm", "addmm", "bmm")},
     "addmm.decomposed": "addmm",
@@ -152,6 +154,7 @@ def test_sample_and_reference_inputs(name, dtype, thorough, target, counts):
         compare(name, [each for each in samples if torch.is_tensor(each.input)], in_place(op), counts, "in place")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", COVERED)
 def test_error_inputs(name, target, counts):
     require_kernels(name, False, target)

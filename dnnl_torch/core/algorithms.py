@@ -66,14 +66,14 @@ BINARY = (*ARITHMETIC, *COMPARISONS, "select")
 def _known(alg: object, prefix: str, names: Iterable[str]) -> str:
     name = alg.strip().lower().removeprefix(f"{prefix}_") if isinstance(alg, str) else ""
     if name not in names:
-        raise InvalidArguments(f"alg is {alg!r}; the {prefix} algorithms are {', '.join(sorted(names))}")
+        raise InvalidArguments(f"alg is {alg!r:.60}; the {prefix} algorithms are {', '.join(sorted(names))}")
     return name
 
 
 def number(value: object, argument: str) -> float:
     """Python's and NumPy's real numbers, as a float."""
     if not isinstance(value, (float, int, numbers.Real)):
-        shown = "a tensor" if isinstance(value, (Tensor, Spec)) else repr(value)
+        shown = "a tensor" if isinstance(value, (Tensor, Spec)) else f"{value!r:.60}"
         raise InvalidArguments(f"{argument} is {shown}; expected a number")
     if isinstance(value, int) and abs(value) > F64.max:
         raise InvalidArguments(f"{argument} has {value.bit_length()} bits; expected a number that a float can hold")

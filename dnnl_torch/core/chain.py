@@ -45,7 +45,7 @@ def encode(post_ops: Sequence[PostOp] | PostOp) -> tuple[str, list[Tensor] | Non
     if isinstance(post_ops, PostOp):
         post_ops = (post_ops,)
     if not isinstance(post_ops, (list, tuple)) or not all(isinstance(op, PostOp) for op in post_ops):
-        raise InvalidArguments(f"post_ops is {post_ops!r}; expected a list of entries made by dnnl_torch.post")
+        raise InvalidArguments(f"post_ops is {post_ops!r:.60}; expected a list of entries made by dnnl_torch.post")
     if not post_ops:
         return "", None, None
     operands = [operand for op in post_ops for operand in op.operands]
@@ -100,7 +100,7 @@ def describe_chain(
         except InvalidArguments as error:
             raise InvalidArguments(f"post_ops[{i}] ({entry}): {error}") from None
     if unused:
-        raise InvalidArguments(f"post_operands has {len(unused)} more tensors than post_ops={words!r} takes")
+        raise InvalidArguments(f"post_operands has {len(unused)} more tensors than post_ops={words!r:.60} takes")
     return tuple(steps)
 
 
@@ -114,7 +114,7 @@ def _parse(entry: str, first: float | None = None, second: float | None = None) 
     if name.removeprefix("binary_") not in BINARY:
         return Step("eltwise", *eltwise_algorithm(entry, first, second)), 0
     if option not in ("", "scalar", "per_group"):
-        raise InvalidArguments(f"the option is {option!r}; expected scalar or per_group")
+        raise InvalidArguments(f"the option is {option!r:.60}; expected scalar or per_group")
     alg, scalar = binary_algorithm(name), option == "scalar"
     if scalar and first is None:
         raise InvalidArguments("post_params is None; expected it to hold the number")

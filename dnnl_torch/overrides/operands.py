@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.elementwise import broadcast_shape, memory_order
+from ..core.describe_elementwise import broadcast_shape, memory_order
 from ..core.spec import Spec, specify
 from ..core.types import DataType, data_type
 from .interception import require

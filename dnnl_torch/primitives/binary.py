@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.algorithms import COMPARISONS, binary_algorithm
 from ..core.chain import PostOp, Step, encode
-from ..core.elementwise import DIMENSIONED, NUMBER, ZERO_DIM, checked_scales, describe_binary, result_dtype
+from ..core.describe_elementwise import DIMENSIONED, NUMBER, ZERO_DIM, checked_scales, describe_binary, result_dtype
 from ..core.errors import InvalidArguments
 from ..core.types import F32, F64, S64, U64, data_type
 from .chain_gradients import Stage, Wanted, backpropagate, by_operand, stages_of, wanted, working_dtype
@@ -51,7 +51,7 @@ def binary(
     unscaled = (scales := checked_scales(scales)) == _UNSCALED
     alg, factors = binary_algorithm(alg), None if unscaled else scales
     if cond is not None and not isinstance(cond, Tensor):
-        raise InvalidArguments(f"binary: cond is {cond!r}; expected a tensor")
+        raise InvalidArguments(f"binary: cond is {cond!r:.60}; expected a tensor")
     if (moved := _on_one_device(src0, src1, cond)) is not None:
         key, (src0, src1, cond) = None, moved
     if not (isinstance(src0, Tensor) and isinstance(src1, Tensor)):
@@ -91,7 +91,7 @@ def _standing(operand: object, argument: str) -> tuple[torch.dtype, int]:
     for kind, dtype in ((bool, torch.bool), (int, torch.int64), (float, torch.float32)):
         if isinstance(operand, kind):
             return dtype, NUMBER
-    raise InvalidArguments(f"binary: {argument} is {operand!r}; expected a tensor or a number")
+    raise InvalidArguments(f"binary: {argument} is {operand!r:.60}; expected a tensor or a number")
 
 
 def _as_tensors(src0: Any, src1: Any, others: Sequence[Any], out_dtype: torch.dtype | str | None) -> list[Tensor]:

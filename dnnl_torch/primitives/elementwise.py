@@ -13,8 +13,8 @@ from torch import Tensor
 from ..backends import ordered
 from ..core import packed
 from ..core.chain import PostOp
+from ..core.describe_elementwise import Elementwise, describe_packed, holding_dtype
 from ..core.dispatch import Primitive
-from ..core.elementwise import Elementwise, describe_packed, holding_dtype
 from ..core.errors import InvalidArguments
 from ..core.packed import Packed
 from ..core.types import DataType, data_type

@@ -12,8 +12,8 @@ from ..backends import ordered
 from ..backends.reference.algorithms import DERIVATIVE, DERIVATIVE_FROM_DST
 from ..core.algorithms import ELTWISE, eltwise_algorithm
 from ..core.chain import PostOp, Step, encode
+from ..core.describe_elementwise import describe_eltwise, describe_eltwise_backward
 from ..core.dispatch import Primitive
-from ..core.elementwise import describe_eltwise, describe_eltwise_backward
 from ..core.errors import InvalidArguments
 from .chain_gradients import Stage, backpropagate, by_operand, stages_of, wanted, working_dtype
 from .elementwise import ElementwiseOperator
@@ -44,7 +44,7 @@ def eltwise(
         if result is not None:
             return result
     if not isinstance(src, Tensor):
-        raise InvalidArguments(f"eltwise: src is {src!r}; expected a tensor")
+        raise InvalidArguments(f"eltwise: src is {src!r:.60}; expected a tensor")
     return _ELTWISE.call(key, out, out_dtype, src, *eltwise_algorithm(alg, alpha, beta), *encode(post_ops))
 
 

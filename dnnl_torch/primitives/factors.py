@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..core import packed
+from ..core.describe_elementwise import holding_dtype
 from ..core.describe_factor import multiplied_as
 from ..core.dispatch import Run
-from ..core.elementwise import holding_dtype
 from ..core.form import Form
 from ..core.packed import Packed
 from .reorder import reorder

@@ -54,7 +54,7 @@ def define_out(
 
 def refuse_autograd(kind: str, out: Tensor, inputs: Sequence[Tensor | None]) -> None:
     if not isinstance(out, Tensor):
-        raise InvalidArguments(f"{kind}: out is {out!r}; expected a tensor")
+        raise InvalidArguments(f"{kind}: out is {out!r:.60}; expected a tensor")
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in (out, *inputs)):
         which = "out" if out.requires_grad else "an input"
         raise InvalidArguments(f"{kind}: {which} requires grad, and out= records none; omit out, or use no_grad()")

@@ -12,8 +12,8 @@ from ..backends import ordered
 from ..core import packed
 from ..core.chain import PostOp, encode
 from ..core.compensation import Compensation
+from ..core.describe_elementwise import holding_dtype
 from ..core.dispatch import Plan, Primitive, Run
-from ..core.elementwise import holding_dtype
 from ..core.errors import InvalidArguments
 from ..core.form import Form
 from ..core.packed import Packed

@@ -140,7 +140,7 @@ def checked_scales(scales: object) -> tuple[float, float]:
     if scales is None:
         return 1.0, 1.0
     if not (isinstance(scales, (tuple, list)) and len(scales) == 2):
-        raise InvalidArguments(f"scales is {scales!r}; expected two numbers")
+        raise InvalidArguments(f"scales is {scales!r:.60}; expected two numbers")
     return number(scales[0], "scales[0]"), number(scales[1], "scales[1]")
 
 
@@ -179,7 +179,7 @@ def _needs_integers(sources: Sequence[Spec], dst: Spec) -> bool:
 
 def _require_tensor(value: object, argument: str) -> Spec:
     if not isinstance(value, Spec):
-        raise InvalidArguments(f"{argument} is {value!r}; expected a tensor")
+        raise InvalidArguments(f"{argument} is {value!r:.60}; expected a tensor")
     return value
 
 
