@@ -87,11 +87,12 @@ def _slice(weights: Packed, first: int, stop: int) -> Packed:
 def _ranges(experts: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The least and the greatest of each block's values and zero, in f32."""
     (_, rows, columns), (height, width) = experts.shape, block
-    lines = experts.mT  # In the order of nn.Linear's weights, so that PyTorch reduces along memory.
+    if height < rows and not experts.is_contiguous():
+        experts = reorder(experts)  # PyTorch reduces short runs of memory ten times slower than it does whole rows.
     if rows % height or columns % width:
-        lines = torch.nn.functional.pad(lines, (0, -rows % height, 0, -columns % width))
-    blocks = lines.unflatten(2, (-1, height)).unflatten(1, (-1, width))
-    return blocks.amin((2, 4)).mT.float().clamp(max=0), blocks.amax((2, 4)).mT.float().clamp(min=0)
+        experts = torch.nn.functional.pad(experts, (0, -columns % width, 0, -rows % height))
+    blocks = experts.unflatten(2, (-1, width)).unflatten(1, (-1, height))
+    return blocks.amin(2).amin(-1).float().clamp(max=0), blocks.amax(2).amax(-1).float().clamp(min=0)
 
 
 def _choose(low: Tensor, high: Tensor, recipe: Scheme) -> tuple[Tensor, Tensor | None]:

@@ -13,11 +13,11 @@ from ..core import packed
 from ..core.chain import PostOp, encode
 from ..core.compensation import Compensation
 from ..core.describe_elementwise import holding_dtype
+from ..core.describe_reorder import FORM_SEPARATOR, Reorder, describe
 from ..core.dispatch import Plan, Primitive, Run
 from ..core.errors import InvalidArguments
 from ..core.form import Form
 from ..core.packed import Packed
-from ..core.reorder import FORM_SEPARATOR, Reorder, describe
 from ..core.types import data_type
 from . import reorder_gradients, replay
 from .operator import LIBRARY, can_skip_dispatcher, define
