@@ -37,13 +37,16 @@ def test_a_new_number_or_token_count_compiles_nothing():
     assert set(variants.values()) == {1}, variants
 
 
+@pytest.mark.slow
 def test_vectors_are_whole_and_nothing_spills():
     found = compiled("sm_90", "tilings")["tilings"]
     assert found == {name: [*NARROWER.get(name, [16, 16]), False] for name in found.keys() | NARROWER}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize(
+    "gpu", ["gfx942", *(pytest.param(f"sm_{n}", marks=pytest.mark.exhaustive) for n in (80, 90, 100))]
+)
 def test_everything_compiles(gpu):
     declined = compiled(gpu, "arithmetic", "tilings")["arithmetic"]
     assert set(declined) == {"f64", "u64"} | ({"f8_e5m2", "f8_e4m3"} if gpu in ("sm_80", "gfx942") else set())

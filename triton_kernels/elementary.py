@@ -169,7 +169,8 @@ def power(x, p, FAST: tl.constexpr):
         else:
             size = tl.exp2(p.to(tl.float64) * tl.log2(tl.abs(x.to(tl.float64)))).to(tl.float32)
         size = tl.where(tl.abs(x) == 1.0, 1.0, size)
-        y = tl.where(p - 2.0 * tl.floor(0.5 * p) == 1.0, copy_sign(size, x), size)
+        keeps_sign = (p - 2.0 * tl.floor(0.5 * p) == 1.0) | (tl.abs(p) == 0.5)  # Square roots keep that of zero.
+        y = tl.where(keeps_sign, copy_sign(size, x), size)
         y = tl.where(x < 0.0, y * tl.where(tl.floor(p) == p, 1.0, float("nan")), y)
     return y
 

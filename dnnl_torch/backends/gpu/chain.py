@@ -22,7 +22,7 @@ class Arguments(NamedTuple):
 
 
 def _quantizes(rest: Chain, dst: DataType) -> bool:
-    """Whether these steps divide, and perhaps add a zero point, for a type that tiny and huge quotients cannot reach."""
+    """Whether these steps divide, and perhaps add a zero point, for a type that shows no tiny or huge quotient."""
     is_narrow = dst.bits <= 8 and dst not in (BOOL, E8M0)
     return is_narrow and [step.alg for step in rest] in (["div"], ["div", "add"])
 
