@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.targets import DEVICES
+
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.fixture
+@pytest.fixture(params=DEVICES[-1:])  # The examples choose the best device, and this names it.
 def run(monkeypatch, capsys):
     def run(example, *arguments):
         monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dnnl_torch as dt
+from tests.targets import DEVICES
 from tests.tiny_models import experts_of, families, some_tokens, tiny_pair, transformers
 
 DISTINCT = {
@@ -42,7 +43,16 @@ def assert_same_training(ours, eager, device, call=None):
         assert_near(actual[name], expected[name])
 
 
-@pytest.mark.parametrize("family", DISTINCT)
+def on_each_device(names, quick_on_gpu):
+    """A GPU compiles kernels for each gate, so most are slow there."""
+    return [
+        pytest.param(device, name, marks=[] if device == "cpu" or name in quick_on_gpu else [pytest.mark.slow])
+        for device in DEVICES
+        for name in names
+    ]
+
+
+@pytest.mark.parametrize(("device", "family"), on_each_device(DISTINCT, ("mixtral", "gpt_oss")))
 def test_each_kind_of_expert_is_fused_and_matches_eager(family, device, fused_only):
     assert_same_training(*tiny_pair(family, device), device)
 
@@ -55,9 +65,9 @@ def test_every_family_is_fused_and_matches_eager(family, request):
     assert_same_training(*tiny_pair(family), "cpu")
 
 
-@pytest.mark.parametrize(("family", "activation"), [("mixtral", "laplace"), ("mixtral", "prelu")])
-def test_a_model_with_an_unknown_gate_matches_eager(family, activation, device):
-    assert_same_training(*tiny_pair(family, device, hidden_act=activation), device)
+@pytest.mark.parametrize("activation", ["laplace", "prelu"])
+def test_a_model_with_an_unknown_gate_matches_eager(activation, device):
+    assert_same_training(*tiny_pair("mixtral", device, hidden_act=activation), device)
 
 
 def test_from_pretrained_takes_the_name(tmp_path, fused_only):
@@ -69,7 +79,7 @@ def test_from_pretrained_takes_the_name(tmp_path, fused_only):
     assert dt.explain(loaded, tokens).impl
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize(("device", "family"), on_each_device(("mixtral", "gpt_oss"), ("mixtral",)))
 def test_peft_lora_trains_the_experts(family, device, fused_only):
     peft = pytest.importorskip("peft")
     models = []
@@ -91,12 +101,12 @@ def test_gradient_checkpointing(reentrant, device, fused_only):
     assert_same_training(ours.train(), eager, device)
 
 
-@pytest.mark.parametrize("activation", ["silu", "laplace"])
+@pytest.mark.parametrize(("device", "activation"), on_each_device(("silu", "laplace"), ("silu",)))
 def test_autocast(activation, device):
     # With every expert chosen, rounding cannot change the routing.
     ours, eager = tiny_pair("mixtral", device, hidden_act=activation, num_experts_per_tok=4, initializer_range=0.1)
     tokens = some_tokens(device)
-    actual = logits_and_gradients(ours, tokens, torch.autocast(device.type, torch.bfloat16)(ours.forward))
+    actual = logits_and_gradients(ours, tokens, torch.autocast(device, torch.bfloat16)(ours.forward))
     assert actual["logits"].dtype == torch.bfloat16
     for name, expected in logits_and_gradients(eager, tokens).items():
         assert name == "logits" or actual[name].dtype == torch.float32
