@@ -51,13 +51,15 @@ struct Tile {
               Lookahead&) noexcept;
 };
 
+inline constexpr int64_t kNibbleBlock = 32;
+
 // A few rows against weights that are read once, as they lie: sums[i * sums_stride + j] += x[i] . column j.
 struct Stream {
-  const Word* x;  // Zeros follow each row, up to a multiple of 8 * StreamKernels::lanes elements.
+  const Word* x;  // Each row is padded with zeros to a multiple of 8 * StreamKernels::lanes elements.
   int64_t x_stride, rows;
-  Lines weights;  // Columns for a Dots kernel, and rows for an Axpy one.
+  Lines weights;  // Columns for a dots kernel, and rows for an axpy one.
   int64_t columns, depth;
-  BlockScales blocks;  // 4-bit weights have them, with no phase and a block of 2^n, n > 2. A vector may be over-read.
+  Lines scales, zero_points;  // For each kNibbleBlock of a 4-bit column: bf16 and u8 for u4, or e8m0 for f4.
   Word* sums;
   int64_t sums_stride;
 };
@@ -84,8 +86,8 @@ struct TileKernels {
 };
 
 struct StreamKernels {
-  StreamKernel (*find_dots)(Type weights, Type element);
-  StreamKernel (*find_axpy)(Type weights);  // Its x is f32.
+  // `along_k` asks for dot products with whole columns. Otherwise it adds up scaled rows: an axpy.
+  StreamKernel (*find)(Type weights, Type element, bool along_k, int64_t rows);
 
   // For 4-bit weights, each run of 8 * lanes elements of x is transposed to 8 runs of `lanes`.
   int64_t lanes;

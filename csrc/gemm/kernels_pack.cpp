@@ -216,12 +216,6 @@ void scale_row(Word* row, int64_t count, float scale, const float* scales) noexc
   });
 }
 
-template <class V, class T, class Count>
-DT_INLINE V load_or_zeros(const T* p, Count n) {
-  if constexpr (kIsAll<Count>) return load<V>(p);
-  if constexpr (!kIsAll<Count>) return keep_first(load<V>(p, n), n);
-}
-
 void compensate([[maybe_unused]] Word* row, [[maybe_unused]] int64_t count, [[maybe_unused]] const int8_t* x,
                 [[maybe_unused]] int64_t depth) noexcept {
 #if DT_AVX512

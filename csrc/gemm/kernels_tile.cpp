@@ -73,18 +73,12 @@ std::vector<Tile> tiles() {
 template <class Element>
 void zip(Lines from, int64_t depth, int64_t count, Word* to, int64_t to_stride) noexcept {
   using V = Ints<4>;
-  using Bits = std::conditional_t<sizeof(Element) == 4, Word, BitsOf<Element>>;
   constexpr int kJoined = sizeof(Word) / sizeof(Element);
   for (int64_t p = 0; p < depth; ++p, to += to_stride) {
-    const Bits* lines[kJoined];
-    unroll<kJoined>([&](int i) DT_LAMBDA { lines[i] = reinterpret_cast<const Bits*>(from[p * kJoined + i]); });
-    for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
-      V words = load<V>(lines[0] + j, n);
-      unroll<kJoined - 1>([&](int i) DT_LAMBDA {
-        words = bit_or(words, shift_left(load<V>(lines[i + 1] + j, n), (i + 1) * 32 / kJoined));
-      });
-      store_padded(to + j, words, n);
-    });
+    const Element* lines[kJoined];
+    unroll<kJoined>([&](int i) DT_LAMBDA { lines[i] = reinterpret_cast<const Element*>(from[p * kJoined + i]); });
+    for_each_vector<V>(count,
+                       [&](int64_t j, auto n) DT_LAMBDA { store_padded(to + j, load_joined<V>(lines, j, n), n); });
   }
 }
 

@@ -16,11 +16,12 @@ namespace {
 constexpr int64_t kWord = sizeof(Word), kLineWords = kCacheLine / kWord;
 
 // Up to so many rows stream. Beyond them, packing pays.
-int64_t kDotRows = getenv("DR") ? atoi(getenv("DR")) : 8, kAxpyRows = getenv("AR") ? atoi(getenv("AR")) : 4;
+int64_t kDotRows = getenv("DR") ? atoi(getenv("DR")) : 12, kAxpyRows = getenv("AR") ? atoi(getenv("AR")) : 12;
 int64_t kPD = getenv("PD") ? atoi(getenv("PD")) : 128, kPW = getenv("PW") ? atoi(getenv("PW")) : 512;
 
-// A stream takes this much of K at a time, and 4-bit ones this many columns' scales.
-constexpr int64_t kStreamDepth = 8192, kStreamColumns = 48;
+// A stream takes this much of K at a time.
+constexpr int64_t kStreamDepth = 8192;
+int64_t kPS = getenv("PS") ? atoi(getenv("PS")) : 64 << 10, kZZ = getenv("ZZ") ? atoi(getenv("ZZ")) : 2048;
 
 thread_local struct { Buffer x, dealt, weights, transposed, sums, scales; } scratch;
 
@@ -37,6 +38,15 @@ Array defer_scales(Operand& operand) {
   if (!table.data || !(operand.along_k ? by_line : by_element)) return {};
   operand.scales = {};
   return {table.data, table.type, 0, 0, operand.along_k ? table.line_stride : table.step};
+}
+
+// Whether 4-bit weights have the tables of the int4 scheme, or of mxfp4.
+bool has_scheme_tables(const Operand& weights) {
+  const auto is = [](const Array& table, Type type) {
+    return table.data && table.type == type && table.step == 1 && table.block == kNibbleBlock && table.line_block == 1;
+  };
+  if (weights.values.type == Type::f4) return is(weights.scales, Type::e8m0);
+  return is(weights.scales, Type::bf16) && is(weights.zero_points, Type::u8);
 }
 
 template <class Visit>
@@ -88,8 +98,7 @@ struct Multiplier::Job {
   // visit(k, columns, offset among the sums' columns, next k, next columns), for pieces of the weights in turn.
   template <class Visit>
   void for_each_piece(int64_t depth, int64_t width, Visit visit) const {
-    const int64_t grain = kDepthStep * kWord / size_of(format->element);
-    const int64_t size = even_size(k.count, depth * kWord / size_of(format->element), std::max<int64_t>(grain, 32));
+    const int64_t size = even_size(k.count, depth * kWord / size_of(format->element), kNibbleBlock);
     const auto piece_at = [&](int64_t part, int64_t at) {
       return Span{columns_of(part).first + at, std::min(width, columns.count - at)};
     };
@@ -105,13 +114,16 @@ struct Multiplier::Job {
     });
   }
 
-  // Adds the product of a strip and a panel to `to`, fetching the next weights meanwhile.
-  void run_tiles(const Word* strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to,
-                 int64_t to_stride, Span next_k, Span next) const {
-    const int64_t depth = depth_of(now, *format);
+  // To fetch the next weights while a strip of so many lines meets a panel of so many lanes.
+  Lookahead lookahead(int64_t lines, int64_t lanes, Span now, Span next_k, Span next) const {
     int64_t steps = 0;
-    for_each_tile(*format, lines, lanes, [&](const Tile&, int64_t, int64_t) { steps += depth / kDepthStep; });
-    Lookahead ahead = lookahead(weights, next, next_k, steps);
+    for_each_tile(*format, lines, lanes, [&](const Tile&, int64_t, int64_t) { steps += depth_of(now, *format); });
+    return dt::lookahead(weights, next, next_k, steps / kDepthStep);
+  }
+
+  void add_product(const Word* strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to,
+                   int64_t to_stride, Lookahead& ahead) const {
+    const int64_t depth = depth_of(now, *format);
     for_each_tile(*format, lines, lanes, [&](const Tile& tile, int64_t line, int64_t lane) {
       tile.run(strip + line * kStripStride, panel + lane * depth, depth, to + line * to_stride + lane, to_stride,
                now.first == k.first, ahead);
@@ -167,20 +179,13 @@ bool Multiplier::stream(Job& job, Precision precision) const {
   const Operand& weights = job.weights;
   const Type type = weights.values.type;
   if (job.rows.count > (weights.along_k ? kDotRows : kAxpyRows) || weights.values.step != 1) return false;
-  if (is_nibble(type)) {
-    const auto suits = [](const Array& table) { return !table.step || !(table.block & (table.block - 1)); };
-    if (job.k.count % 8 || !Packer::fuses_tables(weights) || !suits(weights.scales) || !suits(weights.zero_points)) {
-      return false;
-    }
-  } else if (weights.has_tables()) {
-    return false;
-  }
+  if (is_nibble(type) ? !has_scheme_tables(weights) || job.k.count % kNibbleBlock : weights.has_tables()) return false;
+  const auto find = [&](Type element) { return streams_.find(type, element, weights.along_k, job.rows.count); };
   const bool whole_words = job.k.count * size_of(job.format->element) % kWord == 0;
-  StreamKernel kernel = weights.along_k && whole_words ? streams_.find_dots(type, job.format->element) : nullptr;
-  if (!kernel && precision != Precision::exact) {
-    kernel = weights.along_k ? streams_.find_dots(type, Type::f32) : streams_.find_axpy(type);
-    if (kernel) job.format = tiles_.find(Type::f32);
-  }
+  StreamKernel kernel = whole_words ? find(job.format->element) : nullptr;
+  const bool widens = is_nibble(type) || !kernel;
+  if (!kernel && precision != Precision::exact) kernel = find(Type::f32);
+  if (kernel && widens) job.format = tiles_.find(Type::f32);
   if (kernel) stream(job, kernel);
   return kernel;
 }
@@ -205,14 +210,13 @@ void Multiplier::stream(const Job& job, StreamKernel kernel) const {
       x = dealt;
     }
     for (int64_t part = 0; part < job.parts; ++part) {
-      const Span all = job.columns_of(part);
-      for_each_part(all, nibbles ? kStreamColumns : all.count, [&](Span columns) {
-        const Lines lines =
-            weights.along_k ? weights.lines(columns.first, k.first) : weights.lines(k.first, columns.first);
-        const BlockScales blocks = nibbles ? packer_.block_scales(weights, columns, k) : BlockScales{};
-        Word* sums = job.sums + part * job.part_stride + columns.first - all.first;
-        kernel({x, stride, rows, lines, columns.count, k.count, blocks, sums, job.stride});
-      });
+      const int64_t first = job.columns_of(part).first;
+      const auto entries = [&](const Array& table) {
+        return table.data ? Operand{table}.lines(first, k.first / kNibbleBlock) : Lines{};
+      };
+      kernel({x, stride, rows, weights.along_k ? weights.lines(first, k.first) : weights.lines(k.first, first),
+              job.columns.count, k.count, entries(weights.scales), entries(weights.zero_points),
+              job.sums + part * job.part_stride, job.stride});
     }
   });
 }
@@ -220,18 +224,26 @@ void Multiplier::stream(const Job& job, StreamKernel kernel) const {
 void Multiplier::tile_with_weights_in_strips(const Job& job) const {
   const Format& format = *job.format;
   const int64_t lanes = round_up(job.rows.count, format.tiles.back().width), stride = padded_stride(lanes);
-  Word* panel = scratch.x.hold<Word>(lanes * kMaxDepth);
+  // As many panels of x as the cache holds, so that the weights are read in long runs.
+  const int64_t panels = std::clamp<int64_t>(kPS / kMaxDepth / round_up(job.rows.count, kLineWords), 1, 8);
+  const int64_t panel_k = kMaxDepth * kWord / size_of(format.element);
+  Word* x = scratch.x.hold<Word>(panels * lanes * kMaxDepth);
   Word* strip = scratch.weights.hold<Word>(kStripLines * kStripStride);
   Word* all_transposed = scratch.transposed.hold<Word>((job.stride + kStripLines) * stride);
-  job.for_each_piece(kMaxDepth, kStripLines, [&](Span k, Span columns, int64_t offset, Span next_k, Span next) {
-    Word* transposed = all_transposed + (k.count == job.k.count ? 0 : offset * stride);
-    if (offset == 0) packer_.panel(job.x, job.rows, k, format, panel);
-    packer_.strip(job.weights, columns, k, format, format.weight_element, strip);
-    job.run_tiles(strip, columns.count, panel, job.rows.count, k, transposed, stride, next_k, next);
-    if (k.stop() < job.k.stop()) return;
-    packer_.kernels().transpose({reinterpret_cast<char*>(transposed), stride * kWord}, columns.count, job.rows.count,
-                                job.sums + offset, job.stride);
-  });
+  job.for_each_piece(panels * kMaxDepth, kStripLines,
+                     [&](Span k, Span columns, int64_t offset, Span next_k, Span next) {
+                       Word *transposed = all_transposed + (k.count == job.k.count ? 0 : offset * stride), *panel = x;
+                       Lookahead ahead = job.lookahead(columns.count, job.rows.count, k, next_k, next);
+                       for_each_part(k, panel_k, [&](Span part) {
+                         if (offset == 0) packer_.panel(job.x, job.rows, part, format, panel);
+                         packer_.strip(job.weights, columns, part, format, format.weight_element, strip);
+                         job.add_product(strip, columns.count, panel, job.rows.count, part, transposed, stride, ahead);
+                         panel += lanes * kMaxDepth;
+                       });
+                       if (k.stop() < job.k.stop()) return;
+                       packer_.kernels().transpose({reinterpret_cast<char*>(transposed), stride * kWord}, columns.count,
+                                                   job.rows.count, job.sums + offset, job.stride);
+                     });
 }
 
 void Multiplier::tile_with_weights_in_panels(const Job& job) const {
@@ -242,7 +254,8 @@ void Multiplier::tile_with_weights_in_panels(const Job& job) const {
   job.for_each_piece(depth, width, [&](Span k, Span columns, int64_t offset, Span next_k, Span next) {
     if (offset == 0) packer_.strip(job.x, job.rows, k, format, format.element, strip);
     packer_.panel(job.weights, columns, k, format, panel);
-    job.run_tiles(strip, job.rows.count, panel, columns.count, k, job.sums + offset, job.stride, next_k, next);
+    Lookahead ahead = job.lookahead(job.rows.count, columns.count, k, next_k, next);
+    job.add_product(strip, job.rows.count, panel, columns.count, k, job.sums + offset, job.stride, ahead);
   });
 }
 

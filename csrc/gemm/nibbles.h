@@ -1,14 +1,14 @@
 // The values of 4-bit codes.
 #pragma once
 
-#include "simd/simd.h"
+#include "gemm/registers.h"
 
 namespace dt::DT_ISA {
 
 // clang-format off
-struct U4 { static constexpr float kValues[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; };
-struct S4 { static constexpr float kValues[] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1}; };
-struct F4 { static constexpr float kValues[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0.f, -.5, -1, -1.5, -2, -3, -4, -6}; };
+template <class Code> inline constexpr float kValues[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+template <> inline constexpr float kValues<S4>[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+template <> inline constexpr float kValues<F4>[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0.f, -.5, -1, -1.5, -2, -3, -4, -6};
 // clang-format on
 
 template <class Code>
@@ -19,7 +19,7 @@ template <class Code, int I, class Words>
 DT_INLINE auto nibble(Words words) {
   [[maybe_unused]] const Words lowest = I ? shift_right(words, 4 * I) : words;
 #if DT_AVX512
-  return F32s(_mm512_permutexvar_ps(__m512i(lowest), load<F32s>(Code::kValues)));
+  return F32s(_mm512_permutexvar_ps(__m512i(lowest), load<F32s>(kValues<Code>)));
 #else
   if constexpr (std::is_same_v<Code, U4>) {
     return to_floats(I == 7 ? lowest : bit_and(lowest, 15));
@@ -28,7 +28,7 @@ DT_INLINE auto nibble(Words words) {
   } else {
 #if DT_AVX2
     // The table holds each index where the shifted code will cancel it, leaving only the sign.
-    const S32s marked = as_ints(load<F32s>(F4::kValues)) ^ shift_left(S32s{0, 1, 2, 3, 4, 5, 6, 7}, 28);
+    const S32s marked = as_ints(load<F32s>(kValues<F4>)) ^ shift_left(S32s{0, 1, 2, 3, 4, 5, 6, 7}, 28);
     return as_floats(S32s(_mm256_permutevar8x32_epi32(__m256i(marked), __m256i(lowest))) ^ shift_left(lowest, 28));
 #else
     // Read as normal numbers, the two subnormal codes give 0.5 and 0.75: 2x - 1 mends them, and exceeds the others.
@@ -40,20 +40,34 @@ DT_INLINE auto nibble(Words words) {
 #endif
 }
 
-// Lane i is table[i >> shift]. A whole vector of the table is read.
-template <class V>
-DT_INLINE V repeat_entries(const float* table, int shift) {
+// Each of the entries at `table` as a float, in four lanes running. So many lanes are wanted, and the rest are finite.
+template <class V, class T, class Count>
+DT_INLINE V load_fourfold(const T* table, [[maybe_unused]] Count n) {
+  const auto* bits = reinterpret_cast<const BitsOf<T>*>(table);
+  IntsLike<V> codes;
 #if DT_RVV
-  const auto indices = __riscv_vsrl(__riscv_vid_v_u32m4(lanes<V>()), shift, lanes<V>());
-  return __riscv_vrgather(load<V>(table), indices, lanes<V>());
-#elif DT_AVX512
-  const S32s indices = S32s{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} >> shift;
-  return _mm512_permutexvar_ps(__m512i(indices), load<V>(table));
-#elif DT_AVX2
-  return _mm256_permutevar8x32_ps(load<V>(table), __m256i(S32s{0, 1, 2, 3, 4, 5, 6, 7} >> shift));
+  const auto indices = __riscv_vsrl(__riscv_vid_v_u32m4(lanes<V>()), 2, lanes<V>());
+  codes = __riscv_vrgather(load<IntsLike<V>>(bits, int64_t(length<V>(n) / 4)), indices, lanes<V>());
+  if constexpr (!kIsAll<Count>) codes = keep_first(codes, n);
+#elif DT_PORTABLE
+  codes = splat<S32s>(*bits);
 #else
-  return V{table[0], table[1 >> shift], table[2 >> shift], table[3 >> shift]};
+  // Every 16 bytes of a register get all the entries, and pick their own.
+  using Entries = std::conditional_t<sizeof(T) * kLanes == 32, int64_t, int32_t>;
+  Entries entries = 0;
+  if constexpr (kIsAll<Count>) std::memcpy(&entries, bits, kLanes / 4 * sizeof(T));
+  if constexpr (!kIsAll<Count>) std::memcpy(&entries, bits, n / 4 * sizeof(T));
+  S32s picks;
+  unroll<kLanes>([&](int i) DT_LAMBDA { picks[i] = sizeof(T) == 2 ? 0x80800100 + i / 4 * 0x202 : 0x80808000 + i / 4; });
+  typedef Entries Everywhere __attribute__((vector_size(sizeof(S32s))));
+#if DT_AVX512
+  codes = S32s(_mm512_shuffle_epi8(__m512i(entries + Everywhere{}), __m512i(picks)));
+#else
+  codes = S32s(_mm256_shuffle_epi8(__m256i(entries + Everywhere{}), __m256i(picks)));
 #endif
+#endif
+  if constexpr (std::is_integral_v<T>) return to_floats(codes);
+  if constexpr (!std::is_integral_v<T>) return Codec<T>::decode(codes);
 }
 
 }  // namespace dt::DT_ISA

@@ -49,6 +49,32 @@ DT_INLINE void with_registers(Body body) {
 
 #endif
 
+template <class V, class T, class Count>
+DT_INLINE V load_or_zeros(const T* p, Count n) {
+  if constexpr (kIsAll<Count>) return load<V>(p);
+  if constexpr (!kIsAll<Count>) return keep_first(load<V>(p, n), n);
+}
+
+// Words, each made of the j-th elements of as many lines as it holds.
+template <class V, class T, class Count>
+DT_INLINE V load_joined(const T* const* lines, int64_t j, Count n) {
+  using Bits = std::conditional_t<sizeof(T) == 4, int32_t, BitsOf<T>>;
+  V words = load<V>(reinterpret_cast<const Bits*>(lines[0]) + j, n);
+  unroll<4 / sizeof(T) - 1>([&](int i) DT_LAMBDA {
+    words =
+        bit_or(words, shift_left(load<V>(reinterpret_cast<const Bits*>(lines[i + 1]) + j, n), 8 * sizeof(T) * (i + 1)));
+  });
+  return words;
+}
+
+// GCC would rather load a vector again for each use.
+template <class V>
+DT_INLINE void hold_in_register([[maybe_unused]] V& v) {
+#if DT_AVX2 || DT_AVX512
+  asm("" : "+v"(v));
+#endif
+}
+
 // Stores n lanes. Vectors of fixed width go whole, with the zeros that their loads left in the other lanes.
 template <class T, class V, class Count>
 DT_INLINE void store_padded(T* to, V v, [[maybe_unused]] Count n) {
