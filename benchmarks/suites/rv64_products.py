@@ -32,6 +32,8 @@ GOALS = [
 def _checked(src: Tensor, weights: Tensor, values: Tensor) -> Callable[[], Tensor]:
     """The call, once some of its sums have been checked without BLAS."""
     call = functools.partial(dt.grouped_gemm, src, weights, torch.tensor([len(src)], dtype=torch.int32))
+    if not (chosen := dt.explain(call)).impl.startswith("rvv"):
+        raise AssertionError(chosen)
     expected = (src[-1, :, None].float() * values[0, :, -8:].float()).sum(0)
     torch.testing.assert_close(call()[-1, -8:].float(), expected, rtol=0, atol=0.03 * float(expected.abs().max()))
     return call

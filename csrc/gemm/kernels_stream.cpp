@@ -67,7 +67,8 @@ struct Nibbles {
     hold_in_register(words);
     V zeros = splat<V>(0);
     if constexpr (std::is_same_v<Code, U4>) zeros = entries<V, uint8_t>(s.zero_points, column, at, n);
-    const V scales = entries<V, Scale>(s.scales, column, at, n);
+    const auto scales = [&]() DT_LAMBDA { return entries<V, Scale>(s.scales, column, at, n); };
+    const V early = Rows > 1 ? scales() : zeros;  // One row scales its sum instead, which frees a register meanwhile.
     with_registers<V, 1>([&](auto&& unscaled) DT_LAMBDA {
       unroll<kParts>([&](auto i) DT_LAMBDA {
         V weights = nibble<Code, i>(words);
@@ -75,11 +76,11 @@ struct Nibbles {
         if constexpr (Rows == 1) {
           unscaled[0] = i == 0 ? mul(weights, x(0, 0)) : fma(weights, x(0, i), unscaled[0]);
         } else {
-          weights = mul(weights, scales);
+          weights = mul(weights, early);
           unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
         }
       });
-      if constexpr (Rows == 1) sum(0) = fma(unscaled[0], scales, sum(0));
+      if constexpr (Rows == 1) sum(0) = fma(unscaled[0], scales(), sum(0));
     });
   }
 };
@@ -144,12 +145,13 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
   using Scalar = typename Reader::Product::Scalar;
   using Unit = typename Reader::Unit;
   using V = typename Reader::Product::template Vector<kGroup>;
+  const int64_t units = s.depth / Reader::kElements;
   const Scalar* rows[Rows];
   unroll<Rows>([&](int r) DT_LAMBDA {
     rows[r] = reinterpret_cast<const Scalar*>(s.x) + std::min(row + r, s.rows - 1) * s.x_stride;
   });
   with_registers<V, Rows * Columns>([&](auto&& sums) DT_LAMBDA {
-    for_each_vector<V>(s.depth / Reader::kElements, [&](int64_t at, auto n) DT_LAMBDA {
+    for_each_vector<V>(units, [&](int64_t at, auto n) DT_LAMBDA {
       const auto x = [&](int r, int part)
                          DT_LAMBDA { return load<V>(rows[r] + at * Reader::kParts + part * lanes<V>()); };
       unroll<Columns>([&](int c) DT_LAMBDA {
@@ -247,6 +249,7 @@ StreamKernel find_dots(Type weights, Type element, int64_t rows) {
 
 StreamKernel find(Type weights, Type element, bool along_k, int64_t rows) {
   if (along_k) return find_dots(weights, element, rows);
+  if (rows > kSums) return nullptr;
 #if DT_AVX512
   if (weights == Type::bf16 && element == weights) return axpy<BF16Pairs, BF16>;
 #endif

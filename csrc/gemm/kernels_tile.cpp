@@ -26,7 +26,6 @@ void multiply(const Word* strip_words, const Word* panel_words, int64_t depth, W
   };
   Lookahead ahead = lookahead;
   with_registers<V, Height * Count>([&](auto&& sums) DT_LAMBDA {
-    if (!fresh) unroll<Height * Count>([&](int i) DT_LAMBDA { sums[i] = load<V>(place(i)); });
     do {
       if constexpr (kPrefetches) advance(ahead);
       unroll<kDepthStep>([&](int p) DT_LAMBDA {
@@ -39,6 +38,7 @@ void multiply(const Word* strip_words, const Word* panel_words, int64_t depth, W
         panel += Count * lanes<V>();
       });
     } while ((strip += kDepthStep) < end);
+    if (!fresh) unroll<Height * Count>([&](int i) DT_LAMBDA { sums[i] = add(sums[i], load<V>(place(i))); });
     unroll<Height * Count>([&](int i) DT_LAMBDA { store(place(i), sums[i]); });
   });
   if constexpr (kPrefetches) lookahead = ahead;

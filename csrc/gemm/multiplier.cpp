@@ -6,6 +6,7 @@
 #include "gemm/multiplier.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/isa.h"
 #include "gemm/scratch.h"
@@ -15,13 +16,11 @@ namespace {
 
 constexpr int64_t kWord = sizeof(Word), kLineWords = kCacheLine / kWord;
 
-// Up to so many rows stream. Beyond them, packing pays.
-int64_t kDotRows = getenv("DR") ? atoi(getenv("DR")) : 12, kAxpyRows = getenv("AR") ? atoi(getenv("AR")) : 12;
-int64_t kPD = getenv("PD") ? atoi(getenv("PD")) : 128, kPW = getenv("PW") ? atoi(getenv("PW")) : 512;
-
 // A stream takes this much of K at a time.
 constexpr int64_t kStreamDepth = 8192;
-int64_t kPS = getenv("PS") ? atoi(getenv("PS")) : 64 << 10, kZZ = getenv("ZZ") ? atoi(getenv("ZZ")) : 2048;
+
+// What stays in the second-level cache: words of x's panels, or the sides of a panel of weights.
+constexpr int64_t kPanelWords = 64 << 10, kPanelDepth = 128, kPanelWidth = 256;
 
 thread_local struct { Buffer x, dealt, weights, transposed, sums, scales; } scratch;
 
@@ -54,19 +53,11 @@ void for_each_part(Span span, int64_t size, Visit visit) {
   for (int64_t at = span.first; at < span.stop(); at += size) visit(Span{at, std::min(size, span.stop() - at)});
 }
 
-// A size up to `limit` that cuts `count` into parts that are all but equal.
-int64_t even_size(int64_t count, int64_t limit, int64_t grain) {
-  return std::min(limit, round_up(ceil_div(count, ceil_div(count, limit)), grain));
-}
-
-// To fetch some of the weights over so many steps of the tile kernels.
-Lookahead lookahead(const Operand& weights, Span columns, Span k, int64_t steps) {
-  const Span lines = weights.along_k ? columns : k, elements = weights.along_k ? k : columns;
-  if (weights.picks || weights.values.step != 1 || lines.count <= 0 || elements.count <= 0) return {};
-  const Lines from = weights.lines(lines.first, elements.first);
-  const int64_t bytes = weights.values.bytes(elements.count) + reinterpret_cast<uintptr_t>(from.data) % kCacheLine;
-  return {from.data, lines.count, from.stride, bytes, 0, ceil_div(lines.count * ceil_div(bytes, kCacheLine), steps)};
-}
+// Some of the weights, and where their first column lies among a job's sums.
+struct Piece {
+  Span k, columns;
+  int64_t offset;
+};
 
 // visit(tile, line, lane) for the tiles that cover so many lines of a strip and lanes of a panel.
 template <class Visit>
@@ -95,30 +86,34 @@ struct Multiplier::Job {
   Span columns_of(int64_t part) const { return {columns.first + part * twin, columns.count}; }
   bool has_integers() const { return format->element != Type::f32 && format->element != Type::bf16; }
 
-  // visit(k, columns, offset among the sums' columns, next k, next columns), for pieces of the weights in turn.
+  // visit(piece, next), for pieces of the weights of up to so many words and columns. After the last, next is empty.
   template <class Visit>
   void for_each_piece(int64_t depth, int64_t width, Visit visit) const {
-    const int64_t size = even_size(k.count, depth * kWord / size_of(format->element), kNibbleBlock);
-    const auto piece_at = [&](int64_t part, int64_t at) {
-      return Span{columns_of(part).first + at, std::min(width, columns.count - at)};
-    };
-    for_each_part(k, size, [&](Span now) {
+    const int64_t limit = depth * kWord / size_of(format->element);
+    std::optional<Piece> waiting;
+    for_each_part(k, round_up(ceil_div(k.count, ceil_div(k.count, limit)), kNibbleBlock), [&](Span some_k) {
       for (int64_t part = 0; part < parts; ++part) {
-        for (int64_t at = 0; at < columns.count; at += width) {
-          const bool part_ends = at + width >= columns.count, k_ends = part_ends && part == parts - 1;
-          const Span next_k = k_ends ? Span{now.stop(), std::min(size, k.stop() - now.stop())} : now;
-          const Span next = part_ends ? piece_at(k_ends ? 0 : part + 1, 0) : piece_at(part, at + width);
-          visit(now, piece_at(part, at), part * part_stride + at, next_k, next);
-        }
+        for_each_part(columns_of(part), width, [&](Span some_columns) {
+          const Piece next{some_k, some_columns, part * part_stride + some_columns.first - columns_of(part).first};
+          if (waiting) visit(*waiting, next);
+          waiting = next;
+        });
       }
     });
+    visit(*waiting, Piece{});
   }
 
-  // To fetch the next weights while a strip of so many lines meets a panel of so many lanes.
-  Lookahead lookahead(int64_t lines, int64_t lanes, Span now, Span next_k, Span next) const {
-    int64_t steps = 0;
-    for_each_tile(*format, lines, lanes, [&](const Tile&, int64_t, int64_t) { steps += depth_of(now, *format); });
-    return dt::lookahead(weights, next, next_k, steps / kDepthStep);
+  // To fetch the next piece while a strip of so many lines meets a panel of so many lanes.
+  Lookahead lookahead(int64_t lines, int64_t lanes, Span now, const Piece& next) const {
+    const Span runs = weights.along_k ? next.columns : next.k, run = weights.along_k ? next.k : next.columns;
+    if (weights.picks || weights.values.step != 1 || runs.count == 0) return {};
+    int64_t tiles = 0;
+    for_each_tile(*format, lines, lanes, [&](const Tile&, int64_t, int64_t) { ++tiles; });
+    const Lines from = weights.lines(runs.first, run.first);
+    const int64_t bytes = weights.values.bytes(run.count) + reinterpret_cast<uintptr_t>(from.data) % kCacheLine;
+    const int64_t rate =
+        ceil_div(runs.count * ceil_div(bytes, kCacheLine), tiles * depth_of(now, *format) / kDepthStep);
+    return {from.data, runs.count, from.stride, bytes, 0, rate};
   }
 
   void add_product(const Word* strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to,
@@ -138,7 +133,8 @@ Sums Multiplier::multiply(Operand x, Operand weights, const Block& block, Precis
   const Array row_scales = defer_scales(x), column_scales = defer_scales(weights);
   Job job{x, weights, block.rows, block.k, block.columns, twin ? 2 : 1, twin, nullptr, nullptr, 0, 0};
   job.format = &choose_format(job, precision);
-  job.part_stride = round_up(block.columns.count + kStripLines, job.format->tiles.back().width);
+  job.part_stride =
+      round_up(block.columns.count + kStripLines / 2, std::max(job.format->tiles.back().width, kLineWords));
   job.stride = padded_stride(job.parts * job.part_stride);
   job.sums = scratch.sums.hold<Word>(round_up(block.rows.count, kStripLines) * job.stride);
 
@@ -178,7 +174,7 @@ const Format& Multiplier::choose_format(const Job& job, Precision precision) con
 bool Multiplier::stream(Job& job, Precision precision) const {
   const Operand& weights = job.weights;
   const Type type = weights.values.type;
-  if (job.rows.count > (weights.along_k ? kDotRows : kAxpyRows) || weights.values.step != 1) return false;
+  if (weights.values.step != 1) return false;
   if (is_nibble(type) ? !has_scheme_tables(weights) || job.k.count % kNibbleBlock : weights.has_tables()) return false;
   const auto find = [&](Type element) { return streams_.find(type, element, weights.along_k, job.rows.count); };
   const bool whole_words = job.k.count * size_of(job.format->element) % kWord == 0;
@@ -225,36 +221,39 @@ void Multiplier::tile_with_weights_in_strips(const Job& job) const {
   const Format& format = *job.format;
   const int64_t lanes = round_up(job.rows.count, format.tiles.back().width), stride = padded_stride(lanes);
   // As many panels of x as the cache holds, so that the weights are read in long runs.
-  const int64_t panels = std::clamp<int64_t>(kPS / kMaxDepth / round_up(job.rows.count, kLineWords), 1, 8);
+  const int64_t panels = std::clamp<int64_t>(kPanelWords / kMaxDepth / round_up(job.rows.count, kLineWords), 1, 8);
   const int64_t panel_k = kMaxDepth * kWord / size_of(format.element);
   Word* x = scratch.x.hold<Word>(panels * lanes * kMaxDepth);
   Word* strip = scratch.weights.hold<Word>(kStripLines * kStripStride);
-  Word* all_transposed = scratch.transposed.hold<Word>((job.stride + kStripLines) * stride);
-  job.for_each_piece(panels * kMaxDepth, kStripLines,
-                     [&](Span k, Span columns, int64_t offset, Span next_k, Span next) {
-                       Word *transposed = all_transposed + (k.count == job.k.count ? 0 : offset * stride), *panel = x;
-                       Lookahead ahead = job.lookahead(columns.count, job.rows.count, k, next_k, next);
-                       for_each_part(k, panel_k, [&](Span part) {
-                         if (offset == 0) packer_.panel(job.x, job.rows, part, format, panel);
-                         packer_.strip(job.weights, columns, part, format, format.weight_element, strip);
-                         job.add_product(strip, columns.count, panel, job.rows.count, part, transposed, stride, ahead);
-                         panel += lanes * kMaxDepth;
-                       });
-                       if (k.stop() < job.k.stop()) return;
-                       packer_.kernels().transpose({reinterpret_cast<char*>(transposed), stride * kWord}, columns.count,
-                                                   job.rows.count, job.sums + offset, job.stride);
-                     });
+  Word* all_transposed = scratch.transposed.hold<Word>((job.stride + 2 * kStripLines) * stride);
+  // Two strips make whole vectors for the transpose.
+  job.for_each_piece(panels * kMaxDepth, 2 * kStripLines, [&](const Piece& piece, const Piece& next) {
+    Word* transposed = all_transposed + (piece.k.count == job.k.count ? 0 : piece.offset * stride);
+    Lookahead ahead = job.lookahead(piece.columns.count, job.rows.count, piece.k, next);
+    for_each_part(piece.columns, kStripLines, [&](Span columns) {
+      Word* sums = transposed + (columns.first - piece.columns.first) * stride;
+      for_each_part(piece.k, panel_k, [&](Span k) {
+        Word* panel = x + (k.first - piece.k.first) / panel_k * lanes * kMaxDepth;
+        if (piece.offset == 0 && sums == transposed) packer_.panel(job.x, job.rows, k, format, panel);
+        packer_.strip(job.weights, columns, k, format, format.weight_element, strip);
+        job.add_product(strip, columns.count, panel, job.rows.count, k, sums, stride, ahead);
+      });
+    });
+    if (piece.k.stop() < job.k.stop()) return;
+    const Lines from{reinterpret_cast<char*>(transposed), stride * kWord};
+    packer_.kernels().transpose(from, piece.columns.count, job.rows.count, job.sums + piece.offset, job.stride);
+  });
 }
 
 void Multiplier::tile_with_weights_in_panels(const Job& job) const {
   const Format& format = *job.format;
-  const int64_t width = round_up(kPW, format.tiles.back().width), depth = kPD;
   Word* strip = scratch.x.hold<Word>(round_up(job.rows.count, kStripLines) * kStripStride);
-  Word* panel = scratch.weights.hold<Word>(width * depth);
-  job.for_each_piece(depth, width, [&](Span k, Span columns, int64_t offset, Span next_k, Span next) {
+  Word* panel = scratch.weights.hold<Word>(round_up(kPanelWidth, format.tiles.back().width) * kPanelDepth);
+  job.for_each_piece(kPanelDepth, kPanelWidth, [&](const Piece& piece, const Piece& next) {
+    const auto& [k, columns, offset] = piece;
     if (offset == 0) packer_.strip(job.x, job.rows, k, format, format.element, strip);
     packer_.panel(job.weights, columns, k, format, panel);
-    Lookahead ahead = job.lookahead(job.rows.count, columns.count, k, next_k, next);
+    Lookahead ahead = job.lookahead(job.rows.count, columns.count, k, next);
     job.add_product(strip, job.rows.count, panel, columns.count, k, job.sums + offset, job.stride, ahead);
   });
 }

@@ -30,6 +30,10 @@ DT_INLINE auto nibble(Words words) {
     // The table holds each index where the shifted code will cancel it, leaving only the sign.
     const S32s marked = as_ints(load<F32s>(kValues<F4>)) ^ shift_left(S32s{0, 1, 2, 3, 4, 5, 6, 7}, 28);
     return as_floats(S32s(_mm256_permutevar8x32_epi32(__m256i(marked), __m256i(lowest))) ^ shift_left(lowest, 28));
+#elif DT_RVV
+    // Moved to the foot of f32's range, subnormal codes are subnormal too. RISC-V has no mode that flushes those.
+    const Words spread = shift_right_signed(I == 7 ? words : shift_left(words, 28 - 4 * I), 6);
+    return mul(as_floats(bit_and(spread, int32_t(0x81c00000))), 0x1p126f);
 #else
     // Read as normal numbers, the two subnormal codes give 0.5 and 0.75: 2x - 1 mends them, and exceeds the others.
     const Words highest = shift_left(words, 28 - 4 * I);
@@ -46,8 +50,16 @@ DT_INLINE V load_fourfold(const T* table, [[maybe_unused]] Count n) {
   const auto* bits = reinterpret_cast<const BitsOf<T>*>(table);
   IntsLike<V> codes;
 #if DT_RVV
-  const auto indices = __riscv_vsrl(__riscv_vid_v_u32m4(lanes<V>()), 2, lanes<V>());
-  codes = __riscv_vrgather(load<IntsLike<V>>(bits, int64_t(length<V>(n) / 4)), indices, lanes<V>());
+  // A gather takes time by the square of its registers, so it comes before the widening.
+  const size_t count = length<V>(n);
+  const auto indices = __riscv_vsrl(__riscv_vid_v_u16m2(lanes<V>()), 2, lanes<V>());
+  if constexpr (sizeof(T) == 1) {
+    const auto repeated = __riscv_vrgatherei16(__riscv_vle8_v_u8m1(bits, count / 4), indices, count);
+    codes = GroupOf<V>::as_ints(__riscv_vzext_vf4(repeated, count));
+  } else {
+    const auto repeated = __riscv_vrgather(__riscv_vle16_v_u16m2(bits, count / 4), indices, count);
+    codes = GroupOf<V>::as_ints(__riscv_vzext_vf2(repeated, count));
+  }
   if constexpr (!kIsAll<Count>) codes = keep_first(codes, n);
 #elif DT_PORTABLE
   codes = splat<S32s>(*bits);

@@ -174,12 +174,13 @@ void Packer::panel(const Operand& operand, Span outer, Span k, const Format& for
       }
     });
   }
-  for (int64_t p = 0; p < depth; p += kDepthStep) {
-    const Span lines{k.first + p * joined, std::min(kDepthStep * joined, k.count - p * joined)};
-    const Lines from = decoded(operand, lines, outer, element, kDepthStep * joined, outer.count * size_of(element));
+  for (int64_t p = 0; p < depth; p += kStagedLines / joined) {
+    const int64_t words = std::min(kStagedLines / joined, depth - p);
+    const Span lines{k.first + p * joined, std::min(words * joined, k.count - p * joined)};
+    const Lines from = decoded(operand, lines, outer, element, words * joined, outer.count * size_of(element));
     for_each_piece([&](int64_t at, int64_t count, int64_t width) {
       const Lines piece{from.data + at * size_of(element), from.stride, from.picks};
-      format.zip(piece, kDepthStep, count, to + at * depth + p * width, width);
+      format.zip(piece, words, count, to + at * depth + p * width, width);
     });
   }
 }

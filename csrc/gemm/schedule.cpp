@@ -5,10 +5,10 @@
 namespace dt {
 namespace {
 
-int64_t kBlockRows = getenv("BR") ? atoi(getenv("BR")) : 256, kRowGrain = 64;
+constexpr int64_t kBlockRows = 256, kRowGrain = 64;
 
 // A block's sums stay in the second-level cache, beside the packed operands.
-int64_t kBlockSums = getenv("BS") ? atoi(getenv("BS")) : 64 << 10, kBlockColumns = 4096;
+constexpr int64_t kBlockSums = 64 << 10, kBlockColumns = 4096;
 
 // Reading a weight from memory takes about as long as multiplying it by this many rows.
 constexpr int64_t kMemoryRows = 12;
