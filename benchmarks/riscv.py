@@ -65,11 +65,11 @@ class Count(NamedTuple):
             lines[:0] = f"# LLVM-MCA-RISCV-LMUL {state[2].upper()}", f"# LLVM-MCA-RISCV-SEW {state[1].upper()}"
         options = "-mtriple=riscv64", f"-mcpu={core}", f"-iterations={ITERATIONS}", "-summary-view"
         report = _llvm("mca", *options, "-skip-unsupported-instructions=any", text="\n".join(lines))
-        return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS * min(block.runs for block in loop)
+        return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS * max(block.runs for block in loop)
 
     def figures(self, work: float, unit: str) -> Figures:
         """Columns for a call that does `work` of `unit`: "an element", say."""
-        in_loop = len(self.assembly()) * min(block.runs for block in self.loop)
+        in_loop = len(self.assembly()) * max(block.runs for block in self.loop)
         return {
             f"instructions {unit}": self.instructions / work,
             "share in the hottest loop": in_loop / self.instructions,

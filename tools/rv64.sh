@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run this checkout on an emulated riscv64 machine. Each command first sets the machine up, once, and cross-builds
 # the extension in place, beside the host's.
-#   test [CPU] [PYTEST ARGS]   the tests; with no arguments, those of the RVV and portable kernels
+#   test [CPU] [PYTEST ARGS]   the tests; with no arguments, those of the kernels that this CPU would use
 #   python [CPU] ARGS          Python, with the checkout on its path
 #   count [CPU] ARGS           the same on one thread, counting instructions as rv64-env.sh describes
 #   wheel FOLDER               cross-build a wheel there, and nothing in place
@@ -38,10 +38,10 @@ if [[ $verb == wheel ]]; then
   builder -c 'import sys, setuptools.build_meta as backend; print(backend.build_wheel(sys.argv.pop()))' "$folder"
   exit
 fi
-cpu=()
+cpu=() family=rvv
 while :; do case ${1:-} in
   --vlen | --ext) cpu+=("$1" "${2:-}"); shift; shift || true ;;
-  --no-v) cpu+=("$1"); shift ;;
+  --no-v) cpu+=("$1"); family=portable; shift ;;
   *) break ;;
 esac; done
 
@@ -51,6 +51,6 @@ case $verb in
   python) exec "$machine" python "${cpu[@]}" "$@" ;;
   count) exec "$machine" count "${cpu[@]}" python "$@" ;;
   test)
-    (($#)) || set -- "$checkout/tests" -k 'rvv-cpu or portable-cpu'
+    (($#)) || set -- "$checkout/tests" -k "$family-cpu"
     exec "$machine" python "${cpu[@]}" -m pytest -q -p no:cacheprovider "$@" ;;
 esac

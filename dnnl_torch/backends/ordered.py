@@ -1,5 +1,6 @@
 """Each primitive's implementations, best first."""
 
+from .cpu import aten
 from .cpu import grouped_gemm as cpu_grouped_gemm
 from .cpu import moe as cpu_moe
 from .cpu import nest as cpu_nest
@@ -8,8 +9,13 @@ from .gpu import moe as gpu_moe
 from .gpu import nest as gpu_nest
 from .reference import elementwise, grouped_gemm, moe, reorder
 
-GROUPED_GEMM = (*gpu_grouped_gemm.IMPLEMENTATIONS, *cpu_grouped_gemm.IMPLEMENTATIONS, *grouped_gemm.IMPLEMENTATIONS)
-MOE = (*gpu_moe.FORWARD, *cpu_moe.FORWARD, *moe.FORWARD)
-MOE_BACKWARD = (*gpu_moe.BACKWARD, *cpu_moe.BACKWARD, *moe.BACKWARD)
+GROUPED_GEMM = (
+    *gpu_grouped_gemm.IMPLEMENTATIONS,
+    *aten.GROUPED_GEMM,
+    *cpu_grouped_gemm.IMPLEMENTATIONS,
+    *grouped_gemm.IMPLEMENTATIONS,
+)
+MOE = (*gpu_moe.FORWARD, *aten.MOE, *cpu_moe.FORWARD, *moe.FORWARD)
+MOE_BACKWARD = (*gpu_moe.BACKWARD, *aten.MOE_BACKWARD, *cpu_moe.BACKWARD, *moe.BACKWARD)
 ELEMENTWISE = (*gpu_nest.IMPLEMENTATIONS, *cpu_nest.IMPLEMENTATIONS, *elementwise.IMPLEMENTATIONS)
 REORDER = (*gpu_nest.IMPLEMENTATIONS, *cpu_nest.IMPLEMENTATIONS, *reorder.IMPLEMENTATIONS)

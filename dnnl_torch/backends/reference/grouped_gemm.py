@@ -34,7 +34,7 @@ def grouped_gemm(
     operands: Sequence[Tensor] | None,
 ) -> None:
     _, m, k, n = p.sizes
-    spans = _spans(offsets.tolist(), k if p.cuts_k else m)
+    spans = spans_of(offsets.tolist(), k if p.cuts_k else m)
     types = (p.src.data.type, p.weights.data.type)
     exact = F64 in (*types, p.dst.type) or not any(type.is_float for type in types)
     dtype = torch.float64 if exact else torch.float32
@@ -57,7 +57,7 @@ def grouped_gemm(
     dst.copy_(convert(r, p.dst.type))
 
 
-def _spans(ends: list[int], limit: int) -> list[slice]:
+def spans_of(ends: list[int], limit: int) -> list[slice]:
     spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
     for position, span in enumerate(spans):
         if not span.start <= span.stop <= limit:

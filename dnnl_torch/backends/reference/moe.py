@@ -27,9 +27,10 @@ def forward(
     expert_weights: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    narrowest: torch.dtype = torch.float32,
 ) -> None:
     groups, tokens, top_k, width, _ = p.sizes
-    dtype = torch.promote_types(hidden.dtype, torch.float32)
+    dtype = torch.promote_types(hidden.dtype, narrowest)
     routing = _route(expert_ids.flatten(), groups)
     outputs = hidden.new_zeros(tokens * top_k, width, dtype=dtype)
     if saved:
@@ -56,10 +57,11 @@ def backward(
     down: Stored,
     expert_weights: Tensor,
     down_bias: Tensor | None,
+    narrowest: torch.dtype = torch.float32,
 ) -> None:
     p, (pre_activations, routing) = problem.forward, saved
     groups, tokens, top_k, width, _ = p.sizes
-    dtype = torch.promote_types(hidden.dtype, torch.float32)
+    dtype = torch.promote_types(hidden.dtype, narrowest)
     d_hidden, d_gate_up, d_down, d_expert_weights, d_gate_up_bias, d_down_bias = (
         None if gradient is None else gradient.zero_() for gradient in gradients
     )

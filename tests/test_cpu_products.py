@@ -1,0 +1,235 @@
+"""Each path through the C++ products, on each family. Data are small integers, so that most sums are exact."""
+
+import contextlib
+
+import pytest
+import torch
+
+import dnnl_torch as dt
+from dnnl_torch.backends.cpu import isa
+from tests.guarded import guarded
+from tests.products import (
+    BF16,
+    EMULATED,
+    F32,
+    FLOATS,
+    assert_exact,
+    assert_near,
+    ends,
+    laid_out,
+    layer,
+    name_of,
+    powers_of_two,
+    small,
+    true_layer,
+    true_product,
+    wide,
+)
+
+# Every kernel for few rows, every tile's height and width, and a group that is cut into blocks.
+ROWS = [1, 2, 3, 4, 0, 5, 8, 9, 12, 13, 25, 28, 33, 49, 65] + ([] if EMULATED else [129, 257])
+FEW_ROWS = [1, 2, 4, 7, 27]
+SCHEMES = ("int8", "w8a8", "int4", "mxfp4")
+F4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+TAGS = ("abc", "acb")
+
+
+@pytest.fixture(params=isa.usable_families(), ids="{}-cpu".format)
+def family(request):
+    """Unlike `target`, it fails a test whose call the family declines."""
+    with dt.using(request.param):
+        yield request.param
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def quantized(scheme, groups, k, n):
+    """Weights with every code and exact scales, and their values as worked out here."""
+    packed = dt.quantize(torch.zeros(groups, k, n, dtype=BF16), scheme)
+    codes = packed.buffer.random_(256)
+    if scheme in ("int8", "w8a8"):
+        packed.scales.copy_(powers_of_two(*packed.scales.shape))
+        return packed, codes.view(torch.int8).view(groups, n, k).mT * wide(packed.scales).view(groups, 1, n)
+    nibbles = torch.stack((codes & 15, codes >> 4), 1).view(groups, n, k).mT.long()
+
+    def spread(table):
+        return wide(table).repeat_interleave(32, 1)[:, :k]
+
+    if scheme == "mxfp4":
+        return packed, F4_VALUES[nibbles] * 2 ** (spread(packed.scales.random_(125, 129)) - 127)
+    packed.scales.copy_(powers_of_two(*packed.scales.shape))
+    return packed, (nibbles - spread(packed.zero_points.random_(16))) * spread(packed.scales)
+
+
+def test_the_kernels_are_named_for_their_family(family):
+    tensors = layer(2, 1, 2, 8, 8)
+    assert dt.explain(dt.grouped_gemm, tensors["hidden"], tensors["gate_up"], ends([1, 1])).impl == f"{family}:gemm"
+    assert dt.explain(dt.moe, **tensors).impl == f"{family}:fused"
+
+
+@pytest.mark.parametrize("tag", TAGS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+@pytest.mark.parametrize(("sizes", "k", "n"), [(ROWS, 38, 53), (FEW_ROWS, 67, 17)], ids=["even K", "odd K"])
+def test_every_count_of_rows_stays_in_bounds(family, sizes, k, n, dtype, tag):
+    src, weights = small(sum(sizes), k, dtype=dtype), laid_out(small(len(sizes), k, n, dtype=dtype), tag)
+    expected = true_product(src, weights, sizes)
+    for order in (1, -1):  # So that the fewest rows, and the most, meet the end of memory.
+        given = (src, weights) if order == 1 else (src.flip(0), laid_out(weights.flip(0), tag))
+        out = guarded(torch.empty(expected.shape, dtype=dtype))
+        dt.grouped_gemm(*map(guarded, given), ends(sizes[::order]), out=out)
+        assert_exact(out, expected if order == 1 else expected.flip(0))
+
+
+@pytest.mark.parametrize("tag", TAGS)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize(
+    ("sizes", "k", "n"), [([1, 26], 8230, 3), ([1, 26], 6, 4200), ([130], 1100, 5)], ids=["deep", "wide", "tall"]
+)
+def test_sizes_past_every_cache_block(family, sizes, k, n, dtype, tag):
+    src, weights = small(sum(sizes), k, dtype=dtype), laid_out(small(len(sizes), k, n, dtype=dtype), tag)
+    assert_exact(dt.grouped_gemm(src, weights, ends(sizes), out_dtype=F32), true_product(src, weights, sizes))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("tags", [("abc", "abc"), ("abc", "acb"), ("acb", "abc"), ("acb", "acb")], ids="-".join)
+@pytest.mark.parametrize("m", [1, 35])
+def test_offsets_cut_k_in_any_order(family, m, tags, dtype):
+    sizes = [1, 0, 34, 7]
+    src, weights = laid_out(small(m, 42, dtype=dtype), tags[0]), laid_out(small(42, 19, dtype=dtype), tags[1])
+    assert_exact(dt.grouped_gemm(guarded(src), guarded(weights), ends(sizes)), true_product(src, weights, sizes))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("k", [416, 40], ids=["whole blocks", "a partial block"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_schemes_both_ways(family, scheme, k, dtype):
+    packed, values = quantized(scheme, len(FEW_ROWS), k, 26)
+    src = small(sum(FEW_ROWS), k, dtype=dtype)
+    src[:, 3] = 127  # So that quantizing on the fly loses nothing.
+    result = dt.grouped_gemm(src.requires_grad_(), packed, ends(FEW_ROWS))
+    assert_exact(result, true_product(src.detach(), values, FEW_ROWS))
+    result.backward(grad := small(*result.shape, dtype=dtype))
+    assert_exact(src.grad, true_product(grad, values.mT, FEW_ROWS))
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+@pytest.mark.parametrize("rows", [1, 3, 27])
+def test_4_bit_weights_stay_in_bounds(family, scheme, rows):
+    packed, values = quantized(scheme, 1, 160, 5)
+    tables = {name: getattr(packed, name) for name in ("scales", "zero_points")}
+    tables = {name: guarded(table) for name, table in tables.items() if table is not None}
+    moved = dt.Packed.from_buffer(
+        guarded(packed.buffer), packed.shape, packed.data_type, "acb", block=(32, 1), **tables
+    )
+    src = small(rows, 160, dtype=BF16)
+    assert_exact(dt.grouped_gemm(src, moved, ends([rows])), true_product(src, values, [rows]))
+
+
+def test_rows_quantized_on_the_fly_keep_their_own_scales_and_nans(family):
+    packed, values = quantized("w8a8", 2, 50, 9)
+    src = torch.randn(30, 50) * 10.0 ** torch.randint(-3, 4, (30, 1))
+    src[1], src[2, 7], src[20, 49] = 0, torch.nan, torch.nan
+    scales = src.abs().amax(1, keepdim=True) / 127
+    rounded = (src / scales).round().nan_to_num() * scales
+    expected = true_product(rounded, values, [3, 27])
+    torch.testing.assert_close(
+        wide(dt.grouped_gemm(src, packed, ends([3, 27])) / scales),
+        expected / scales,
+        rtol=1e-5,
+        atol=0.1,
+        equal_nan=True,
+    )
+
+
+@pytest.mark.parametrize("tag", TAGS)
+@pytest.mark.parametrize("weight_type", [torch.int8, torch.uint8], ids=name_of)
+@pytest.mark.parametrize("src_type", [torch.int8, torch.uint8], ids=name_of)
+def test_bytes_never_saturate_or_round(family, src_type, weight_type, tag):
+    def extremes(dtype, *shape):
+        info = torch.iinfo(dtype)
+        return torch.where(torch.rand(shape) < 0.95, info.min or info.max, torch.randint(info.min, info.max, shape)).to(
+            dtype
+        )
+
+    sizes, k = [2, 14], 1204 + (tag == "abc")
+    src, weights = extremes(src_type, 16, k), laid_out(extremes(weight_type, 2, k, 7), tag)
+    expected = true_product(src, weights, sizes)
+    assert expected.abs().min() > 2**24
+    assert_exact(dt.grouped_gemm(guarded(src), guarded(weights), ends(sizes), out_dtype=torch.int32), expected)
+
+
+@pytest.mark.parametrize("tag", TAGS)
+@pytest.mark.parametrize("block", [(16, 1), (5, 1), (1, 8), (32, 8)], ids=str)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+def test_any_blocks_of_scales_and_zero_points(family, dtype, block, tag):
+    sizes, k, n = [1, 27], 70, 61
+    src, codes = small(28, k, dtype=dtype), laid_out(small(2, k, n, dtype=torch.int8, limit=7), tag)
+    shape = (2, -(-k // block[0]), -(-n // block[1]))
+    scales, zero_points = powers_of_two(*shape), small(*shape, dtype=torch.int8)
+    big_scales, big_zero_points = (
+        wide(table).repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)[:, :k, :n]
+        for table in (scales, zero_points)
+    )
+    result = dt.grouped_gemm(
+        src, codes, ends(sizes), weight_scales=scales, weight_zero_points=zero_points, weight_block=block
+    )
+    assert_exact(result, true_product(src, (codes - big_zero_points) * big_scales, sizes))
+
+
+@pytest.mark.parametrize("tokens", [1, 30])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_layer_of_quantized_experts(family, scheme, tokens):
+    tensors = layer(tokens, 2, 2, 64, 32, dtype=BF16, bias=True)
+    # Small enough to keep the gate smooth, and on the grid that quantizing on the fly will choose.
+    tensors["hidden"] = small(tokens, 64, dtype=BF16, limit=127).index_fill(1, torch.tensor(3), 127) / 2**14
+    (gate_up, gate_up_values), (down, down_values) = quantized(scheme, 2, 64, 64), quantized(scheme, 2, 32, 64)
+    ours = {name: tensors[name].requires_grad_() for name in ("hidden", "expert_weights")}
+    exact = {name: wide(tensor).detach().requires_grad_() for name, tensor in ours.items()}
+    result = dt.moe(**tensors | {"gate_up": gate_up, "down": down})
+    expected = true_layer(tensors | exact | {"gate_up": gate_up_values, "down": down_values})
+    grad = small(*result.shape, dtype=BF16)
+    result.backward(grad)
+    expected.backward(wide(grad))
+    pairs = [(result, expected.detach()), *((ours[name].grad, exact[name].grad) for name in ours)]
+    for actual, wanted in pairs:
+        assert (wide(actual) - wanted).norm() < (0.04 if scheme == "w8a8" else 0.01) * wanted.norm()
+
+
+def _train(tensors, grad):
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    result = dt.moe(**tensors | leaves)
+    return result, *torch.autograd.grad(result, list(leaves.values()), grad)
+
+
+@pytest.mark.skipif(EMULATED, reason="the driver is the same everywhere, and this takes minutes to emulate")
+@pytest.mark.parametrize("tag", TAGS)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+def test_a_layer_of_several_waves_has_the_same_bits_on_any_threads(family, dtype, tag):
+    tensors = layer(320, 2, 3, 4100, 10, dtype=dtype, tag=tag, bias=True)
+    tensors["hidden"] += torch.randn_like(tensors["hidden"])
+    grad = torch.randn_like(tensors["hidden"])
+    with threads(1):
+        alone = _train(tensors, grad)
+    assert_near(alone[0], true_layer(tensors))
+    with threads(3):
+        assert all(map(torch.equal, _train(tensors, grad), alone))
+
+
+@pytest.mark.parametrize("tag", TAGS)
+def test_products_have_the_same_bits_on_any_threads(family, tag):
+    sizes = [1, 7, 30]
+    src, weights = torch.randn(38, 130), laid_out(torch.randn(3, 130, 330), tag)
+    results = []
+    for count in (1, 2, 5):
+        with threads(count):
+            results.append(dt.grouped_gemm(src, weights, ends(sizes)))
+    assert_near(results[0], true_product(src, weights, sizes))
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
