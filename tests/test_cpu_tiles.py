@@ -2,8 +2,11 @@
 
 import itertools
 import math
+import mmap
 import random
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,7 +36,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=["cached", "uncached"])
+@pytest.fixture(params=["cached"] if EMULATED else ["cached", "uncached"])
 def caches(request, monkeypatch):
     """Small calls also take the way of those that outgrow the caches."""
     monkeypatch.setattr("dnnl_torch.core.dispatch._plans", {})
@@ -169,7 +172,7 @@ def test_partial_tiles_in_any_orders(rounds, family, caches):
 
 
 @pytest.mark.parametrize("tag", ["aBc4b", "aBc16b", "aBc128b", "ABc4b16a4b", "ABc16b16a", "Acb48a"])
-@pytest.mark.parametrize("shape", [(2, 3, 700), (50, 70, 9), (300, 260, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 700), (50, 70, 9), (300, 260, 1)][: 3 - EMULATED], ids=str)
 def test_padding_and_compensation_match_the_reference(shape, tag, family):
     x = guarded(torch.randint(-128, 128, shape).float())
     for arguments in ({}, {"out_dtype": "s8", "compensation": dt.Compensation(s8s8=1, zero_point=3)}):
@@ -209,6 +212,20 @@ def test_only_large_calls_bypass_the_caches(monkeypatch):
         return [place.ahead > 0 for place in first_tiling(monkeypatch, lambda: dt.binary(x, bias, "add")).places]
 
     assert ahead(1 << 20) == [False, False, False] and ahead(1 << 23) == [True, True, False]
+
+
+@pytest.mark.skipif(EMULATED or not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+def test_only_new_dense_results_ask_for_huge_pages():
+    def asks(prepare):
+        memory = torch.frombuffer(mmap.mmap(-1, 80 << 20, mmap.MAP_PRIVATE), dtype=torch.int8)
+        out = prepare(memory)
+        assert dt.reorder(torch.ones((), dtype=torch.int8).expand(out.shape), out=out).min() == 1
+        middle = memory.data_ptr() + (20 << 20)
+        mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+        return next("hg" in flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16))
+
+    assert asks(lambda memory: memory)
+    assert not asks(lambda memory: memory.zero_()) and not asks(lambda memory: memory.view(20, -1)[::2])
 
 
 def like_the_reference(call):

@@ -49,7 +49,10 @@ def image(elements: int, channels: int = 64) -> tuple[int, ...]:
 
 
 def _random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.randn(shape).to(dtype) if dtype.is_floating_point else torch.randint(0, 60, shape, dtype=dtype)
+    """A prime number of values in turn, since drawing them all would take longer than the benchmark."""
+    period, count = 4099, math.prod(shape)
+    values = torch.randn(period) if dtype.is_floating_point else torch.randint(0, 60, (period,))
+    return torch.cat([values.to(dtype)] * (count // period + 1))[:count].view(shape)
 
 
 _aten = torch.ops.aten
@@ -68,7 +71,7 @@ _ACTIVATIONS: dict[str, tuple[float, Callable[..., Tensor]]] = {
 def activation(alg: str, dtype: torch.dtype, elements: int) -> Ways:
     x, (alpha, eager) = _random(image(elements), dtype), _ACTIVATIONS[alg]
     x = x.abs() + 0.1 if alg == "log" else x
-    ours, theirs = torch.empty_like(x), torch.empty_like(x)
+    ours, theirs = x.clone(), x.clone()
     return Ways(
         lambda: dt.eltwise(x, alg, out=ours),
         lambda: eager(x, out=theirs),
@@ -81,7 +84,7 @@ def activation(alg: str, dtype: torch.dtype, elements: int) -> Ways:
 def addition(dtype: torch.dtype, elements: int, *, by_channel: bool = False, then: str = "") -> Ways:
     x = _random(image(elements), dtype)
     y, z = _random((1, x.shape[1], 1, 1) if by_channel else x.shape, dtype), _random(x.shape, dtype)
-    ours, theirs = torch.empty_like(x), torch.empty_like(x)
+    ours, theirs = x.clone(), x.clone()
     post_ops, eager, chain = {
         "": ([], lambda r: r, []),
         "relu": ([post.eltwise("relu")], Tensor.relu_, [("relu", 0, 0)]),
@@ -118,7 +121,7 @@ def reorder(
     x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
     result = torch.int8 if quantizes else dtype
     scales = (torch.rand(shape[1]) * 20 + 1).view(-1, *[1] * (x.ndim - 2))[None] if quantizes else None
-    out = dt.reorder(x, tag, out_dtype=result)
+    out = dt.reorder(x, tag, out_dtype=result).clone()  # Not in the huge pages that our own results may get.
     scaled = torch.empty_like(x) if quantizes else x
     view = _blocked_view(scaled, tag)
     theirs = torch.empty(view.shape, dtype=result)

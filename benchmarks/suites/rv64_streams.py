@@ -14,7 +14,7 @@ from ..case import Case, Contest, Figures, Goal
 from ._cpu_streams import ELEMENTWISE, REORDERS
 
 DEVICES = ("cpu",)
-ELEMENTS = 1 << 18
+ELEMENTS, SCALAR_ELEMENTS = 1 << 20, 1 << 18  # PyTorch is scalar there, and takes long to emulate.
 TABLES = {"elementwise": ELEMENTWISE, "reorder": REORDERS}
 COUNT, RATIO = "instructions an element", "x PyTorch"
 GOALS = [
@@ -28,19 +28,19 @@ GOALS = [
 def calls() -> riscv.Calls:
     found: riscv.Calls = {}
     for name, (_, make) in (ELEMENTWISE | REORDERS).items():
-        ways = make(ELEMENTS)
+        small = make(SCALAR_ELEMENTS)
         with dt.using("rvv"):
-            timing.check(Contest({"ours": ways.ours, "torch": ways.torch}))
-        found |= {f"{name}/ours": ways.ours, f"{name}/torch": ways.torch}
+            timing.check(Contest({"ours": small.ours, "torch": small.torch}))
+        found |= {f"{name}/ours": make(ELEMENTS).ours, f"{name}/torch": small.torch}
     return found
 
 
 def counted(table: str, name: str, vlen: int) -> Figures:
     ours, theirs = (riscv.counts(calls, vlen)[f"{name}/{who}"] for who in ("ours", "torch"))
-    elements = TABLES[table][name][1](ELEMENTS).elements
+    elements, fewer = (TABLES[table][name][1](size).elements for size in (ELEMENTS, SCALAR_ELEMENTS))
     return ours.figures(elements, "an element") | {
-        "PyTorch's instructions": theirs.instructions / elements,
-        RATIO: theirs.instructions / ours.instructions,
+        "PyTorch's instructions": theirs.instructions / fewer,
+        RATIO: theirs.instructions / fewer / (ours.instructions / elements),
     }
 
 

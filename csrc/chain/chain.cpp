@@ -10,8 +10,8 @@
 namespace dt {
 namespace {
 
-// Lanes in a block. Three such buffers and the operands' lines share L1.
-constexpr int64_t kBlock = 1024;
+// Lanes in a block. Up to three such buffers, and mostly one, share L1 with the operands' lines.
+constexpr int64_t kBlock = 2048;
 // Short enough that what one step fetches ahead arrives while the others compute.
 constexpr int64_t kUncachedBlock = 384;
 

@@ -112,7 +112,7 @@ struct Logistic {
 struct Mish {
   DT_FORMULA(forward) {
     const V e = exp(min(x, 20.0f)), n = fma(e, e, add(e, e));
-    return gated(x, div(n, add(n, 2.0f)));
+    return gated(x, ratio(n, add(n, 2.0f)));
   }
   DT_FORMULA(derivative) {
     const V near = clamp(x, -105.0f, 20.0f), e = exp(near), n = fma(e, e, add(e, e)), d = div(1.0f, add(n, 2.0f));

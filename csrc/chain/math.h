@@ -12,6 +12,32 @@ inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kLog2E = 1.44269504f;
 inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // The first times an exponent is exact.
 
+#if DT_RVV
+
+// A fused multiply-add takes no scalar addend there, so Horner's rule would fill a register for each coefficient.
+// Two coefficients at a step need none.
+template <class V, class... Rest>
+DT_INLINE V polynomial(V x, float first, float second, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return add(mul(x, second), first);
+  } else if constexpr (sizeof...(rest) == 1) {
+    return add(fma(x, second, mul(mul(x, x), rest...)), first);
+  } else {
+    return add(fma(x, second, mul(mul(x, x), polynomial(x, rest...))), first);
+  }
+}
+
+// a / b, for a finite a and b from 1 to 2^60. Cores divide an element at a time, so an estimate is refined instead.
+template <class V>
+DT_INLINE V ratio(V a, V b) {
+  const size_t n = lanes<V>();
+  const V estimate = __riscv_vfrec7(b, n), reciprocal = mul(estimate, __riscv_vfrsub(mul(b, estimate), 2.0f, n));
+  const V quotient = mul(a, reciprocal);
+  return fma(__riscv_vfnmsac(a, b, quotient, n), reciprocal, quotient);
+}
+
+#else
+
 template <class V, class... Rest>
 DT_INLINE V polynomial(V x, float first, float second, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
@@ -20,6 +46,13 @@ DT_INLINE V polynomial(V x, float first, float second, Rest... rest) {
     return fma(polynomial(x, second, rest...), x, first);
   }
 }
+
+template <class V>
+DT_INLINE V ratio(V a, V b) {
+  return div(a, b);
+}
+
+#endif
 
 template <class V>
 DT_INLINE V clamp(V x, float low, float high) {
@@ -91,20 +124,20 @@ DT_INLINE V expm1(V x) {
 template <class V>
 DT_INLINE V tanh(V x) {
   const V grown = expm1(at_most(abs(add(x, x)), 20.0f));
-  return copysign(div(grown, add(grown, 2.0f)), x);
+  return copysign(ratio(grown, add(grown, 2.0f)), x);
 }
 
 template <class V>
 DT_INLINE V logistic(V x) {
   const V e = decay(x);
-  return div(select(gt(x, 0.0f), 1.0f, e), add(e, 1.0f));
+  return ratio(select(gt(x, 0.0f), 1.0f, e), add(e, 1.0f));
 }
 
 // The slope of the logistic function.
 template <class V>
 DT_INLINE V bell(V x) {
   const V e = decay(x), sum = add(e, 1.0f);
-  return div(e, mul(sum, sum));
+  return ratio(e, mul(sum, sum));
 }
 
 // The normal distribution's mass beyond x, for x from 0 to kNormalTailEnd: erfc(x / sqrt 2) / 2. It is fitted as a

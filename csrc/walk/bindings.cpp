@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "base/pages.h"
 #include "walk/stages.h"
 
 namespace dt {
@@ -52,10 +53,11 @@ Stage parse_stage(py::handle stage, int isa, py::handle chain, const Ahead& by_p
 class Runner {
  public:
   Runner(int isa, py::handle chain, py::handle tilings, int64_t scratch_bytes, int64_t useful_threads, bool brief,
-         py::object count_threads)
+         int64_t filled_bytes, py::object count_threads)
       : walk_(parse_each(tilings, [&](py::handle tiling) { return parse_tiling(tiling, isa, chain); }), scratch_bytes,
               useful_threads),
         brief_(brief),
+        filled_bytes_(filled_bytes),
         count_threads_(count_threads) {}
 
   void run(const py::args& tensors) const {
@@ -71,6 +73,7 @@ class Runner {
     const int threads = walk_.is_parallel() ? count_threads_().cast<int>() : 1;
     std::optional<py::gil_scoped_release> released;
     if (!brief_) released.emplace();
+    if (filled_bytes_) prefer_huge_pages(pointers[0], filled_bytes_);
     walk_.run(pointers, threads);
   }
 
@@ -85,14 +88,15 @@ class Runner {
   }
 
   Walk walk_;
-  bool brief_;  // Over too soon to be worth releasing the GIL.
+  bool brief_;            // Over too soon to be worth releasing the GIL.
+  int64_t filled_bytes_;  // Of the first tensor, if it is written without gaps.
   py::object count_threads_;
   py::object data_ptr_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("data_ptr"));
 };
 
 const Bindings kBindings([](py::module_& module) {
   py::class_<Runner>(module, "Walk")
-      .def(py::init<int, py::handle, py::handle, int64_t, int64_t, bool, py::object>())
+      .def(py::init<int, py::handle, py::handle, int64_t, int64_t, bool, int64_t, py::object>())
       .def("run", &Runner::run);
 });
 

@@ -9,17 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.chain import Step
 from ...core.dispatch import Implementation, Run
 from ...core.errors import Reason
 from ...core.types import F64, S32, S64
 from ...core.walk import Walk
 from . import chain, isa, nibbles, tiling
 
-THREAD_WORK = 1 << 18
-"""What repays waking one more thread, counted as bytes moved."""
+TEAM_WORK = 1 << 19
+"""What repays waking the team of threads, counted as bytes moved. It takes about 10 us on 16 cores."""
 
-STEP_WORK = 4
-"""What a step of the chain adds to an element, on average."""
+THREAD_WORK = 1 << 16
+"""The least share of a thread that is awake."""
+
+LIGHT_STEP_WORK, HEAVY_STEP_WORK = 2, 24
+"""What a step of the chain adds to an element: one of a few instructions, and one with a polynomial."""
+
+_LIGHT = frozenset({"abs", "clip", "clip_v2", "hardsigmoid", "hardswish", "linear", "relu", "round", "square"})
 
 BRIEF_WORK = 1 << 15
 """A call with less keeps the GIL."""
@@ -50,7 +56,8 @@ def tilings(walk: Walk) -> list[tiling.Tiling]:
 
 def plan(family: str, walk: Walk) -> Run:
     steps = walk.arithmetic and chain.native_chain(family, walk.chain, exact=walk.arithmetic is S64)
-    write = _native(family, steps, tilings(walk), _moved(walk) + walk.work * STEP_WORK * len(walk.chain))
+    computed = walk.work * sum(map(_step_work, walk.chain))
+    write = _native(family, steps, tilings(walk), _moved(walk) + computed, _filled(walk))
     if not walk.tables:
         return write
     add_up = _native(family, None, [each for table in walk.tables for each in tiling.of_table(table)], walk.work)
@@ -66,11 +73,21 @@ def _moved(walk: Walk) -> int:
     return sum(min(operand.span, walk.work) * operand.type.bits // 8 for operand in walk.operands)
 
 
-def _native(family: str, steps: Any, tilings: Sequence[tiling.Tiling], work: int) -> Run:
+def _step_work(step: Step) -> int:
+    return LIGHT_STEP_WORK if step.operands or step.scalar or step.alg in _LIGHT else HEAVY_STEP_WORK
+
+
+def _filled(walk: Walk) -> int:
+    """dst's bytes, unless it has gaps."""
+    written = sum(nest.size for nest in walk.nests)
+    return written * walk.dst.type.bits // 8 if walk.dst.span <= written else 0
+
+
+def _native(family: str, steps: Any, tilings: Sequence[tiling.Tiling], work: int, filled: int = 0) -> Run:
     scratch = max((each.scratch for each in tilings), default=0)
-    threads = max(1, work // THREAD_WORK)
+    threads = work // THREAD_WORK if work >= TEAM_WORK else 1
     return isa.native.Walk(
-        isa.index(family), steps, tilings, scratch, threads, work < BRIEF_WORK, torch.get_num_threads
+        isa.index(family), steps, tilings, scratch, threads, work < BRIEF_WORK, filled, torch.get_num_threads
     ).run
 
 
