@@ -63,7 +63,9 @@ def check(name, dtype, thorough, target):
     costly = target.family == "triton" or EMULATED
     if not thorough and (costly or target != BEST or dtype not in (F32, torch.int8)):
         pytest.skip("left to the thorough test")
-    samples = opinfo.reference_inputs(name, target.device, dtype, math.inf if thorough and not costly else 2000)
+    samples = opinfo.reference_inputs(
+        name, target.device, dtype, math.inf if thorough and not costly and target == BEST else 2000
+    )
     assert samples
     for sample in samples[:: 4 if costly else 1]:
         arguments, options = opinfo.arguments(sample), {k: v for k, v in sample.kwargs.items() if k != "threshold"}
@@ -82,7 +84,7 @@ def check(name, dtype, thorough, target):
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=name_of)
 @pytest.mark.parametrize("name", OURS)
 def test_floats(name, dtype, thorough, target):
-    if thorough and dtype is not F32 and target.family in ("portable", "ref", "triton") and name not in ON_INTEGERS:
+    if thorough and dtype is not F32 and (target != BEST or target.family == "triton") and name not in ON_INTEGERS:
         pytest.skip("16-bit inputs are tested exhaustively")
     check(name, dtype, thorough, target)
 

@@ -62,6 +62,8 @@ def derivative_case(setting, dtype, device):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 def test_derivatives(setting, target):
+    if target.interpreted and setting not in USUAL:
+        pytest.skip("one setting of each algorithm will do")
     x, grad, expected = derivative_case(setting, F32, target.device)
     assert_about(*torch.autograd.grad(dt.eltwise(x, *setting), x, grad), expected)
 

@@ -11,7 +11,7 @@ import torch
 import dnnl_torch as dt
 from dnnl_torch.overrides.elementwise import RULES
 from tests import opinfo
-from tests.elementwise import BF16, F16, F32, FLOATS, thoroughly
+from tests.elementwise import BF16, F32, FLOATS, thoroughly
 from tests.products import EMULATED, name_of
 from tests.targets import BEST, TARGETS
 
@@ -28,10 +28,11 @@ COVERED = {  # OpInfo's name: the aten operators that should serve it.
     **{name: name for name in ("abs", "exp", "log", "neg", "reciprocal", "round", "rsqrt", "sigmoid", "sqrt", "tanh")},
     **{name: name for name in ("add", "sub", "mul", "maximum", "minimum", "eq", "ne", "ge", "gt", "le", "lt", "where")},
     **{f"nn.functional.{name}": name for name in ("elu", "gelu", "hardsigmoid", "hardswish", "hardtanh")},
-    **{f"nn.functional.{name}": name for name in ("leaky_relu", "mish", "relu", "silu", "softplus")},
+    **{f"nn.functional.{name}": name for name in ("leaky_relu", "mish", "silu", "softplus")},
     **dict.fromkeys(("bfloat16", "float", "half"), "_to_copy"),
     "clamp": "clamp",
     "div.no_rounding_mode": "div",
+    "nn.functional.relu": "clamp_min",
     "nn.functional.relu6": "hardtanh",
     "rsub": "sub",
     "square": "pow",
@@ -125,26 +126,22 @@ def compare(name, samples, function, counts, kind):
             counts[f"served: {kind}" if served else f"passed on: {reason}"] += 1
 
 
-def require_kernels(name, thorough, target):
-    if target.family == "ref" or target.interpreted:
-        pytest.skip("the override serves calls only on native kernels")
+def require_kernels(name, target):
+    if target != BEST or target.family == "ref":
+        pytest.skip("the override uses the best family")
     if name not in opinfo.database():
         pytest.skip("not in this version's database")
-    if not thorough and target != BEST:
-        pytest.skip("left to the thorough test")
 
 
 @thoroughly
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 @pytest.mark.parametrize("name", COVERED)
 def test_sample_and_reference_inputs(name, dtype, thorough, target, counts):
-    require_kernels(name, thorough, target)
-    if thorough and target != BEST and name not in PRODUCTS:
-        pytest.skip("the translation is the same for every family")
+    require_kernels(name, target)
     op = opinfo.database()[name]
     if thorough:
         samples = opinfo.reference_inputs(name, target.device, dtype, 2000 if EMULATED else math.inf)
-    elif dtype is F16:
+    elif dtype is not (BF16 if name in (*PRODUCTS, "float") else F32):
         pytest.skip("left to the thorough test")
     else:
         samples = list(op.sample_inputs(target.device, dtype))
@@ -157,7 +154,7 @@ def test_sample_and_reference_inputs(name, dtype, thorough, target, counts):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", COVERED)
 def test_error_inputs(name, target, counts):
-    require_kernels(name, False, target)
+    require_kernels(name, target)
     op = opinfo.database()[name]
     if op.error_inputs_func is None:
         pytest.skip("it has none")
@@ -170,7 +167,7 @@ def test_error_inputs(name, target, counts):
 @thoroughly
 @pytest.mark.parametrize("name", [name for name in COVERED if name not in ("eq", "ne", "ge", "gt", "le", "lt")])
 def test_gradients(name, thorough, target, counts):
-    require_kernels(name, False, target)
+    require_kernels(name, target)
     op, dtype = opinfo.database()[name], BF16 if thorough else F32
 
     def gradients(sample):

@@ -131,12 +131,12 @@ def _plain(alg: str, *parameters: float) -> Callable[..., _Call]:
 
 _ALSO_IN_PLACE: dict[str, Callable[..., _Call]] = {
     **{name: _plain(name) for name in ("abs", "exp", "log", "round", "sqrt", "tanh")},
-    **{name: _plain(name) for name in ("hardsigmoid", "hardswish", "mish", "relu", "sigmoid", "silu")},
+    **{name: _plain(name) for name in ("hardsigmoid", "hardswish", "mish", "sigmoid", "silu")},
     "neg": _plain("linear", -1, -0.0),
     "reciprocal": _plain("pow", 1, -1),
     "rsqrt": _plain("pow", 1, -0.5),
     "clamp": _clamp,
-    "clamp_min": _clamp,
+    "clamp_min": _clamp,  # And so relu.
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "elu": _elu,
     "gelu": lambda x, *, approximate="none": _eltwise(x, _gelu(approximate)),

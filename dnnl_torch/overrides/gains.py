@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.cpu import isa
+from ..core.algorithms import COMPARISONS
 from . import originals
 from .operands import FLOATS
 
@@ -18,7 +19,7 @@ Test = Callable[..., bool]
 """Takes an operator's positional arguments, which nothing has checked. Every call that is passed on pays for it."""
 
 FEWEST_ELEMENTS = 4096
-"""PyTorch's scalar loops on riscv64 finish fewer before a call has crossed Python."""
+"""PyTorch's scalar loops on riscv64 finish fewer before a call has crossed Python, and compare twice as many."""
 
 
 class Region(NamedTuple):
@@ -57,7 +58,8 @@ def test(name: str, device_type: str) -> Test | None:
         return _has_offsets if name == "_grouped_mm" else None
     family = next(iter(isa.usable_families()), "")
     if name not in ("_grouped_mm", "mm", "addmm", "bmm"):
-        return _has_many_elements if family == "rvv" else None
+        fewest = FEWEST_ELEMENTS * (2 if name.partition(".")[0] in COMPARISONS else 1)
+        return _at_least(fewest) if family == "rvv" else None
     if not (family and (regions := _regions(family))):
         return None
     return _has_offsets if name == "_grouped_mm" else _within(regions, rank=2 + (name == "bmm"))
@@ -82,8 +84,11 @@ def _has_offsets(a: Tensor, b: Tensor, offsets: Tensor | None = None, *rest: Any
     return offsets is not None
 
 
-def _has_many_elements(*args: Any) -> bool:
-    for operand in args:
-        if isinstance(operand, Tensor) and operand.numel() >= FEWEST_ELEMENTS and operand.dtype in FLOATS:
-            return True
-    return False
+def _at_least(elements: int) -> Test:
+    def gains(*args: Any) -> bool:
+        for operand in args:
+            if isinstance(operand, Tensor) and operand.numel() >= elements and operand.dtype in FLOATS:
+                return True
+        return False
+
+    return gains
