@@ -19,8 +19,8 @@ from ..core.errors import InvalidArguments
 from ..core.packed import Packed
 from ..core.types import DataType, data_type
 from . import replay
-from .autograd import tensors_in
-from .operator import can_skip_dispatcher, define
+from .autograd import Needs, define_node, tensors_in
+from .operator import can_skip_dispatcher, define, is_plain
 from .out import check_overlap, define_out, name_operands, refuse_autograd
 from .reorder import reorder
 
@@ -44,6 +44,7 @@ class ElementwiseOperator:
         self._plain = Primitive(kind, describe, ordered.ELEMENTWISE)
         self._packed = Primitive(kind, functools.partial(describe_packed, describe), ordered.ELEMENTWISE)
         self.op = define(f"{kind}({arguments}) -> Tensor", self._kernel, self._fake, remember, gradients)
+        self._node = define_node(kind, remember, gradients)
         self._write = define_out(kind, re.sub("=[^,]*", "", arguments), self._kernel_out, self._plain.describe)
 
     def attempt(
@@ -71,10 +72,14 @@ class ElementwiseOperator:
         if (type and type.dtype is None) or any(isinstance(tensor, Packed) for tensor in (out, *inputs)):
             return self._call_packed(out, type, inputs, arguments)
         arguments, direct = (*arguments, type and type.dtype), can_skip_dispatcher(out, *inputs)
-        if out is None:
-            dst = self._kernel(*arguments) if direct else self.op(*arguments)
-        else:
+        if out is not None:
             self._write(dst := out, inputs, *arguments)
+        elif direct:
+            dst = self._kernel(*arguments)
+        elif replay.is_eager() and all(map(is_plain, inputs)):  # Autograd alone has to see it.
+            dst = self._node.apply((self._kernel, arguments, Needs.of(arguments)), *inputs)
+        else:
+            dst = self.op(*arguments)
         if direct and key:
             replay.remember(key, out, inputs, dst, self._plain.plan(out, *arguments).run)
         return dst
@@ -131,7 +136,7 @@ class ElementwiseOperator:
         result = self.op(*_each_tensor(_unpacked, arguments), type and (type.dtype or torch.float32))
         if out is not None:
             return reorder(result, out=out)
-        return reorder(result, tag if first.ndim == result.ndim else None, out_dtype=type and type.name)
+        return reorder(result, tag if first.ndim == result.ndim else None, out_dtype=type.name if type else None)
 
 
 def _each_tensor(function: Callable[[Tensor], Tensor], arguments: Sequence[Any]) -> list[Any]:
