@@ -18,6 +18,10 @@ def name_of(value):
     return str(value).removeprefix("torch.")
 
 
+def is_slow(target):
+    return EMULATED or target.interpreted
+
+
 def require(target, *dtypes):
     if target.interpreted and BF16 in dtypes:
         pytest.skip("Triton's interpreter gets bf16 arithmetic wrong")

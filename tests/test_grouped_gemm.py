@@ -10,7 +10,6 @@ import dnnl_torch as dt
 from dnnl_torch import post
 from tests.products import (
     BF16,
-    EMULATED,
     F16,
     F32,
     FLOATS,
@@ -18,6 +17,7 @@ from tests.products import (
     assert_near,
     dirty_allocator,
     ends,
+    is_slow,
     laid_out,
     name_of,
     powers_of_two,
@@ -43,9 +43,12 @@ SHAPES = {  # rows of each group, rows after the last, K, N
     "no rows": ([0, 0], 0, 16, 16),
     "only a tail": ([0, 0], 5, 16, 16),
 }
-if EMULATED:
-    SHAPES |= {"past every tile edge": ([9, 33], 1, 33, 65), "large and aligned": ([66, 0, 41], 5, 24, 80)}
-    SHAPES |= {"long K": ([1, 12], 0, 552, 16), "many groups": ([1, 0, 2] * 6, 1, 16, 16)}
+SMALLER = SHAPES | {
+    "past every tile edge": ([9, 33], 1, 33, 65),
+    "large and aligned": ([66, 0, 41], 5, 24, 80),
+    "long K": ([1, 12], 0, 552, 16),
+    "many groups": ([1, 0, 2] * 6, 1, 16, 16),
+}
 REGIMES = ("few rows", "large and aligned")
 # Each is a kernel to compile on a GPU, so only the shapes that select a schedule meet every type and order.
 VARIANTS = [
@@ -60,7 +63,7 @@ VARIANTS = [
 def problem(target, shape, dtype=F16, tag="acb"):
     """src, weights, offsets and the groups' sizes. Rows after the last group hold NaN."""
     require(target, dtype)
-    sizes, tail, k, n = SHAPES[shape]
+    sizes, tail, k, n = (SMALLER if is_slow(target) else SHAPES)[shape]
     src = small(sum(sizes) + tail, k, dtype=dtype, device=target.device)
     src[sum(sizes) :] = math.nan
     weights = laid_out(small(len(sizes), k, n, dtype=dtype, device=target.device), tag)
@@ -270,7 +273,7 @@ def test_an_int64_offset_is_not_truncated(target):
 
 
 def test_experts_more_than_32_bits_apart(target):
-    if EMULATED or target.interpreted:
+    if is_slow(target):
         pytest.skip("the emulator and the interpreter would touch all 4 GiB")
     memory = torch.empty(2**31 + 64 * 64, dtype=F16, device=target.device)
     weights = memory.as_strided((3, 64, 64), (2**30, 1, 64)).copy_(small(3, 64, 64))

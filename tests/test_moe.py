@@ -15,6 +15,7 @@ from tests.products import (
     UNGATED,
     assert_near,
     dirty_allocator,
+    is_slow,
     layer,
     name_of,
     require,
@@ -34,16 +35,20 @@ SHAPES = {  # T, k, G, H, I
     "no choices": (3, 0, 4, 64, 48),
     "no intermediate": (3, 2, 4, 16, 0),
 }
-if EMULATED:
-    SHAPES |= {"one token": (1, 2, 3, 32, 16), "few tokens": (4, 2, 3, 32, 16), "many tokens": (40, 2, 3, 32, 16)}
-    SHAPES |= {"wide": (12, 2, 2, 80, 40), "many experts": (3, 4, 12, 16, 16)}
+SMALLER = SHAPES | {
+    "one token": (1, 2, 3, 32, 16),
+    "few tokens": (4, 2, 3, 32, 16),
+    "many tokens": (40, 2, 3, 32, 16),
+    "wide": (12, 2, 2, 80, 40),
+    "many experts": (3, 4, 12, 16, 16),
+}
 REGIMES = ("one token", "few tokens", "many tokens")
 DIFFERENTIABLE = ("hidden", "gate_up", "down", "expert_weights", "gate_up_bias", "down_bias")
 
 
 def problem(target, shape, dtype=F16, **options):
     require(target, dtype)
-    return layer(*SHAPES[shape], dtype=dtype, device=target.device, **options)
+    return layer(*(SMALLER if is_slow(target) else SHAPES)[shape], dtype=dtype, device=target.device, **options)
 
 
 def check_forward(tensors, gate="swiglu", interleaved=False):

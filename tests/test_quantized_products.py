@@ -19,6 +19,7 @@ from tests.products import (
     assert_exact,
     assert_near,
     ends,
+    is_slow,
     laid_out,
     layer,
     name_of,
@@ -181,29 +182,27 @@ def assert_within_scheme(actual, expected, scheme):
         assert_near(actual, expected)
 
 
-def each_scheme(*shapes):
-    """A GPU compiles a kernel for each, so the quick suite has one type."""
-    cases = [
-        pytest.param(
-            scheme,
-            shape,
-            dtype,
-            id=f"{scheme}-{name}-{name_of(dtype)}",
-            marks=[pytest.mark.slow] * (dtype is not F16 or name == "odd"),
-        )
+PRODUCTS = {"few": ([1, 0, 2], 256, 48), "many": ([150, 0, 61], 256, 144), "odd": ([4, 0, 17], 135, 21)}
+LAYERS = {"few": (1, 2, 3, 128, 128), "many": (140, 2, 3, 256, 128), "odd": (5, 2, 3, 72, 21)}
+SMALLER_PRODUCTS = PRODUCTS | {"many": ([18, 0, 5], 64, 32)}
+SMALLER_LAYERS = LAYERS | {"few": (1, 2, 3, 32, 32), "many": (12, 2, 3, 32, 32)}
+# A GPU compiles kernels for each, so the quick suite has one type.
+each_scheme = pytest.mark.parametrize(
+    ("scheme", "shape", "dtype"),
+    [
+        pytest.param(scheme, shape, dtype, marks=[pytest.mark.slow] * (dtype is not F16 or shape == "odd"))
         for scheme in SCHEMES
-        for name, shape in zip(("few", "many", "odd"), shapes, strict=True)
+        for shape in PRODUCTS
         for dtype in (F16, BF16, F32)
-    ]
-    return pytest.mark.parametrize(("scheme", "shape", "dtype"), cases)
-
-
-@each_scheme(
-    ([1, 0, 2], 256, 48), ([18, 0, 5], 64, 32) if EMULATED else ([150, 0, 61], 256, 144), ([4, 0, 17], 135, 21)
+    ],
+    ids=name_of,
 )
+
+
+@each_scheme
 def test_quantized_weights_and_the_gradient_through_them(target, scheme, shape, dtype):
     require(target, dtype)
-    sizes, k, n = shape
+    sizes, k, n = (SMALLER_PRODUCTS if is_slow(target) else PRODUCTS)[shape]
     src = torch.randn(sum(sizes) + 1, k).to(target.device, dtype).requires_grad_()
     bias = small(3, n, dtype=dtype, device=target.device)
     with dt.using(""):
@@ -229,10 +228,11 @@ def test_activations_are_rounded_to_the_scheme_s_codes(scheme):
     assert_near(result, true_product(codes * scales, values(weights), [4]))
 
 
-@each_scheme((1, 2, 3, 128, 128), (12, 2, 3, 32, 32) if EMULATED else (140, 2, 3, 256, 128), (5, 2, 3, 72, 21))
+@each_scheme
 def test_quantized_layer_and_the_gradients_through_it(target, scheme, shape, dtype):
     require(target, dtype)
-    tensors = layer(*shape, dtype=dtype, device=target.device, bias=True)
+    sizes = (SMALLER_LAYERS if is_slow(target) else LAYERS)[shape]
+    tensors = layer(*sizes, dtype=dtype, device=target.device, bias=True)
     with dt.using(""):
         packed = {name: dt.quantize(tensors[name], scheme) for name in ("gate_up", "down")}
         true = tensors | {name: values(weights) for name, weights in packed.items()}
