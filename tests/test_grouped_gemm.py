@@ -27,6 +27,8 @@ from tests.products import (
     wide,
 )
 
+pytestmark = pytest.mark.sampled(5)
+
 SHAPES = {  # rows of each group, rows after the last, K, N
     "one row": ([0, 1, 0], 0, 64, 64),
     "few rows": ([2, 0, 1, 3], 0, 128, 96),

@@ -27,6 +27,8 @@ from tests.products import (
 )
 from tests.test_grouped_gemm import REGIMES, chains, problem, starting_at_an_odd_element
 
+pytestmark = pytest.mark.sampled(3)
+
 USUAL = "empty ends and a tail"
 
 

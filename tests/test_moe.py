@@ -23,6 +23,8 @@ from tests.products import (
     wide,
 )
 
+pytestmark = pytest.mark.sampled(5)
+
 SHAPES = {  # T, k, G, H, I
     "one token": (1, 2, 4, 64, 48),
     "few tokens": (7, 2, 4, 64, 48),

@@ -1,8 +1,10 @@
 """What grouped_gemm and moe refuse, and in which words."""
 
 import contextlib
+import pickle
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -44,7 +46,7 @@ GEMM = [  # What replaces a valid call's arguments, and part of the message.
     ({"weights": freed(small(3, 8, 4)[1:])}, "its storage was freed"),
     ({"weights": small(0, 8, 4), "offsets": ends([])}, "there are 0 groups"),
     ({"weights": huge(2**16, 8, 4), "offsets": huge(2**16, dtype=torch.int32)}, "the limit of 65535"),
-    ({"offsets": [2, 6]}, "offsets is (2, 6); expected a tensor"),
+    ({"offsets": [2, 6]}, "offsets is a list; expected a tensor"),
     (
         {"offsets": ends([0, 2, 4])},
         "offsets has shape [3]; expected a running end for each of the weights' groups, [G] = [2]",
@@ -147,7 +149,7 @@ MOE = [  # T, k, G, H, I are 5, 2, 3, 8, 6.
     ({"down_bias": small(8)}, "down_bias has shape [8]"),
     ({"activation": "swiggle"}, "expected an Activation or one of swiglu, geglu, reglu, swiglu_oai, gelu"),
     ({"activation": torch.nn.SiLU()}, "activation is SiLU(); expected an Activation"),
-    ({"activation": "relu"}, "expected [G, I, H] = [3, 12, 8]"),
+    ({"activation": "relu"}, "the gated forms of silu, gelu and relu are swiglu, geglu and reglu"),
     ({"activation": "relu", "interleaved": True}, "only a gated activation uses it"),
     ({"interleaved": "no"}, "interleaved is 'no'; expected True or False"),
 ]
@@ -183,3 +185,10 @@ def test_names_in_any_letter_case_and_blocks_in_lists():
     assert torch.equal(dt.moe(**tensors, activation=" SwiGLU\n"), dt.moe(**tensors))
     results = (dt.grouped_gemm(**arguments, src_scales=scales, src_block=kind((1, 4))) for kind in (list, torch.Size))
     assert torch.equal(*results)
+
+
+def test_an_activation_takes_numpy_s_numbers_and_is_saved_by_its_public_name():
+    activation = dt.Activation("swish", np.float32(1.5), limit=np.int64(7), up_offset=np.float32(1))
+    saved = pickle.dumps(activation)
+    assert pickle.loads(saved) == dt.Activation("swish", 1.5, limit=7.0, up_offset=1.0)
+    assert b"core" not in saved and b"numpy" not in saved

@@ -33,6 +33,8 @@ from tests.products import (
 from tests.targets import SHARED_DATA
 from tools import accuracy
 
+pytestmark = pytest.mark.sampled(4)
+
 SUITE = SHARED_DATA / "onednn_cases.json"
 THEIRS = [c for c in json.loads(SUITE.read_text())["cases"] if c["op"] == "grouped_matmul"] if SUITE.exists() else []
 
@@ -153,8 +155,9 @@ def test_bytes_give_bfloat16_unless_asked():
 
 
 @pytest.mark.parametrize(("tag", "type"), [("aCB16b16c", "f32"), ("aCB4b16c4b", "s8"), ("cba", "s4"), ("abc", "u4")])
-def test_packed_weights_in_any_tag(device, tag, type):
-    src, weights, sizes = small(9, 21, device=device), small(3, 21, 19, device=device).abs(), [2, 0, 6]
+def test_packed_weights_in_any_tag(target, tag, type):
+    device, sizes = target.device, [2, 0, 6]
+    src, weights = small(9, 21, device=device), small(3, 21, 19, device=device).abs()
     sums = dt.Compensation(s8s8=5) if type == "s8" else None
     packed = dt.reorder(weights, tag, out_dtype=type, compensation=sums)
     result = dt.grouped_gemm(src.requires_grad_(), packed, ends(sizes, device))
@@ -258,6 +261,7 @@ def test_one_quantized_weight_beside_a_trained_one(device):
 def test_blocked_weights_in_a_layer(device):
     tensors = layer(5, 2, 3, 24, 20, device=device)
     blocked = {name: dt.reorder(tensors[name], "aCB8b16c") for name in ("gate_up", "down")}
+    blocked["expert_weights"] = dt.reorder(tensors["expert_weights"], "aB8b")
     hidden = tensors["hidden"].requires_grad_()
     results = dt.moe(**tensors | blocked), dt.moe(**tensors)
     torch.testing.assert_close(*results)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from .algorithms import eltwise_algorithm
+import numpy as np
+
+from .algorithms import eltwise_algorithm, number
 from .errors import InvalidArguments
 from .products import Gate
 
@@ -26,6 +28,12 @@ class Activation:
 
     def __post_init__(self) -> None:
         _gate(self.alg, False, self.gated, self.alpha, self.limit, self.up_offset)
+        for name in ("alpha", "limit", "up_offset"):
+            if isinstance(value := getattr(self, name), np.generic):
+                object.__setattr__(self, name, float(value))  # type: ignore[arg-type]
+
+
+Activation.__module__ = "dnnl_torch"  # Saved files name the class by this path.
 
 
 def describe_gate(
@@ -46,9 +54,9 @@ def _gate(alg: str, interleaved: bool, gated: bool, alpha: float | None, limit: 
     for name, flag in (("gated", gated), ("interleaved", interleaved)):
         if not isinstance(flag, bool):
             raise InvalidArguments(f"{name} is {flag!r}; expected True or False")
-    if limit is not None and not (isinstance(limit, (int, float)) and limit > 0):
+    if limit is not None and not number(limit, "limit") > 0:
         raise InvalidArguments(f"limit is {limit!r}; expected a positive number or None")
-    if not (isinstance(up_offset, (int, float)) and math.isfinite(up_offset)):
+    if not abs(number(up_offset, "up_offset")) < math.inf:
         raise InvalidArguments(f"up_offset is {up_offset!r}; expected a finite number")
     for name, given in (("limit", limit), ("up_offset", up_offset), ("interleaved", interleaved)):
         if given and not gated:

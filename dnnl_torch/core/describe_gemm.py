@@ -75,7 +75,8 @@ def require_tensors(**arguments: Any) -> None:
     first = next(iter(arguments.values()))
     for name, spec in arguments.items():
         if not isinstance(spec, Spec):
-            raise InvalidArguments(f"{name} is {spec!r:.60}; expected a tensor")
+            shown = "a list" if isinstance(spec, tuple) else f"{spec!r:.60}"
+            raise InvalidArguments(f"{name} is {shown}; expected a tensor")
         spec.require_device(first.device, name)
 
 

@@ -82,6 +82,11 @@ def _check_shapes(hidden: Spec, gate_up: Spec, down: Spec, expert_ids: Spec, exp
     require_shape(gate_up, (groups, width, rows if columns == width != rows else columns), "gate_up", letters)
     if gated and columns % 2:
         raise InvalidArguments(f"gate_up has shape {list(gate_up.shape)}; expected {letters}, with an even last size")
+    if not gated and columns and 2 * down.shape[1] == columns and down.shape[2] == width:
+        raise InvalidArguments(
+            f"gate_up has {columns} columns, twice down's rows, and the activation has no gate; "
+            "the gated forms of silu, gelu and relu are swiglu, geglu and reglu"
+        )
     require_shape(down, (groups, columns // 2 if gated else columns, width), "down", "[G, I, H]")
     require_shape(expert_ids, (tokens, expert_ids.shape[1]), "expert_ids", "[T, k]")
     require_shape(expert_weights, expert_ids.shape, "expert_weights", "[T, k]")

@@ -227,11 +227,15 @@ def restriction() -> str:
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Say which implementation `function(*args, **kwargs)` would run, without running it."""
+    if not callable(function):
+        raise InvalidArguments(
+            f"explain: the function is a {type(function).__name__}; expected one of dnnl_torch's primitives, uncalled, "
+            'as in explain(dt.binary, a, b, "add")'
+        )
     try:
         with _requesting(_Request(restriction(), explain=True)):
-            if callable(function):
-                function(*args, **kwargs)
+            function(*args, **kwargs)
     except _Explained as explained:
         explanation: Explanation = explained.args[0]
         return explanation
-    raise InvalidArguments(f"explain: the function is {function!r}; expected one of dnnl_torch's primitives")
+    raise InvalidArguments(f"explain: the function is {function!r:.80}; expected one of dnnl_torch's primitives")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,9 +25,34 @@ from .shortcut import Shortcut
 _FORWARD = Primitive("moe", describe_moe, ordered.MOE)
 _BACKWARD = Primitive("moe_backward", describe_moe_backward, ordered.MOE_BACKWARD)
 
-# Private operators take the public one's 7 tensors and 6 attributes, then what the two weights bring if Packed.
+
+class Call(NamedTuple):
+    """The operators' arguments. Where a form is not "", its weights are a `Packed`'s buffer."""
+
+    hidden: Tensor
+    gate_up: Tensor
+    down: Tensor
+    expert_ids: Tensor
+    expert_weights: Tensor
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    activation: str = "swiglu"
+    interleaved: bool = False
+    gated: bool | None = None
+    alpha: float | None = None
+    limit: float | None = None
+    up_offset: float = 0.0
+    gate_up_scales: Tensor | None = None
+    gate_up_zero_points: Tensor | None = None
+    down_scales: Tensor | None = None
+    down_zero_points: Tensor | None = None
+    gate_up_form: str = ""
+    down_form: str = ""
+
+
+# Warm calls pass a plain tuple, which is cheaper to make. These are its parts; the public operator has the first two.
+_TENSORS, _GATE, _SCALING, _FORMS = slice(0, 7), slice(7, 13), slice(13, 17), slice(17, 19)
 _NOT_PACKED = (None, None, None, None, "", "")
-_DEFAULTS = (*[None] * 7, "swiglu", False, None, None, None, 0.0, *_NOT_PACKED)
 
 
 def moe(
@@ -50,10 +75,13 @@ def moe(
     gate: tuple[Any, ...] = activation, interleaved, None, None, None, 0.0
     if isinstance(activation, Activation):
         gate = activation.alg, interleaved, activation.gated, activation.alpha, activation.limit, activation.up_offset
-    if type(gate_up) is not Packed and type(down) is not Packed:
-        tensors = hidden, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
+    tensors = hidden, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
+    if Packed not in [*map(type, tensors)]:
         result = _SHORTCUT.call(tensors + gate + _NOT_PACKED, tensors, gate)
         return result[0] if type(result) is tuple else result
+    others = hidden, expert_ids, expert_weights, gate_up_bias, down_bias
+    if Packed in [*map(type, others)]:
+        hidden, expert_ids, expert_weights, gate_up_bias, down_bias = [factors.ordinary(each) for each in others]
     first, second = packed.parts(gate_up), packed.parts(down)
     tensors = hidden, first[0], second[0], expert_ids, expert_weights, gate_up_bias, down_bias
     scaling, forms = first[1:3] + second[1:3], (first[3], second[3])
@@ -61,30 +89,39 @@ def moe(
     return packed.refuse_gradient(result[0] if type(result) is tuple else result, gate_up, down)
 
 
-def _complete(given: tuple[Any, ...]) -> tuple[Any, ...]:
-    return given + _DEFAULTS[len(given) :]
-
-
 def _describe(*given: Any) -> Moe:
-    return _FORWARD.describe(False, False, *_complete(given))
+    return _FORWARD.describe(False, False, *Call(*given))
 
 
-def _prepare(training: bool, *arguments: Any) -> Run:
-    plan = _FORWARD.plan(training, allows_tf32(arguments[0]), *arguments)
+def _stored(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """A call's tensors as plans take them: each weight is a triple with its scales and zero points."""
+    hidden, gate_up, down, ids, shares, gate_up_bias, down_bias = arguments[_TENSORS]
+    gate_up_scales, gate_up_zeros, down_scales, down_zeros = arguments[_SCALING]
+    gate_up, down = (gate_up, gate_up_scales, gate_up_zeros), (down, down_scales, down_zeros)
+    return hidden, gate_up, down, ids, shares, gate_up_bias, down_bias
+
+
+def _unblocking(run: Run, call: Call, start: int = 0) -> Run:
+    """`start` is where the call begins among `run`'s arguments."""
+    return factors.unblocking(run, {start + 1: call.gate_up_form, start + 2: call.down_form})
+
+
+def _prepare(training: bool, *given: Any) -> Run:
+    call = Call(*given)
+    plan = _FORWARD.plan(training, allows_tf32(call.hidden), *call)
     forward, new_dst = plan.run, plan.problem.dst.allocator()
     new_saved = [spec.allocator() for spec in saved_specs(plan.problem)] if training else None
 
-    def run(hidden: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Any:
+    def run(*arguments: Any) -> Any:
         dst, saved = new_dst(), new_saved and (new_saved[0](), new_saved[1]())
-        forward(dst, saved, hidden, (gate_up, rest[10], rest[11]), (down, rest[12], rest[13]), *rest[:4])
+        forward(dst, saved, *_stored(arguments))
         return (dst, *saved) if saved else dst
 
-    return factors.unblocking(run, {1: arguments[-2], 2: arguments[-1]})
+    return _unblocking(run, call)
 
 
 def _kernel(training: bool, *given: Any) -> Any:
-    arguments = _complete(given)
-    return _prepare(training, *arguments)(*arguments)
+    return _prepare(training, *given)(*Call(*given))
 
 
 def _fake_training(*given: Any) -> tuple[Tensor, ...]:
@@ -92,58 +129,62 @@ def _fake_training(*given: Any) -> tuple[Tensor, ...]:
     return tuple(spec.empty() for spec in (problem.dst, *saved_specs(problem)))
 
 
-def _describe_backward(*given: Any) -> MoeBackward:
-    return _BACKWARD.describe(False, *given[:4], *_complete(given[4:]))
+def _describe_backward(grad: Tensor, pre_activation: Tensor, routing: Tensor, needs: Any, *given: Any) -> MoeBackward:
+    return _BACKWARD.describe(False, grad, pre_activation, routing, needs, *Call(*given))
 
 
-def _prepare_backward(*arguments: Any) -> Run:
-    plan = _BACKWARD.plan(allows_tf32(arguments[0]), *arguments)
+def _prepare_backward(grad: Tensor, pre_activation: Tensor, routing: Tensor, needs: Any, *given: Any) -> Run:
+    call = Call(*given)
+    plan = _BACKWARD.plan(allows_tf32(grad), grad, pre_activation, routing, needs, *call)
     backward, new_gradients = plan.run, [spec and spec.allocator() for spec in plan.problem.gradients]
-    as_written = specify(arguments[1:3]) == saved_specs(plan.problem.forward)  # Hooks and vmap may have moved them.
+    # Hooks and vmap may have moved what the forward call saved.
+    as_written = specify((pre_activation, routing)) == saved_specs(plan.problem.forward)
 
-    def run(grad: Tensor, pre_activation: Tensor, routing: Tensor, _: Any, hidden: Tensor, *rest: Any) -> list[Tensor]:
+    def run(grad: Tensor, pre_activation: Tensor, routing: Tensor, needs: Any, *arguments: Any) -> list[Tensor]:
         gradients = [new() if new else None for new in new_gradients]
         saved = (pre_activation, routing) if as_written else (_dense_copy(pre_activation), _dense_copy(routing))
-        gate_up, down = (rest[0], rest[12], rest[13]), (rest[1], rest[14], rest[15])
-        backward(gradients, grad, saved, hidden, gate_up, down, rest[3], rest[5])
+        hidden, gate_up, down, _, expert_weights, _, down_bias = _stored(arguments)
+        backward(gradients, grad, saved, hidden, gate_up, down, expert_weights, down_bias)
         return [gradient for gradient in gradients if gradient is not None]
 
-    return factors.unblocking(run, {5: arguments[-2], 6: arguments[-1]})
+    return _unblocking(run, call, start=4)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _backward_kernel(*given: Any) -> list[Tensor]:
-    arguments = given[:4] + _complete(given[4:])
-    run, (_, pre_activation, routing) = _prepare_backward(*arguments), given[:3]
+def _backward_kernel(grad: Tensor, pre_activation: Tensor, routing: Tensor, needs: Any, *given: Any) -> list[Tensor]:
+    arguments = grad, pre_activation, routing, needs, *Call(*given)
+    run = _prepare_backward(*arguments)
     if routing.is_cpu:  # A GPU's kernels clamp what they read.
         check_routing(routing, len(pre_activation))
     return run(*arguments)
 
 
 def _remember(ctx: Any, arguments: Sequence[Any], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
+    _, pre_activation, routing = output
+    ctx.mark_non_differentiable(pre_activation, routing)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:], *arguments[:7], *arguments[13:17])
-    ctx.attributes = arguments[7:13], arguments[17:]
+    ctx.save_for_backward(*arguments[_TENSORS], *arguments[_SCALING], pre_activation, routing)
+    ctx.attributes = arguments[_GATE], arguments[_FORMS]
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return ()
-    saved, (gate, forms), needs = ctx.saved_tensors, ctx.attributes, ctx.needs_input_grad[:7]
-    grad, flags = grad.contiguous(), needs[:3] + needs[4:]
-    arguments = grad, *saved[:2], flags, *saved[2:9], *gate, *saved[9:], *forms
-    gradients = iter(_BACKWARD_SHORTCUT.call(arguments, (grad, *saved), (flags, gate, forms)))
+    (*inputs, pre_activation, routing), (gate, forms) = ctx.saved_tensors, ctx.attributes
+    tensors, scaling, needs = inputs[_TENSORS], inputs[_TENSORS.stop :], ctx.needs_input_grad[_TENSORS]
+    leading, flags = (grad.contiguous(), pre_activation, routing), needs[:3] + needs[4:]  # The ids have no flag.
+    arguments = *leading, flags, *tensors, *gate, *scaling, *forms
+    gradients = iter(_BACKWARD_SHORTCUT.call(arguments, (*leading, *inputs), (flags, gate, forms)))
     return tuple([next(gradients) if need else None for need in needs])
 
 
 def _products(*shapes: Any) -> tuple[int, int]:
     """The floating-point operations of the two."""
-    _, gate_up, down, (tokens, top_k), *_, gate_up_form, down_form = _complete(shapes)
-    first, second = factors.shape_of(gate_up, gate_up_form), factors.shape_of(down, down_form)
+    _, gate_up, down, (tokens, top_k), *_ = shapes
+    first, second = map(factors.shape_of, (gate_up, down), Call(*shapes)[_FORMS])  # type: ignore[arg-type]
     return 2 * tokens * top_k * first[1] * first[2], 2 * tokens * top_k * second[1] * second[2]
 
 
@@ -151,8 +192,8 @@ def _flops(*shapes: Any) -> int:
     return sum(_products(*shapes))
 
 
-def _backward_flops(*shapes: Any) -> int:
-    (hidden, gate_up, down, expert_weights, gate_up_bias, _), (first, second) = shapes[3], _products(*shapes[4:])
+def _backward_flops(grad: Any, pre_activation: Any, routing: Any, needs: Sequence[bool], *shapes: Any) -> int:
+    (hidden, gate_up, down, expert_weights, gate_up_bias, _), (first, second) = needs, _products(*shapes)
     return first * (hidden + gate_up) + second * (down + (hidden or gate_up or expert_weights or gate_up_bias))
 
 
@@ -168,7 +209,7 @@ def _define_inference(name: str, arguments: str) -> Run:
 
 
 def _operator(*arguments: Any) -> Tensor:
-    return _WITH_FORMS(*arguments) if arguments[-2] or arguments[-1] else _OPERATOR(*arguments[:13])
+    return _WITH_FORMS(*arguments) if any(arguments[_FORMS]) else _OPERATOR(*arguments[: _GATE.stop])
 
 
 _PUBLIC = (
