@@ -73,6 +73,13 @@ def from_four_bits(columns, tag):
     return make
 
 
+def reblocked(new):
+    """The padding of the source holds junk."""
+    buffer = new(2, 400, 6, dtype=BF16)
+    src = dt.Packed.from_buffer(buffer.flatten().view(torch.uint8), (2, 4, 400), "bf16", "aBc6b")
+    return lambda: dt.reorder(src, "aBc6b"), lambda: laid_out(buffer.cpu()[..., :4].mT, "aBc6b")
+
+
 def compensated(shape, tag, mask):
     def make(new):
         x = new(*shape, dtype=S8)
@@ -100,6 +107,7 @@ CASES = {
     "odd transpose": Case(moved((2, 67, 65), BF16, "acb"), "transpose", (1, 1)),
     "blocked": Case(moved((2, 32, 12, 12), BF16, "aBcd16b"), "transpose", (8, 8)),
     "padded": Case(moved((2, 3, 12, 12), BF16, "aBcd16b"), "transpose", (8, 8)),
+    "padded alike": Case(reblocked, "ragged", (8, 2)),
     "filters": Case(moved((32, 32, 3, 3), S8, "ABcd16b16a"), "transpose", (16, 16)),
     "short runs": Case(moved((2, 48, 5, 9), BF16, "aBcd16b", LAST), "gathered", (8, 8)),
     "to 3 channels": Case(moved((3, 3, 16, 50), S8, "acdb"), "woven", (16, 16)),

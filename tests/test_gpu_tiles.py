@@ -1,5 +1,9 @@
 """What is particular to the Triton kernel behind eltwise, binary and reorder: its tilings, and sizes past 32 bits."""
 
+import contextlib
+import itertools
+import math
+
 import pytest
 import torch
 
@@ -11,6 +15,7 @@ from tests.elementwise import rounded
 from tests.gpu_tiles import CASES, kind_of, maker
 from tests.layouts import bytes_of
 from tests.targets import DEVICES, HAS_TRITON
+from tools.fuzz.trial import Trial
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 on_a_gpu = pytest.mark.skipif("cuda" not in DEVICES, reason="there is no GPU")
@@ -35,6 +40,47 @@ def test_each_tiling(name, planned):
     assert torch.equal(bytes_of(call()), true().view(torch.uint8))
     ((tiles, ways),) = planned
     assert (kind_of(tiles), tuple(way.run for way in ways)) == (kind, runs)
+
+
+def offsets_along(axis, operand):
+    offsets = torch.zeros(1, dtype=torch.int64)
+    for loop in axis.loops:
+        offsets = (torch.arange(loop.count)[:, None] * loop.strides[operand] + offsets).flatten()
+    return offsets
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)], ids=["few", "more"]
+)
+def test_vectors_of_random_calls_are_aligned_neighbours_under_one_mask(seeds, planned, monkeypatch):
+    """Nothing is launched, so this reaches far more tilings than a kernel could be run on."""
+    for_nest = tiling.for_nest
+
+    def checked(nest, bits, *rest):
+        tiles, ways = for_nest(nest, bits, *rest)
+        assert math.prod(axis.size for axis in tiles.axes) * math.prod(n for n, _ in tiles.outer) == nest.size
+        assert ways[0].run > 1 or bits[0] > 4
+        for i, (flipped, along, run, _) in ((i, way) for i, way in enumerate(ways) if way.run > 1):
+            dims = [tiles.columns, tiles.rows, tiles.lanes] if flipped else [tiles.rows, tiles.columns, tiles.lanes]
+            assert all(axis.extent == 1 or not axis.varies(i) for axis in dims[along + 1 :])
+            axis = dims.pop(along)
+            assert axis.extent % run == 0 and (tiles.ragged or axis.size % run == 0)
+            offsets, counter = (offsets_along(axis, o)[: axis.size // run * run].view(-1, run) for o in (i, -1))
+            assert torch.equal(offsets, offsets[:, :1] // run * run + torch.arange(run))
+            others = [loop for each in dims for loop in each.loops] + list(tiles.outer)
+            assert not any(step % run for step in (nest.offsets[i], *(loop.strides[i] for loop in others)))
+            if i and nest.padding:
+                starts = {0, *(counter for each in dims for counter in offsets_along(each, -1).tolist())}
+                masks = (counter + start < nest.loops[0].count for start in starts)
+                assert all(torch.equal(mask.all(1), mask.any(1)) for mask in masks)
+        return tiles, ways
+
+    monkeypatch.setattr(tiling, "for_nest", checked)
+    monkeypatch.setattr("dnnl_torch.backends.gpu.launch.Launch.__call__", lambda *arguments: None)
+    for operator, seed in itertools.product(("binary", "reorder"), seeds):
+        with contextlib.suppress(dt.Unimplemented):
+            Trial(operator, seed, torch.device(DEVICES[-1]), elements=5000).draw()[0].run()
+    assert {kind_of(tiles) for tiles, _ in planned} >= {"stream", "ragged", "transpose", "gathered"}
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 49, 641, 50257, 2**16, 2**30 + 1, 2**31 - 1])

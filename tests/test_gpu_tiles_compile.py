@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed"
 NARROWER = {  # The bytes of the widest load and store, where those are not 16.
     "half a vector": [8, 8],
     "odd transpose": [2, 2],
+    "padded alike": [4, 16],
     "quantized channels": [16, 4],
     "quantized filters": [16, 4],
     "to 4 bits": [16, 4],

@@ -5,14 +5,28 @@ number is one over the tiles and the remaining loops. So no shape leaves threads
 
 number    2 * n + 3, for n. Triton compiles again for an integer in a tuple that is 1 or a multiple of 16
 count     a number and its reciprocal, which is a multiplier << 8 | a shift << 1 | 1
-axis      (extent, which digit of the program's number counts its tiles or -1, size, counts of all loops but the last)
-operand   (offset, strides over the program's loops, over lanes, over columns, over rows, its way). Strides are ()
-          where it does not vary
-way       constants: `place`'s FLIPPED, ALONG and RUN, and the number of channels that it interleaves or 0
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+
+
+class Axis(NamedTuple):
+    extent: tl.constexpr
+    digit: tl.constexpr  # Which digit of the program's number counts its tiles, or -1.
+    size: Any  # A number.
+    counts: tuple[Any, ...]  # Of all its loops but the last.
+
+
+class Operand(NamedTuple):
+    offset: Any  # A number.
+    strides: tuple[Any, ...]  # Numbers over the program's loops, lanes, columns and rows; () where it does not vary.
+    flipped: tl.constexpr  # These three are `place`'s arguments.
+    along: tl.constexpr
+    run: tl.constexpr
+    woven: tl.constexpr  # The channels that it interleaves, or 0: see weave.py.
 
 
 @triton.jit
@@ -39,11 +53,11 @@ def digits(index, counts):
 @triton.jit
 def _along(axis, program, DIM: tl.constexpr, ALONG: tl.constexpr, RUN: tl.constexpr):
     STEP: tl.constexpr = RUN if DIM == ALONG else 1
-    index = tl.arange(0, axis[0] // STEP).to(program[0].dtype) * STEP
-    if axis[1] >= 0:
-        index += program[axis[1]] * axis[0]
+    index = tl.arange(0, axis.extent // STEP).to(program[0].dtype) * STEP
+    if axis.digit >= 0:
+        index += program[axis.digit] * axis.extent
     index = index[:, None, None] if DIM == 0 else index[None, :, None] if DIM == 1 else index[None, None, :]
-    return digits(index, axis[3]), index < value(axis[2], index.dtype)
+    return digits(index, axis.counts), index < value(axis.size, index.dtype)
 
 
 @triton.jit
@@ -69,10 +83,10 @@ def flip(x, FLIPS: tl.constexpr):
 def locate(where, operand):
     """An operand's offsets and mask at a `place`. They have extent 1 along the axes over which it does not vary."""
     INDEX: tl.constexpr = tl.int64 if where[0][0][0].dtype.is_uint64() else tl.int32
-    offsets, mask = tl.full((1, 1, 1), 0, INDEX) + value(operand[0], INDEX), tl.full((1, 1, 1), True, tl.int1)
+    offsets, mask = tl.full((1, 1, 1), 0, INDEX) + value(operand.offset, INDEX), tl.full((1, 1, 1), True, tl.int1)
     for axis in tl.static_range(4):
-        if len(operand[1 + axis]) > 0:
-            offsets += _dot(where[axis][0], operand[1 + axis], INDEX)
+        if len(operand.strides[axis]) > 0:
+            offsets += _dot(where[axis][0], operand.strides[axis], INDEX)
             if axis > 0:
                 mask &= where[axis][1]
     return offsets, mask

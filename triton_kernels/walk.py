@@ -19,29 +19,27 @@ def _is_data(where, padding):
 
 @triton.jit
 def _load(pointer, program, axes, operand, padding, CODE: tl.constexpr, VECTORS: tl.constexpr):
-    FLIPPED: tl.constexpr = operand[5][0]
-    ALONG: tl.constexpr = operand[5][1]
-    RUN: tl.constexpr = operand[5][2] if VECTORS else 1
-    where = place(program, axes, FLIPPED, ALONG, RUN)
+    RUN: tl.constexpr = operand.run if VECTORS else 1
+    where = place(program, axes, operand.flipped, operand.along, RUN)
     starts, mask = locate(where, operand)
     if padding is not None:
         starts, mask = tl.broadcast(starts, mask & _is_data(where, padding))
-    stored = access.load(pointer, starts, mask, ALONG, RUN, codes.is_half(CODE))
-    if operand[5][3]:
-        stored = flip(weave(flip(stored, True), operand[5][3], False), True)
-    return flip(stored, FLIPPED)
+    stored = access.load(pointer, starts, mask, operand.along, RUN, codes.is_half(CODE))
+    if operand.woven:
+        stored = flip(weave(flip(stored, True), operand.woven, False), True)
+    return flip(stored, operand.flipped)
 
 
 @triton.jit
 def _store(pointer, program, axes, operand, padding, stored, CODE: tl.constexpr, VECTORS: tl.constexpr):
-    ALONG: tl.constexpr = operand[5][1]
-    RUN: tl.constexpr = operand[5][2] if VECTORS else 1
+    RUN: tl.constexpr = operand.run if VECTORS else 1
     if padding is not None:
         stored = tl.where(_is_data(place(program, axes, False, 0, 1), padding), stored, tl.zeros_like(stored))
-    if operand[5][3]:
-        stored = weave(tl.broadcast_to(stored, (axes[2][0], axes[1][0], axes[0][0])), operand[5][3], True)
-    starts, mask = locate(place(program, axes, False, ALONG, RUN), operand)
-    access.store(pointer, starts, mask, stored, ALONG, RUN, codes.is_half(CODE))
+    if operand.woven:
+        stored = tl.broadcast_to(stored, (axes[2].extent, axes[1].extent, axes[0].extent))
+        stored = weave(stored, operand.woven, True)
+    starts, mask = locate(place(program, axes, False, operand.along, RUN), operand)
+    access.store(pointer, starts, mask, stored, operand.along, RUN, codes.is_half(CODE))
 
 
 @triton.jit
@@ -116,17 +114,16 @@ def walk_nest(
 @triton.jit
 def fill_table(dst, axes, operand, steps, start, FACTOR: tl.constexpr, INDEX: tl.constexpr):
     """Each row's entry is FACTOR times the sum of s8 `dst` over the columns, whose tiles number `steps`."""
-    FLIPPED: tl.constexpr = operand[5][0]
     block, step = tl.program_id(0).to(INDEX), tl.cast(0, INDEX)
-    sums = flip(tl.zeros((axes[2][0], axes[1][0], 1), tl.int32), FLIPPED)
+    sums = flip(tl.zeros((axes[2].extent, axes[1].extent, 1), tl.int32), operand.flipped)
     while step < value(steps, INDEX):
-        starts, mask = locate(place((step, block), axes, FLIPPED, operand[5][1], operand[5][2]), operand)
-        live = locate(place((step, block), axes, FLIPPED, 0, 1), operand)[1]
-        sums += tl.where(live, access.load(dst, starts, mask, operand[5][1], operand[5][2]), 0)
+        starts, mask = locate(place((step, block), axes, operand.flipped, operand.along, operand.run), operand)
+        live = locate(place((step, block), axes, operand.flipped, 0, 1), operand)[1]
+        sums += tl.where(live, access.load(dst, starts, mask, operand.along, operand.run), 0)
         step += 1
-    entries = FACTOR * tl.sum(sums, 0 if FLIPPED else 1)
+    entries = FACTOR * tl.sum(sums, 0 if operand.flipped else 1)
 
     # A byte at a time, since the caller's buffer may start anywhere.
-    rows, byte = (block * axes[2][0] + tl.arange(0, axes[2][0]))[:, None], tl.arange(0, 4)[None, :]
-    table = dst + value(start, tl.int64)
-    tl.store(table + 4 * rows.to(tl.int64) + byte, (entries >> (8 * byte)).to(tl.int8), rows < value(axes[2][2], INDEX))
+    rows, byte = (block * axes[2].extent + tl.arange(0, axes[2].extent))[:, None], tl.arange(0, 4)[None, :]
+    table = dst + value(start, tl.int64) + 4 * rows.to(tl.int64)
+    tl.store(table + byte, (entries >> (8 * byte)).to(tl.int8), rows < value(axes[2].size, INDEX))

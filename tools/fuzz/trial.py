@@ -25,13 +25,13 @@ class Trial(NamedTuple):
     family: str = ""  # Or whichever dispatch chooses.
     elements: int = 200_000  # The size of the larger tensors.
 
-    def draw(self, device: torch.device) -> tuple[Call, Draw]:
-        draw = Draw(f"{self.operator} {self.seed}", device, self.elements)
+    def draw(self, device: torch.device | None = None) -> tuple[Call, Draw]:
+        draw = Draw(f"{self.operator} {self.seed}", device or self.device, self.elements)
         return OPERATORS[self.operator](draw), draw
 
     def run(self) -> str:
         """The implementation that took the call, or DECLINED. A wrong result raises AssertionError."""
-        cold, warm = self.draw(self.device), self.draw(self.device)
+        cold, warm = self.draw(), self.draw()
         try:
             with dt.using(self.family) if self.family else contextlib.nullcontext():
                 impl = dt.explain(cold[0].run).impl

@@ -6,6 +6,7 @@ from typing import Any
 
 import triton.language as tl
 
+from ...triton_kernels import tile
 from .tiling import Axis, Tiling, Way
 
 
@@ -19,9 +20,9 @@ def count(steps: int) -> tuple[int, int]:
     return number(steps), -(-(1 << shift) // steps) << 8 | shift << 1 | 1
 
 
-def axis(of: Axis, digit: int) -> tuple[Any, ...]:
+def axis(of: Axis, digit: int) -> tile.Axis:
     counts = tuple(count(loop.count) for loop in of.loops[:-1])
-    return tl.constexpr(of.extent), tl.constexpr(digit), number(of.size, of.fixed or not of.loops), counts
+    return tile.Axis(tl.constexpr(of.extent), tl.constexpr(digit), number(of.size, of.fixed or not of.loops), counts)
 
 
 def programs(tiling: Tiling) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def programs(tiling: Tiling) -> dict[str, Any]:
     return {"program_counts": tuple(map(count, counts[:-1])), "axes": tuple(map(axis, tiling.axes, digits))}
 
 
-def operand(tiling: Tiling, position: int, offset: int, way: Way) -> tuple[Any, ...]:
+def operand(tiling: Tiling, position: int, offset: int, way: Way) -> tile.Operand:
     def over(of: Axis) -> tuple[Any, ...]:
         if position and not of.varies(position):
             return ()
@@ -39,4 +40,5 @@ def operand(tiling: Tiling, position: int, offset: int, way: Way) -> tuple[Any, 
         return tuple(number(stride, not of.generic and i == 0 and stride <= 1) for i, stride in strides)
 
     outer = [number(0, True) for _ in tiling.tiled] + [number(loop.strides[position]) for loop in tiling.outer]
-    return number(offset), tuple(outer) if tiling.outer else (), *map(over, tiling.axes), tuple(map(tl.constexpr, way))
+    strides = tuple(outer) if tiling.outer else (), *map(over, tiling.axes)
+    return tile.Operand(number(offset), strides, *map(tl.constexpr, way))

@@ -125,7 +125,7 @@ def for_nest(nest: Nest, bits: Sequence[int], has_chain: bool, gpu: Gpu) -> tupl
     if nest.padding:  # An input's vector is all data or all padding.
         for i, stride in enumerate(first.strides[1:], 1):
             if stride <= 1:
-                ways[i] = ways[i]._replace(run=math.gcd(ways[i].run, first.count) if stride else 1)
+                ways[i] = ways[i]._replace(run=math.gcd(ways[i].run, first.count, nest.padding) if stride else 1)
     return tiling, ways
 
 
