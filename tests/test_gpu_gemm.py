@@ -143,9 +143,9 @@ def test_fp8(kernel, blocked):
 
 @pytest.mark.parametrize("turned", [False, True], ids=["forward", "transposed"])
 @pytest.mark.parametrize("scheme", ["int8", "int4", "mxfp4"])
-@pytest.mark.parametrize("kernel", [TILED, VECTOR])
+@pytest.mark.parametrize("kernel", [GLUON, TILED, VECTOR])
 def test_decoded_weights(kernel, scheme, turned):
-    if kernel == VECTOR and turned:
+    if kernel != TILED and turned:
         pytest.skip("it reads along K")
     offsets, m, spans = groups(kernel)
     packed = dt.quantize(randn(len(spans), 160, 96), scheme)

@@ -25,7 +25,9 @@ def scale_values(stored):
 def _spread(entries, WIDTH: tl.constexpr):
     OUTER: tl.constexpr = entries.shape[0]
     RUNS: tl.constexpr = entries.shape[1]
-    return entries[:, :, None].broadcast_to((OUTER, RUNS, WIDTH // RUNS)).reshape((OUTER, WIDTH))
+    if RUNS > 1:  # A single run broadcasts as it is.
+        entries = entries[:, :, None].broadcast_to((OUTER, RUNS, WIDTH // RUNS)).reshape((OUTER, WIDTH))
+    return entries
 
 
 @triton.jit

@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def as_matrices(buffers, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    """Swizzled buffers whose rows are 128 bytes long, regrouped. A wider matrix lies as such buffers side by side."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, buffers.dtype.primitive_bitwidth, rank=2)
+    """Swizzled buffers regrouped. A matrix over 128 bytes wide lies as buffers of that width, side by side."""
+    BITS: gl.constexpr = buffers.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(COLUMNS * BITS // 8, 128), BITS, rank=2)
     return buffers._reinterpret(buffers.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)

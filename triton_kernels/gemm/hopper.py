@@ -2,7 +2,7 @@
 
 A tile is 128 rows, as two blocks of 64, by a few strips of 64 columns. A block with no rows costs no product.
 Either each team takes one block of every tile, or (C.ping_pong) the teams take whole tiles in turn, so that one
-multiplies while the other stores.
+multiplies while the other stores. The loader decodes quantized weights.
 """
 
 from triton.experimental import gluon
@@ -12,16 +12,18 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ..signals import take_turn
 from .hopper_load import load_tiles
 from .hopper_multiply import drain, multiply
-from .hopper_ring import EDGE, Ring, all_groups, measure
+from .hopper_ring import DECODED_STAGES, EDGE, Ring, all_groups, measure
 from .hopper_store import clear_tail, store_block
 from .schedule import check_offsets, count_tiles, locate
 
 
 @gluon.jit
-def _work(t, s, outputs, stored, ring, step, place, FIRST: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
-    blocks = multiply(s, ring, step, place, FIRST, BLOCKS, C)
+def _work(t, s, outputs, stored, ring, step, place, TEAM: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
+    FIRST: gl.constexpr = 0 if C.ping_pong else TEAM
+    STRIPS: gl.constexpr = C.width // EDGE
+    strips = multiply(s, ring, step, place, FIRST, BLOCKS, TEAM, C)
     for i in gl.static_range(BLOCKS):
-        stored = store_block(blocks[i], t, s, outputs, stored, place, FIRST + i, C)
+        stored = store_block(strips[i * STRIPS : (i + 1) * STRIPS], t, s, outputs, stored, place, FIRST + i, C)
     return stored
 
 
@@ -38,11 +40,11 @@ def _team(t, s, cut, outputs, ring, TEAM: gl.constexpr, C: gl.constexpr):
             else:
                 drain(ring, step, steps, C)
         elif count & 1 == TEAM:
-            mbarrier.wait(ring.turn, (count >> 1 & 1) ^ (1 - TEAM))
+            mbarrier.wait(ring.turns.index(TEAM), (count >> 1 & 1) ^ (1 - TEAM))
             if height > EDGE:
-                stored = _work(t, s, outputs, stored, ring, step, place, 0, 2, C)
+                stored = _work(t, s, outputs, stored, ring, step, place, TEAM, 2, C)
             else:
-                stored = _work(t, s, outputs, stored, ring, step, place, 0, 1, C)
+                stored = _work(t, s, outputs, stored, ring, step, place, TEAM, 1, C)
         step += steps
         count += 1
     if TEAM == 0:
@@ -69,17 +71,28 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     return barriers
 
 
+@gluon.jit
+def _decoded(C: gl.constexpr):
+    SHAPE: gl.constexpr = [DECODED_STAGES, C.width, C.depth]
+    return gl.allocate_shared_memory(C.operand, SHAPE, gl.NVMMASharedLayout(128, 16, rank=2))
+
+
 @gluon.jit(do_not_specialize=["cut"])
 def specialized(t, dst, saved, src, weights, s, cut, C: gl.constexpr):
-    src_buffers, weight_buffers = _buffers(src, C.stages * 2), _buffers(weights, C.width // EDGE * C.stages)
-    row_scales = _scales(C.stages * 2, EDGE) if C.src.scaled == "step" else None
-    strip_scales = _scales(C.width // EDGE * C.stages, 1) if C.weights.scaled == "step" else None
-    LOADERS: gl.constexpr = 4 if C.gather else 1
-    full = _barriers(C.stages, 1 + 32 * LOADERS * C.copies)  # With its own copies, each loading thread arrives.
-    empty, turns = _barriers(C.stages, 1 if C.ping_pong else 2), _barriers(2, 1)
-    ring = Ring(src_buffers, weight_buffers, row_scales, strip_scales, full, empty, turns.index(0), turns.index(1))
-    other_ring = Ring(
-        src_buffers, weight_buffers, row_scales, strip_scales, full, empty, turns.index(1), turns.index(0)
+    STRIPS: gl.constexpr = C.width // EDGE
+    DECODES: gl.constexpr = C.weights.decoder != "none"
+    LOADERS: gl.constexpr = 4 if C.gather or DECODES else 1
+    LOADER_REGISTERS: gl.constexpr = 104 if DECODES else 56 if C.gather else 40
+    ring = Ring(
+        _buffers(src, 2 * C.stages),
+        _buffers(weights, STRIPS * C.stages),
+        _scales(2 * C.stages, EDGE) if C.src.scaled == "step" else None,
+        _scales(STRIPS * C.stages, 1) if C.weights.scaled == "step" else None,
+        _barriers(C.stages, 1 + 32 * LOADERS * C.copies),  # With copies of its own, each loading thread arrives.
+        _barriers(C.stages, 1 if C.ping_pong else 2),
+        _decoded(C) if DECODES else None,
+        _barriers(DECODED_STAGES, 1) if DECODES else None,
+        _barriers(2, 1),
     )
     STAGING: gl.constexpr = 1 if dst.dtype.primitive_bitwidth == 32 else 2
     first, second = (dst, saved, _buffers(dst, STAGING)), (dst, saved, _buffers(dst, STAGING))
@@ -87,9 +100,9 @@ def specialized(t, dst, saved, src, weights, s, cut, C: gl.constexpr):
     gl.warp_specialize(
         [
             (_team, (t, s, cut, first, ring, 0, C)),
-            (_team, (t, s, cut, second, other_ring, 1, C)),
+            (_team, (t, s, cut, second, ring, 1, C)),
             (load_tiles, (t, src, weights, s, cut, ring, C)),
         ],
         [4, LOADERS],
-        [224 if C.gather else 232, 56 if C.gather else 40],
+        [(504 - LOADER_REGISTERS) // 2, LOADER_REGISTERS],  # The first team has as many as the second.
     )

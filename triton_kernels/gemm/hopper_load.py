@@ -7,11 +7,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.tools.ragged_tma import to_ragged_indices
 
 from .gluon_internals import as_matrices
-from .hopper_ring import EDGE, all_groups, measure, wait_until_empty
-from .load import scale_offset, scale_pointers
+from .hopper_decode import decode_stage, load_entries
+from .hopper_ring import DECODED_STAGES, EDGE, all_groups, measure, wait_until_empty
+from .load import entry_offset, entry_pointers
 from .schedule import count_tiles, locate, source_rows, strip
-
-BUFFER_BYTES = gl.constexpr(64 * 128)
 
 
 @gluon.jit
@@ -41,10 +40,10 @@ def _load_weights(weights, s, place, k, STRIP: gl.constexpr, full, buffer, C: gl
     if C.cuts_k:
         a, b, c = to_ragged_indices(start, size, k)
         tma.async_copy_global_to_shared(weights, [a, b, c, first], full, buffer)
+    elif C.weights.k_major:
+        tma.async_copy_global_to_shared(weights, [group, first, k // 2 if C.weights.paired else k], full, buffer)
     else:
-        tma.async_copy_global_to_shared(
-            weights, [group, first, k] if C.weights.k_major else [group, k, first], full, buffer
-        )
+        tma.async_copy_global_to_shared(weights, [group, k, first], full, buffer)
 
 
 @gluon.jit
@@ -58,7 +57,7 @@ def _row_scales(t, s, first_row, height, C: gl.constexpr):
     pointers = ()
     for i in gl.static_range(2):
         rows = first_row + gl.minimum(i * EDGE + _lanes(EDGE), height - 1)
-        pointers += (scale_pointers(t.src, s.src, 0, source_rows(t, rows, rows >= 0, C), C.src),)
+        pointers += (entry_pointers(t.src[1], s.src[1], 0, source_rows(t, rows, rows >= 0, C), C.src.scale_block),)
     return pointers
 
 
@@ -66,48 +65,69 @@ def _row_scales(t, s, first_row, height, C: gl.constexpr):
 def _load_strip_scale(t, s, place, k, STRIP: gl.constexpr, buffer, C: gl.constexpr):
     """A strip lies within one block of scales."""
     first, bound = strip(s, place[4], STRIP, EDGE, C)
-    pointer = scale_pointers(t.weights, s.weights, place[0], gl.minimum(first, bound - 1), C.weights)
-    async_copy.async_copy_global_to_shared(buffer, pointer + scale_offset(s.weights, k, C.weights) + _lanes(1))
+    pointer = entry_pointers(t.weights[1], s.weights[1], place[0], gl.minimum(first, bound - 1), C.weights.scale_block)
+    pointer += entry_offset(s.weights[1], k, C.weights.scale_block)
+    async_copy.async_copy_global_to_shared(buffer, pointer + _lanes(1))
+
+
+@gluon.jit
+def _by_tma(src, weights, s, ring, stage, place, height, k, C: gl.constexpr):
+    STRIPS: gl.constexpr = C.width // EDGE
+    WEIGHT_BYTES: gl.constexpr = STRIPS * weights.block_type.nbytes
+    full = ring.full.index(stage)
+    if C.gather:
+        mbarrier.expect(full, WEIGHT_BYTES)
+    else:
+        mbarrier.expect(full, WEIGHT_BYTES + 2 * src.block_type.nbytes, height > EDGE)
+        mbarrier.expect(full, WEIGHT_BYTES + src.block_type.nbytes, height <= EDGE)
+    for i in gl.static_range(STRIPS):
+        _load_weights(weights, s, place, k, i, full, ring.weights.index(stage * STRIPS + i), C)
+    for i in gl.static_range(0 if C.gather else 2):
+        _load_src(src, place, k, i, full, ring.src.index(stage * 2 + i), height > i * EDGE, C)
+
+
+@gluon.jit
+def _by_copies(t, s, ring, stage, place, gathered, row_scales, k, C: gl.constexpr):
+    STRIPS: gl.constexpr = C.width // EDGE
+    if C.gather:
+        pointers, mask, depths = gathered
+        buffer = as_matrices(ring.src, C.stages, C.rows, C.depth).index(stage)
+        mask = mask if C.even_k else mask & (depths < s.whole - k)
+        async_copy.async_copy_global_to_shared(buffer, pointers + k, mask, cache_modifier=".cg")
+    if C.src.scaled == "step":
+        for i in gl.static_range(2):
+            at_depth = row_scales[i] + entry_offset(s.src[1], k, C.src.scale_block)
+            async_copy.async_copy_global_to_shared(ring.row_scales.index(stage * 2 + i), at_depth)
+    if C.weights.scaled == "step":
+        for i in gl.static_range(STRIPS):
+            _load_strip_scale(t, s, place, k, i, ring.strip_scales.index(stage * STRIPS + i), C)
+    async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
 
 
 @gluon.jit
 def load_tiles(t, src, weights, s, cut, ring, C: gl.constexpr):
-    STRIPS: gl.constexpr = C.width // EDGE
+    # Decoding runs so far behind loading that one release frees a buffer for each. Entries wait their turn in a queue.
+    LAG: gl.constexpr = 0 if ring.decoded is None else C.stages - DECODED_STAGES
     tile_ends = count_tiles(t, s, cut, all_groups(C), C)
-    step = 0
+    step, queue = 0, ()
+    for _ in gl.static_range(LAG):
+        queue += (load_entries(t, s, step, step, step, C),)
     for tile in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
         place = locate(t, s, cut, tile_ends, tile, C)
         height, steps = measure(s, place, C)
-        if C.gather:
-            pointers, mask, depths = _gathered(t, s, place[1] + place[3], height, C)
-        if C.src.scaled == "step":
-            row_scales = _row_scales(t, s, place[1] + place[3], height, C)
+        gathered = _gathered(t, s, place[1] + place[3], height, C) if C.gather else None
+        row_scales = _row_scales(t, s, place[1] + place[3], height, C) if C.src.scaled == "step" else None
         for k in range(0, steps * C.depth, C.depth):
-            stage = step % C.stages
-            full = ring.full.index(stage)
             wait_until_empty(ring, step, C)
-            if C.gather:
-                mbarrier.expect(full, STRIPS * BUFFER_BYTES)
-            else:
-                mbarrier.expect(full, (STRIPS + 2) * BUFFER_BYTES, height > EDGE)
-                mbarrier.expect(full, (STRIPS + 1) * BUFFER_BYTES, height <= EDGE)
-            for i in gl.static_range(STRIPS):
-                _load_weights(weights, s, place, k, i, full, ring.weights.index(stage * STRIPS + i), C)
-            if C.gather:
-                buffer = as_matrices(ring.src, C.stages, C.rows, C.depth).index(stage)
-                async_copy.async_copy_global_to_shared(
-                    buffer, pointers + k, mask if C.even_k else mask & (depths < s.whole - k), cache_modifier=".cg"
-                )
-            else:
-                for i in gl.static_range(2):
-                    _load_src(src, place, k, i, full, ring.src.index(stage * 2 + i), height > i * EDGE, C)
-            if C.src.scaled == "step":
-                for i in gl.static_range(2):
-                    at_depth = row_scales[i] + scale_offset(s.src, k, C.src)
-                    async_copy.async_copy_global_to_shared(ring.row_scales.index(stage * 2 + i), at_depth)
-            if C.weights.scaled == "step":
-                for i in gl.static_range(STRIPS):
-                    _load_strip_scale(t, s, place, k, i, ring.strip_scales.index(stage * STRIPS + i), C)
+            if LAG:
+                if step >= LAG:
+                    decode_stage(t, ring, step - LAG, queue[0], C)
+                queue = queue[1:] + (load_entries(t, s, place[0], place[4], k, C),)  # noqa: RUF005
+            _by_tma(src, weights, s, ring, step % C.stages, place, height, k, C)
             if C.copies:
-                async_copy.mbarrier_arrive(full, increment_count=False)
+                _by_copies(t, s, ring, step % C.stages, place, gathered, row_scales, k, C)
             step += 1
+    for i in gl.static_range(LAG):
+        if step + i >= LAG:
+            wait_until_empty(ring, step + i, C)
+            decode_stage(t, ring, step + i - LAG, queue[i], C)

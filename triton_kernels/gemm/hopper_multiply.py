@@ -1,4 +1,4 @@
-"""A Hopper team's products. A block's sums come out as a tuple of strips, each [64, 64]."""
+"""A Hopper team's products. Sums come out as a tuple of strips, each [64, 64]."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .gluon_internals import as_matrices
-from .hopper_ring import EDGE, measure, release, wait_until_full
+from .hopper_ring import DECODED_STAGES, EDGE, measure, release, wait_until_ready
 
 STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.
@@ -46,7 +46,9 @@ def _start(
     PARTS: gl.constexpr = C.width // WIDTH
     stage = step % C.stages
     x = as_matrices(ring.src, 2 * C.stages, EDGE, C.depth).index(2 * stage + BLOCK)
-    if C.weights.k_major:
+    if ring.decoded is not None:
+        w = ring.decoded.index(step % DECODED_STAGES).permute((1, 0))
+    elif C.weights.k_major:
         w = as_matrices(ring.weights, PARTS * C.stages, WIDTH, C.depth).index(PARTS * stage + PART).permute((1, 0))
     else:
         w = as_matrices(ring.weights, PARTS * C.stages, C.depth, WIDTH).index(PARTS * stage + PART)
@@ -60,13 +62,13 @@ def _settled(sums, OUTSTANDING: gl.constexpr):
 
 
 @gluon.jit
-def _in_one_sum(ring, step, steps, FIRST: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
-    wait_until_full(ring, step, C)
+def _in_one_sum(ring, step, steps, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+    wait_until_ready(ring, step, C)
     sums = ()
     for i in gl.static_range(BLOCKS):
         sums += (_start(ring, step, _zeros(C.width, C), FIRST + i, 0, C.width, False, C),)
     for later in range(step + 1, step + steps):
-        wait_until_full(ring, later, C)
+        wait_until_ready(ring, later, C)
         started = ()
         for i in gl.static_range(BLOCKS):
             started += (_start(ring, later, sums[i], FIRST + i, 0, C.width, True, C),)
@@ -76,12 +78,12 @@ def _in_one_sum(ring, step, steps, FIRST: gl.constexpr, BLOCKS: gl.constexpr, C:
         sums = carried
         release(ring, later - 1, C)
     if C.ping_pong:
-        mbarrier.arrive(ring.other_turn)
-    results, blocks = _settled(sums, 0), ()
+        mbarrier.arrive(ring.turns.index(1 - TEAM))
+    results, strips = _settled(sums, 0), ()
     release(ring, step + steps - 1, C)
     for i in gl.static_range(BLOCKS):
-        blocks += (_strips(results[i]),)
-    return blocks
+        strips += _strips(results[i])
+    return strips
 
 
 @gluon.jit
@@ -100,7 +102,7 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
     """Each step's product is scaled and added in f32, while the other team multiplies."""
     sums = _strips(_zeros(C.width, C).to(gl.float32))
     for later in range(step, step + steps):
-        wait_until_full(ring, later, C)
+        wait_until_ready(ring, later, C)
         added = ()
         for part in gl.static_range(C.width // PARTIAL_WIDTH):
             product = _start(ring, later, _zeros(PARTIAL_WIDTH, C), BLOCK, part, PARTIAL_WIDTH, False, C)
@@ -115,19 +117,19 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply(s, ring, step, place, FIRST: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
-    """The sums of BLOCKS blocks from FIRST on."""
+def multiply(s, ring, step, place, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+    """The sums of BLOCKS blocks from FIRST on, one block's strips after the other's."""
     _, steps = measure(s, place, C)
     if C.stepwise:
-        blocks = (_step_by_step(ring, step, steps, FIRST, C),)
+        strips = _step_by_step(ring, step, steps, FIRST, C)
     else:
-        blocks = _in_one_sum(ring, step, steps, FIRST, BLOCKS, C)
-    return blocks
+        strips = _in_one_sum(ring, step, steps, FIRST, BLOCKS, TEAM, C)
+    return strips
 
 
 @gluon.jit
 def drain(ring, step, steps, C: gl.constexpr):
     """Let a tile go by in which this team has no rows."""
     for later in range(step, step + steps):
-        wait_until_full(ring, later, C)
+        wait_until_ready(ring, later, C)
         release(ring, later, C)

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 EDGE = gl.constexpr(64)  # Rows in a block, and columns in a strip.
+DECODED_STAGES = gl.constexpr(2)
 
 
 class Ring(NamedTuple):
@@ -20,8 +21,9 @@ class Ring(NamedTuple):
     strip_scales: Any
     full: Any  # Barriers, one for each stage.
     empty: Any
-    turn: Any  # The barrier that lets this team multiply, in ping-pong.
-    other_turn: Any
+    decoded: Any  # Buffers of weights that came as codes, and their barriers.
+    ready: Any
+    turns: Any  # The barrier that lets each team multiply, in ping-pong.
 
 
 @gluon.jit
@@ -47,7 +49,15 @@ def wait_until_full(ring, step, C: gl.constexpr):
 
 
 @gluon.jit
+def wait_until_ready(ring, step, C: gl.constexpr):
+    wait_until_full(ring, step, C)
+    if ring.decoded is not None:
+        mbarrier.wait(ring.ready.index(step % DECODED_STAGES), step // DECODED_STAGES & 1)
+
+
+@gluon.jit
 def wait_until_empty(ring, step, C: gl.constexpr):
+    """Until the teams have released the step that last used this one's stage."""
     mbarrier.wait(ring.empty.index(step % C.stages), (step // C.stages & 1) ^ 1)
 
 

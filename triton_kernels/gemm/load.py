@@ -22,7 +22,7 @@ def _load_runs(pointer, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr,
     runs = tl.arange(0, INNER // RUN)
     entries = first // RUN + runs if BLOCK.inner == RUN else (first + runs * RUN) // BLOCK.inner
     mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (first + runs * RUN < end)[None, :]
-    rows = _rows(pointer, strides, group, outer // BLOCK.outer)
+    rows = entry_pointers(pointer, strides, group, outer, BLOCK)
     return tl.load(rows[:, None] + entries.to(tl.int64)[None, :] * strides[2], mask, 0.0)
 
 
@@ -47,18 +47,18 @@ def load_tile(factor, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr, S
 
 
 @triton.jit
-def scale_pointers(factor, strides, group, indices, SIDE: tl.constexpr):
-    """To the scales of these rows of src or columns of weights, at depth 0. Gluon kernels can call this and the next."""
-    return _rows(factor[1], strides[1], group, indices // SIDE.scale_block.outer)
+def entry_pointers(table, strides, group, outer, BLOCK: tl.constexpr):
+    """To the scales or zero points of these outer indices, at depth 0. Gluon kernels can call this and the rest."""
+    return _rows(table, strides, group, outer // BLOCK.outer)
 
 
 @triton.jit
-def scale_offset(strides, k, SIDE: tl.constexpr):
-    return tl.cast(k // SIDE.scale_block.inner, tl.int64) * strides[1][2]
+def entry_offset(strides, k, BLOCK: tl.constexpr):
+    return tl.cast(k // BLOCK.inner, tl.int64) * strides[2]
 
 
 @triton.jit
 def load_scales(factor, strides, group, indices, k, mask, SIDE: tl.constexpr):
-    """As f32."""
-    pointers = scale_pointers(factor, strides, group, indices, SIDE) + scale_offset(strides, k, SIDE)
-    return scale_values(tl.load(pointers, mask, 0.0))
+    """As f32, the scales of these rows of src or columns of weights at depth k."""
+    pointers = entry_pointers(factor[1], strides[1], group, indices, SIDE.scale_block)
+    return scale_values(tl.load(pointers + entry_offset(strides[1], k, SIDE.scale_block), mask, 0.0))

@@ -70,15 +70,15 @@ def source_rows(t, rows, mask, C: tl.constexpr):
 
 
 @triton.jit
-def strip(s, column, INDEX: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr):
-    """The first column and the bound of the INDEX-th strip of weights behind dst's columns from `column` on.
+def strip(s, column, index, WIDTH: tl.constexpr, C: tl.constexpr):
+    """The first column and the bound of the index-th strip of weights behind dst's columns from `column` on.
 
     With a gate, strips go in pairs, and each pair makes WIDTH columns of dst.
     """
     if not C.gated:
-        first, bound = column + INDEX * WIDTH, s.columns
+        first, bound = column + index * WIDTH, s.columns
     elif C.gate.interleaved:
-        first, bound = 2 * column + INDEX * WIDTH, 2 * s.columns
+        first, bound = 2 * column + index * WIDTH, 2 * s.columns
     else:
-        first, bound = column + INDEX // 2 * WIDTH + INDEX % 2 * s.columns, (1 + INDEX % 2) * s.columns
+        first, bound = column + index // 2 * WIDTH + index % 2 * s.columns, (1 + index % 2) * s.columns
     return first, bound

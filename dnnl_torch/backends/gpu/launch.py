@@ -49,6 +49,13 @@ def constants(record: Any) -> Any:
     return dataclasses.replace(record, **{name: wrapped(value) for name, value in vars(record).items()})
 
 
+def _addresses(value: Any) -> Any:
+    """The launcher asks the driver about each tensor, and takes an address as it is."""
+    if isinstance(value, tuple):
+        return tuple(map(_addresses, value))
+    return value.data_ptr() if isinstance(value, Tensor) else value
+
+
 class Launch:
     """A kernel bound to its grid and, by name, to its trailing arguments and options. Call it with the leading ones.
 
@@ -88,7 +95,7 @@ class Launch:
         if compiled is not None:  # The interpreter compiles nothing.
             parameters = self._kernel.params[len(leading) :]
             trailing = [self._bound.get(parameter.name, parameter.default) for parameter in parameters]
-            self._compiled = compiled.run, compiled.function, compiled.packed_metadata, trailing
+            self._compiled = compiled.run, compiled.function, compiled.packed_metadata, _addresses(tuple(trailing))
 
 
 class Window:

@@ -53,14 +53,14 @@ def _plan(p: Product, kernel: Kernel) -> Multiply:
 
 def _with_understudy(p: Product) -> Multiply:
     """Gluon is experimental. Where a release of Triton does not compile our kernel, the next best takes over."""
-    from triton import CompilationError
+    from triton import TritonError
 
     def first_call(t: Tensors) -> None:
         nonlocal chosen
         try:
             multiply = _plan(p, HOPPER)
             multiply(t)
-        except (CompilationError, ImportError, RuntimeError) as error:
+        except (TritonError, ImportError, RuntimeError) as error:
             warnings.warn(f"dnnl_torch does without its Gluon kernel: {error}", RuntimeWarning, stacklevel=2)
             multiply = _plan(p, best(p, (PLAIN, TILED)))
             multiply(t)

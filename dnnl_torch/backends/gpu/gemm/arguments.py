@@ -24,6 +24,9 @@ from .product import Product, Tensors, Tile
 PROMOTION_DEPTH = 128
 """Hopper adds fp8 products with fewer bits than f32 has, so its sums move to f32 this often."""
 
+FEWEST_LANES = 128
+"""Models with up to this many experts share their compiled kernels."""
+
 Strides = tuple[int, int, int]
 
 
@@ -162,7 +165,7 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
     return Options(
         *tile,
         strips=p.strips,
-        group_lanes=triton.next_power_of_2(max(groups, 32)),
+        group_lanes=triton.next_power_of_2(max(groups, FEWEST_LANES)),
         cuts_k=p.cuts_k,
         even_k=not p.cuts_k and k % tile.depth == 0,
         routed=p.routed,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ....core.errors import Reason
 from ....core.spec import ALIGNMENT, Spec
-from ....core.types import F32
+from ....core.types import F32, U8
 from . import arithmetic
 from .product import Kernel, Multiply, Product, Tensors, Tile
 
@@ -28,7 +28,11 @@ def _as_stored(p: Product) -> tuple[Spec, Spec]:
     """Both factors with their fastest dimension last. A cut K must not be that dimension."""
     if p.cuts_k:
         return p.src.data.mT, p.weights.data
-    return p.src.data, p.weights.data.mT if arithmetic.arithmetic(p).weights.k_major else p.weights.data
+    weights = p.weights.data.mT if arithmetic.arithmetic(p).weights.k_major else p.weights.data
+    if weights.type.bits == 4:
+        (*shape, last), (*strides, _) = weights.shape, weights.strides
+        weights = weights._replace(shape=(*shape, last // 2), strides=(*(one // 2 for one in strides), 1), type=U8)
+    return p.src.data, weights
 
 
 def _objections(p: Product) -> Iterator[str]:
@@ -36,10 +40,10 @@ def _objections(p: Product) -> Iterator[str]:
         yield from shared
         return
     how = arithmetic.arithmetic(p)
-    if how.decodes or (how.operand is F32 and not p.tf32):
+    if how.src.decoder != "none" or (how.operand is F32 and not p.tf32):
         yield f"{Reason.DATATYPE}: tensor cores do not take {p.src.data.type} by {p.weights.data.type} as they are stored"
-    if how.operand.bits != 16 and not how.weights.k_major:
-        yield f"{Reason.TAG}: {how.operand} weights must have K fastest"
+    if (how.operand.bits != 16 or how.decodes) and not how.weights.k_major:
+        yield f"{Reason.TAG}: {p.weights.data.type} weights must have K fastest"
     if not all(map(_suits_tma, (*_as_stored(p), p.dst))):
         yield f"{Reason.STRIDES}: TMA needs rows that are dense, not empty, and aligned to {ALIGNMENT} bytes"
     if p.sizes[0] > MOST_GROUPS:
@@ -56,8 +60,8 @@ def _plain_objections(p: Product) -> Iterator[str]:
         yield f"{Reason.ISA}: TMA needs sm_90 or later"
     if p.cuts_k or p.gate or p.gather:
         yield f"{Reason.ATTRIBUTE}: K is cut, or there is a gate"
-    if arithmetic.arithmetic(p).scales_steps:
-        yield f"{Reason.SCALES}: they vary along K"
+    if (how := arithmetic.arithmetic(p)).scales_steps or how.decodes:
+        yield f"{Reason.SCALES}: they vary along K, or the weights must be decoded"
 
 
 def _plain_tile(p: Product) -> Tile:
@@ -97,6 +101,10 @@ def _hopper_objections(p: Product) -> Iterator[str]:
     for side, scales in ((how.src, p.src.scales), (how.weights, p.weights.scales)):
         if side.scaled == "step" and scales and scales.type is not F32:
             yield f"{Reason.SCALES}: they vary along K, and are {scales.type}"
+    if how.decodes and (p.cuts_k or how.weights.scale_block.inner % 32 or how.weights.zero_block.inner % 32):
+        yield f"{Reason.SCALES}: weights are decoded, and K is cut or a block is no multiple of 32 deep"
+    if how.decodes and any(table and table.span >= 1 << 31 for table in p.weights[1:3]):
+        yield f"{Reason.SCALES}: they span 2^31 entries or more"
     if p.gather and (p.sizes[2] % 16 or p.src.data.strides[0] % 16):  # All that Triton knows of a size.
         yield f"{Reason.STRIDES}: gathered rows are no multiple of 16 elements long and apart"
     if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes[3] % EDGE:
@@ -112,6 +120,8 @@ def _hopper_tile(p: Product) -> Tile:
     groups, _, k, _ = p.sizes
     depth = 1024 // how.operand.bits
     steps = (k / groups if p.cuts_k else k) / depth
+    if how.decodes:
+        return Tile(128, 256 // p.strips, depth, 4, 5 if how.weights.paired else 4)
     if steps <= 16 and not _promotes(how):  # Storing is much of a short tile's time, and ping-pong hides it.
         return Tile(128, 128 // p.strips, depth, 4, 6, ping_pong=True)
     return Tile(128, 256 // p.strips, depth, 4, 4)
@@ -130,7 +140,9 @@ def _hopper_plan(p: Product, tile: Tile) -> Multiply:
         return Window(spec, (1, EDGE, width)[-spec.ndim :], ragged=ragged, gluon=True)
 
     dst, saved = window(p.dst, EDGE, not p.cuts_k), p.saved and window(p.saved, EDGE, True)
-    src, weights = (window(spec, tile.depth, p.cuts_k) for spec in _as_stored(p))
+    stored_src, stored_weights = _as_stored(p)
+    src = window(stored_src, tile.depth, p.cuts_k)
+    weights = window(stored_weights, tile.depth // 2 if how.weights.paired else tile.depth, p.cuts_k)
 
     def multiply(t: Tensors) -> None:
         launch(t, dst(t.dst), saved and saved(t.saved), src(t.src[0]), weights(t.weights[0]))

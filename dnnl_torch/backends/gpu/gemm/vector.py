@@ -25,10 +25,19 @@ def objections(p: Product) -> Iterator[str]:
         yield f"{Reason.HEURISTIC}: {m} rows in {groups} groups share weights"
 
 
-def tile(p: Product, rows: int = 1) -> Tile:
-    """A block reads `rows` experts side by side."""
-    depth = power_of_two(p.sizes[2] & -p.sizes[2], 256, 512)
-    return Tile(rows, max(16 // (rows * p.strips), 2), depth, 4, 1)
+def tile(p: Product) -> Tile:
+    """Small blocks, as many of them keep more loads in flight and end more evenly."""
+    k = p.sizes[2]
+    if k % 1024:
+        return Tile(1, 4 // p.strips, 256, 2, 1)
+    return Tile(1, 1, 1024, 4, 1) if p.strips == 2 else Tile(1, 8, 512, 4, 1)
+
+
+def summing_tile(p: Product, top_k: int) -> Tile:
+    """For a block that reads all of a token's experts side by side."""
+    k, rows = p.sizes[2], power_of_two(top_k, 1, MOST_ROWS)
+    depth = 1024 if k % 1024 == 0 and rows <= 2 else 256
+    return Tile(rows, 8192 // (rows * depth), depth, 4, 1)
 
 
 def bind(kernel: Any, rows: int, p: Product, tile: Tile, **others: Any) -> Any:

@@ -13,7 +13,6 @@ from ....core.errors import Reason
 from ....core.products import Moe
 from ..gemm import vector
 from ..gemm.product import Tensors
-from ..gemm.tiled import power_of_two
 from . import forward
 
 
@@ -36,7 +35,7 @@ def plan(p: Moe) -> Run:
     first, second = dataclasses.replace(first, gather=0), dataclasses.replace(second, dst=p.dst)
     shared = {"id_strides": p.expert_ids.strides, "TOP_K": top_k}
     up = vector.bind(by_slot, tokens * top_k, first, vector.tile(first), **shared)
-    tile = vector.tile(second, power_of_two(top_k, 1, vector.MOST_ROWS))
+    tile = vector.summing_tile(second, top_k)
     down_and_sum = vector.bind(by_token, tokens, second, tile, share_strides=p.expert_weights.strides, **shared)
     new_active = first.dst.allocator()
 
