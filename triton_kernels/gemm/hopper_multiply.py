@@ -101,7 +101,8 @@ def _scale(ring, step, BLOCK: gl.constexpr, STRIP: gl.constexpr, C: gl.constexpr
 def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
     """Each step's product is scaled and added in f32, while the other team multiplies."""
     sums = _strips(_zeros(C.width, C).to(gl.float32))
-    for later in range(step, step + steps):
+    for done in range(steps):  # Not from `step`: Triton 3.6 drops a carried value that only bounds an inner loop.
+        later = step + done
         wait_until_ready(ring, later, C)
         added = ()
         for part in gl.static_range(C.width // PARTIAL_WIDTH):
@@ -130,6 +131,6 @@ def multiply(s, ring, step, place, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TE
 @gluon.jit
 def drain(ring, step, steps, C: gl.constexpr):
     """Let a tile go by in which this team has no rows."""
-    for later in range(step, step + steps):
-        wait_until_ready(ring, later, C)
-        release(ring, later, C)
+    for done in range(steps):
+        wait_until_ready(ring, step + done, C)
+        release(ring, step + done, C)
