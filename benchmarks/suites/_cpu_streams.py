@@ -27,7 +27,7 @@ class Ways(NamedTuple):
     elements: int
     bytes: int
 
-    def contest(self, threads: int) -> Contest:
+    def contest(self, threads: int, repeats: int = 6) -> Contest:
         """oneDNN takes part if it is installed and runs the case. It plans for the threads that it is made under."""
         torch.set_num_threads(threads)
         candidates: dict[str, Callable[[], Any]] = {"ours": self.ours, "torch": self.torch}
@@ -40,7 +40,7 @@ class Ways(NamedTuple):
             result = primitive.run()
             result = result if result.dtype is like.dtype else result.view(like.dtype).view(like.shape)
             candidates["oneDNN"] = lambda: (primitive.run(), result)[1]
-        return Contest(candidates, bytes=self.bytes, threads=threads)
+        return Contest(candidates, bytes=self.bytes, threads=threads, repeats=repeats)
 
 
 def image(elements: int, channels: int = 64) -> tuple[int, ...]:
@@ -192,11 +192,11 @@ SIZES = {"256 KiB": 256 << 10, "2 MiB": 2 << 20, "64 MiB": 64 << 20}
 """Of the source: within L2, within L3, and beyond both."""
 
 
-def timed_cases(table: dict[str, tuple[torch.dtype, Make]], tiny: bool) -> Iterator[Case]:
+def timed_cases(table: dict[str, tuple[torch.dtype, Make]], tiny: bool, repeats: int = 6) -> Iterator[Case]:
     """Each size on one thread, and the largest on all."""
     most = torch.get_num_threads()
     for label, threads in dict.fromkeys([*((label, 1) for label in SIZES), ("64 MiB", most)]):
         for name, (dtype, make) in table.items():
             elements = 1024 if tiny else SIZES[label] // dtype.itemsize
             group = f"{label}, {threads} thread{'s' * (threads > 1)}"
-            yield Case(name, lambda make=make, n=elements, threads=threads: make(n).contest(threads), group)
+            yield Case(name, lambda make=make, n=elements, threads=threads: make(n).contest(threads, repeats), group)

@@ -11,4 +11,4 @@ GOALS = [
 
 
 def cases(device, tiny):
-    return timed_cases(REORDERS, tiny)
+    return timed_cases(REORDERS, tiny, repeats=2)  # PyTorch takes up to half a second for one.
