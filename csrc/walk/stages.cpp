@@ -21,19 +21,15 @@ std::vector<int64_t> offsets_of(const Loops& loops, int port) {
   return offsets;
 }
 
-class Axis {
- public:
+// Rows, and the owner of their offsets.
+struct Axis {
   Axis(const Loops& loops, int port, const Ahead& ahead)
-      : offsets_(offsets_of(loops, port)),
-        stride_(loops.front().strides[port]),
-        ahead_(ahead[port]),
-        even_(loops.size() == 1) {}
-  Rows rows() const { return {static_cast<int64_t>(offsets_.size()), stride_, offsets_.data(), even_, ahead_}; }
+      : offsets(std::make_shared<std::vector<int64_t>>(offsets_of(loops, port))),
+        rows{static_cast<int64_t>(offsets->size()), loops.front().strides[port], offsets->data(), loops.size() == 1,
+             ahead[port]} {}
 
- private:
-  std::vector<int64_t> offsets_;
-  int64_t stride_, ahead_;
-  bool even_;
+  std::shared_ptr<std::vector<int64_t>> offsets;
+  Rows rows;
 };
 
 Kernel bound(Copy copy, const Loop& columns, const Loop& rows, const Ahead& ahead) {
@@ -74,8 +70,8 @@ Kernel nibble_kernel(int isa, bool packs, const Loop& columns, const Loop& rows)
 
 Kernel transpose_kernel(int isa, int width, const Loops& columns, const Loops& rows, const Ahead& ahead) {
   const Axis to(rows, 0, ahead), from(columns, 1, ahead);
-  const Transpose transpose = moves(isa, width).find_transpose(to.rows(), from.rows());
-  return [=](char* const* ports) { transpose(ports[0], to.rows(), ports[1], from.rows()); };
+  const Transpose transpose = moves(isa, width).find_transpose(to.rows, from.rows);
+  return [=](char* const* ports) { transpose(ports[0], to.rows, ports[1], from.rows); };
 }
 
 Kernel sum_kernel(int isa, int32_t factor, const Loops& columns, const Loop& rows) {
