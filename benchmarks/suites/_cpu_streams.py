@@ -40,6 +40,8 @@ class Ways(NamedTuple):
             result = primitive.run()
             result = result if result.dtype is like.dtype else result.view(like.dtype).view(like.shape)
             candidates["oneDNN"] = lambda: (primitive.run(), result)[1]
+        if threads > 1:  # The other runtime's threads still spin during the first samples of a turn.
+            repeats = max(repeats, 6)
         return Contest(candidates, bytes=self.bytes, threads=threads, repeats=repeats)
 
 
