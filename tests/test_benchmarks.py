@@ -82,6 +82,14 @@ def test_the_command_writes_json_that_the_chart_draws(tmp_path, capsys):
     assert len(rows) == 3 and all(row.name in texts and f"{row.ratios['transformers']:.2f}x" in texts for row in rows)
 
 
+@pytest.mark.slow
+def test_warming_up_runs_each_case_once_in_other_processes(capfd, monkeypatch):
+    monkeypatch.setenv("DNNL_TORCH_VERBOSE", "profile_exec")
+    with runner.warming_up(runner.Selection(CPU, re.compile("^row scales: Mixtral"), tiny=True), ["gpu_fp8"], 2):
+        pass
+    assert len(re.findall(r",exec,.*grouped_gemm", capfd.readouterr().out)) == 2
+
+
 def test_bars_are_in_proportion():
     rows = [report.Row("s", "g", "<&>", {"ours": 1.0, "theirs": seconds}) for seconds in (1.5, 3.0)]
     shapes = ElementTree.fromstring(chart.draw(rows, "device"))

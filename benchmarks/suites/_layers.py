@@ -99,6 +99,7 @@ def training(layer: Layer) -> Contest:
 
     def kept(module: nn.Module) -> float:
         """MiB, the output included."""
+        module(hidden, ids, weights)  # A first call may set up a workspace for good.
         before = torch.cuda.memory_allocated()
         _result = module(hidden, ids, weights)
         return (torch.cuda.memory_allocated() - before) / 2**20

@@ -48,4 +48,4 @@ def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
                 ),
             }
             for group, build in builds.items():
-                yield Case(str(tokens), partial(briefly, build, tokens), group)
+                yield Case(str(tokens), partial(briefly, build, tokens), group, warm_up=tokens <= 4096)
