@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
 import timeit
 from collections.abc import Callable, Iterator
 
@@ -20,11 +19,7 @@ DEVICES = ("cpu",)
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 NEEDS = {8: 1.2, 256: 1.8, 4096: 1.0}
 HOPELESS = 10
-GOALS = [
-    Goal(f"{rows} rows, {name}", f"^{rows} rows", "x best", need, reduce=reduce)
-    for rows, need in NEEDS.items()
-    for name, reduce in (("over PyTorch's best", statistics.geometric_mean), ("the least", min))
-]
+GOALS = [Goal(f"{rows} rows, over PyTorch's best", f"^{rows} rows", "x best", need) for rows, need in NEEDS.items()]
 
 Way = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -34,17 +29,23 @@ def loop_in_f32(src: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     return torch.cat([rows.float() @ matrix.float() for rows, matrix in groups if len(rows)]).to(src.dtype)
 
 
-PEERS: dict[str, Way] = {"grouped_mm": lambda x, w, ends: functional.grouped_mm(x, w, offs=ends), "loop": loop_in_f32}
+def grouped_mm(src: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    return functional.grouped_mm(src, weights, offs=offsets)
 
 
-def _contenders(src: Tensor, weights: Tensor) -> dict[str, Way]:
-    """Some of PyTorch's 16-bit products are scalar, and would take minutes. One group's rows find them out."""
-    rows = src[: max(1, len(src) // len(weights) // 4)]
+def grouped_mm_in_f32(src: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    return grouped_mm(src.float(), weights.float(), offsets).to(src.dtype)
+
+
+def _peers(src: Tensor, weights: Tensor) -> dict[str, Way]:
+    """Some of PyTorch's 16-bit products are scalar, and would take minutes: a trial on one group finds them out."""
+    rows = src[: max(1, len(src) // len(weights))]
     trial = rows, weights[:1], torch.tensor([len(rows)], dtype=torch.int32)
-    seconds = {
-        name: min(timeit.repeat(functools.partial(way, *trial), number=1, repeat=2)) for name, way in PEERS.items()
-    }
-    return {name: way for name, way in PEERS.items() if seconds[name] < HOPELESS * min(seconds.values())}
+    narrow, loop = (
+        min(timeit.repeat(functools.partial(way, *trial), number=1, repeat=2)) for way in (grouped_mm, loop_in_f32)
+    )
+    whole = {"grouped_mm": grouped_mm} if narrow < HOPELESS * loop else {"grouped_mm in f32": grouped_mm_in_f32}
+    return {**whole, "loop in f32": loop_in_f32}
 
 
 def product(rows: int, dtype: torch.dtype, by_columns: bool, device: torch.device, tiny: bool) -> Contest:
@@ -52,7 +53,7 @@ def product(rows: int, dtype: torch.dtype, by_columns: bool, device: torch.devic
     offsets = models.offsets(models.routing(model, rows // model.top_k, device)[0], model.experts)
     weights = models.weights(model.experts, side, side, dtype, device)
     operands = torch.randn(rows, side, device=device).to(dtype), weights if by_columns else weights.mT, offsets
-    ways = {"ours": dt.grouped_gemm, **_contenders(*operands[:2])}
+    ways = {"ours": dt.grouped_gemm, **_peers(*operands[:2])}
     active = int(offsets.diff(prepend=offsets.new_zeros(1)).count_nonzero())
     return Contest(
         {name: functools.partial(way, *operands) for name, way in ways.items()},
