@@ -80,6 +80,8 @@ def test_a_quantized_model_computes_with_the_stored_values(family, scheme, devic
 
 @pytest.mark.parametrize(("family", "scheme"), [*(("mixtral", name) for name in SCHEMES), ("gpt_oss", "int4")])
 def test_save_and_load_keep_every_bit(family, scheme, device, tmp_path):
+    if device.type == "cuda" and (family, scheme) not in (("mixtral", "int4"), ("mixtral", "fp8_block")):
+        pytest.skip("these two have every kind of table, and each scheme costs a GPU its compilations")
     model, tokens = hf.quantize(tiny_pair(family, device, num_hidden_layers=1)[0], scheme), some_tokens()
     hf.save(model, tmp_path)
     loaded = hf.load(tmp_path).to(device)

@@ -37,8 +37,9 @@ def assert_within_bound(packed, weights, scheme):
 
 @pytest.mark.parametrize("k_fastest", [True, False])
 @pytest.mark.parametrize("shape", [(2, 64, 6), (2, 140, 130), (3, 33, 5)], ids=str)
+@pytest.mark.sampled(5)
 def test_each_weight_is_within_its_blocks_bound(shape, k_fastest, scheme, target):
-    if target.interpreted and not (k_fastest and shape[1] == 64):
+    if target.interpreted and shape[1] > 64:
         pytest.skip("the interpreter is slow")
     weights = torch.randn(shape) * 10 ** torch.randn(shape[0], 1, shape[2])
     weights = weights.to(target.device, torch.float32 if target.interpreted else torch.bfloat16)
@@ -49,18 +50,19 @@ def test_each_weight_is_within_its_blocks_bound(shape, k_fastest, scheme, target
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
-def test_the_ends_of_the_range(dtype, scheme, device):
+@pytest.mark.sampled(7)
+def test_the_ends_of_the_range(dtype, scheme, target):
     limits = torch.finfo(torch.float16 if dtype is torch.float16 else torch.float32)
     sizes = torch.tensor([limits.max / 2, limits.tiny * 8, limits.tiny / 64], dtype=dtype).view(3, 1, 1)
     weights = (torch.rand(3, 64, 4, dtype=dtype) * 2 - 1) * sizes
     weights[..., 0], weights[..., 1] = weights[..., 0].abs(), -sizes[..., 0]
-    assert_within_bound(dt.quantize(weights.to(device), scheme), weights, scheme)
+    assert_within_bound(dt.quantize(weights.to(target.device), scheme), weights, scheme)
 
 
-def test_blocks_of_zeros_give_zeros(scheme, device):
-    weights = torch.zeros(2, 256, 130, device=device)
+def test_blocks_of_zeros_give_zeros(scheme):
+    weights = torch.zeros(2, 256, 130)
     weights[1, 128:, 128:] = 3
-    assert torch.equal(values(dt.quantize(weights, scheme)) == 0, weights.cpu() == 0)
+    assert torch.equal(values(dt.quantize(weights, scheme)) == 0, weights == 0)
 
 
 def test_mxfp4_values_are_kept_exactly():

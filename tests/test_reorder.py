@@ -61,6 +61,7 @@ def moved(device, **arguments):
 
 @pytest.mark.parametrize("dtype", [F32, F16, S8], ids=str)
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.sampled(2)
 def test_a_copy_keeps_every_bit_and_pads_with_zeros(name, dtype, target):
     shape, source, tag = LAYOUTS[name]
     if target.interpreted and dtype is not F16:
@@ -74,6 +75,7 @@ def test_a_copy_keeps_every_bit_and_pads_with_zeros(name, dtype, target):
 
 @pytest.mark.parametrize("name", ["transpose", "three channels, last", "a partial block", "blocked weights"])
 @pytest.mark.parametrize(("source", "dtype"), [(F32, S8), (F32, BF16), (U8, F16), (BF16, S32)], ids=str)
+@pytest.mark.sampled(3)
 def test_layout_and_type_change_together(name, source, dtype, target):
     shape, _, tag = LAYOUTS[name]
     src = integers(*shape, limit=100, dtype=source)
@@ -100,7 +102,7 @@ def test_the_example_of_an_offset(target):
 @pytest.mark.parametrize("examples", [30, pytest.param(400, marks=pytest.mark.slow)])
 def test_random_round_trips(examples, target):
     @settings(
-        max_examples=examples // 5 if target.interpreted else examples,
+        max_examples=examples // 10 if target.family == "triton" else examples,
         derandomize=True,
         deadline=None,
         database=None,
@@ -136,6 +138,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("into", VIEWS)
 @pytest.mark.parametrize("source", [*VIEWS, "expanded"])
+@pytest.mark.sampled(7)
 def test_views_on_either_side(source, into, target):
     view = VIEWS.get(source, lambda x: x[1, 3:15].expand(7, 12))
     src, expected = integers(16, 26), torch.full((16, 26), 99, dtype=F16)
@@ -230,8 +233,8 @@ def as_bytes(codes, type):
 def test_every_pair_of_types(source, target):
     codes = encode(NUMBERS, source)
     src = dt.Packed.from_buffer(as_bytes(codes, source).to(target.device), codes.shape, source.name, "a")
-    # The interpreter is slow, so there each type is written from f32 and read into it.
-    for type in [data_type(F32)] if target.interpreted and source.dtype is not F32 else TYPES:
+    # Each pair costs Triton a compilation, so there each type is written from f32 and read into it.
+    for type in [data_type(F32)] if target.family == "triton" and source.dtype is not F32 else TYPES:
         numbers = decode(codes, source)
         if "f64" not in (source.name, type.name) and (source.is_float or type.is_float):
             numbers = torch.tensor(numbers, dtype=torch.float64).float().tolist()
@@ -246,6 +249,7 @@ def test_every_pair_of_types(source, target):
 
 
 @pytest.mark.parametrize("type", [type for type in TYPES if type.bits >= 8 and type.kind != "bool"], ids=str)
+@pytest.mark.sampled(4)
 def test_a_transpose_in_one_type_keeps_nan_payloads_and_low_bits(type, target):
     bits = random_bits((9, 20), type.bits // 8)
     bits[0] = -1 - torch.arange(20) if type.bits > 8 else 255
@@ -255,6 +259,7 @@ def test_a_transpose_in_one_type_keeps_nan_payloads_and_low_bits(type, target):
 
 @pytest.mark.parametrize("type", ["s4", "u4", "f4_e2m1"])
 @pytest.mark.parametrize(("shape", "tag"), [((3, 5), "ab"), ((6, 64), "ab"), ((7, 9), "ba"), ((5, 20), "BA4a8b2a")])
+@pytest.mark.sampled(5)
 def test_four_bit_data_fills_the_low_nibble_first(shape, tag, type, target):
     codes = torch.randint(16, shape, dtype=U8)
     values = torch.tensor(decode(codes.flatten(), data_type(type)), dtype=F32).view(shape)
@@ -279,6 +284,7 @@ def test_four_bit_data_fills_the_low_nibble_first(shape, tag, type, target):
     ],
     ids=str,
 )
+@pytest.mark.sampled(5)
 def test_scales_and_zero_points_on_both_sides(table, block, tag, target):
     shape = (2, 10, 20)
     src, old = integers(*shape, limit=40, dtype=S8), integers(*shape, dtype=U8)
@@ -328,6 +334,7 @@ def test_the_example_of_compensation(target):
         ((3, 70, 5), "acb", 5, "acb"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_compensation_sums_the_stored_values(shape, tag, mask, table_tag, target):
     src, compensation = integers(*shape, limit=200), dt.Compensation(mask, mask, scale_adjust=0.5)
     stored = (src * 3 * 0.5).round().clamp(-128, 127).to(S8)

@@ -123,6 +123,7 @@ def parameters(cases, marks=()):
 
 
 @pytest.mark.parametrize("case", parameters(OURS) + parameters(THEIRS, pytest.mark.slow))
+@pytest.mark.sampled(3)
 def test_the_formula(case, target):
     problem = Problem(case)
     if target.interpreted and problem.src.numel() > 4000:

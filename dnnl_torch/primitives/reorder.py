@@ -211,7 +211,8 @@ def _with_own_scales(call: _Call, side: str, tensor: Tensor) -> _Call:
     for name in own:
         if getattr(call, name) is not None:
             raise InvalidArguments(f"reorder: {name} is given for a Packed that has its own scales; leave it out")
-    return call._replace(**own)  # type: ignore[arg-type]
+    # torch.compile cannot trace _replace in 2.6.
+    return _Call(*[own.get(name, getattr(call, name)) for name in _Call._fields])
 
 
 def _write_into(key: Any, out: Tensor, call: _Call, compensation: Compensation | None) -> None:
