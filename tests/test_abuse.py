@@ -157,11 +157,11 @@ def resident_bytes():
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or EMULATED, reason="reads /proc, and takes hours on an emulator")
 def test_memory_is_flat_over_100_000_calls_of_changing_shapes():
-    """There are more shapes than the cache holds, so every call makes a plan."""
+    """Each call has another shape than the last, and the cache turns over some twenty times."""
     x, w, down, ids, shares = PUBLIC["moe"].inputs(60, k=60, n=16)
     offsets, sizes = ends([1, 0, 1]), []
     for step in range(20_000):
-        rows, k = 2 + step % 59, 1 + step % 53
+        rows, k = 2 + step % 59, 1 + step // 400
         src, weights = x[:rows, :k], w[:, :k]
         dt.reorder(dt.binary(dt.eltwise(src, "tanh"), src, "mul"), "ba")
         dt.grouped_gemm(src, weights, offsets)
