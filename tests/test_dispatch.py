@@ -11,6 +11,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
+from dnnl_torch.backends.cpu.isa import usable_families
 from dnnl_torch.core import dispatch, faults
 from dnnl_torch.core.dispatch import Implementation
 from dnnl_torch.core.errors import Reason
@@ -73,7 +74,7 @@ def test_explain_lists_every_objection_and_runs_nothing(offer):
 @each_call()
 def test_explain_takes_any_call_and_gives_onednn_s_reasons(device, call):
     explanation = dt.explain(call.function, *call.inputs(dtype=torch.float64, device=device, train=True))
-    assert explanation.impl.startswith(dispatch.FAMILIES) and explanation.impl not in explanation.declined
+    assert explanation.impl.partition(":")[0] in dispatch.FAMILIES and explanation.impl not in explanation.declined
     assert all(reason.startswith(REASONS) for reasons in explanation.declined.values() for reason in reasons)
 
 
@@ -81,7 +82,7 @@ def test_explain_takes_any_call_and_gives_onednn_s_reasons(device, call):
 def test_ordinary_calls_get_a_tuned_kernel(device, call):
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         family = dt.explain(call.function, *call.inputs(dtype=dtype, device=device)).impl.partition(":")[0]
-        assert family in (("triton",) if device.type == "cuda" else dispatch.FAMILIES[1:-1])
+        assert family in (("triton",) if device.type == "cuda" else ("aten", *usable_families()))
 
 
 def test_explain_writes_nothing_and_refuses_what_the_call_would():
@@ -118,7 +119,7 @@ def test_using_holds_for_warm_calls_and_for_their_backward(offer):
 
 @pytest.mark.parametrize("prefix", ["cublas", "reference", None, 3])
 def test_using_lists_the_families(prefix):
-    with pytest.raises(dt.InvalidArguments, match="the families are triton, rvv, avx512, avx2, portable, aten, ref"):
+    with pytest.raises(dt.InvalidArguments, match="the families are aten, avx2, avx512, portable, ref, rvv, triton"):
         dt.using(prefix)
 
 

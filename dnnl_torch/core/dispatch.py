@@ -22,7 +22,6 @@ from . import faults, verbose
 from .errors import InvalidArguments, Reason, Unimplemented
 from .spec import signature, specify
 
-FAMILIES = ("triton", "rvv", "avx512", "avx2", "portable", "aten", "ref")
 CACHE_CAPACITY = 1024
 LARGE_WORK = 1 << 24
 
@@ -120,6 +119,7 @@ class Primitive(Generic[D]):
         self.implementations = implementations
         self._describe = describe
         PRIMITIVES.append(self)
+        FAMILIES.update(impl.name.partition(":")[0] for impl in implementations)
 
     def describe(self, *arguments: Any, has_data: bool = False) -> D:
         """The descriptor alone. Fake kernels use this, so sizes may be symbolic."""
@@ -201,6 +201,7 @@ def _is_plumbing(call: tuple[FrameType, int]) -> bool:
 
 
 PRIMITIVES: list[Primitive[Any]] = []
+FAMILIES: set[str] = set()
 
 
 @contextlib.contextmanager
@@ -216,7 +217,7 @@ def using(prefix: str) -> contextlib.AbstractContextManager[None]:
     """Within a `with`, on this thread, offer calls only to implementations whose names start with `prefix`."""
     name = prefix.strip().lower() if isinstance(prefix, str) else None
     if name is None or not any(family.startswith(name) or name.startswith(f"{family}:") for family in FAMILIES):
-        raise InvalidArguments(f"using: the prefix is {prefix!r}; the families are {', '.join(FAMILIES)}")
+        raise InvalidArguments(f"using: the prefix is {prefix!r}; the families are {', '.join(sorted(FAMILIES))}")
     return _requesting(_Request(name))
 
 

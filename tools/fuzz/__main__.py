@@ -24,7 +24,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.fuzz", description=__doc__)
     parser.add_argument("operators", nargs="*", type=str.lower, help=f"of {', '.join(OPERATORS)} (default: all)")
     parser.add_argument("--device", type=str.lower, choices=devices, default=devices[-1])
-    parser.add_argument("--family", type=str.lower, choices=FAMILIES, default="", help="default: as dispatch chooses")
+    parser.add_argument("--family", type=str.lower, choices=sorted(FAMILIES), default="", help="default: any")
     parser.add_argument("--seed", type=int, default=0, help="the first")
     parser.add_argument("--seconds", type=float, default=60, help="start no case after this long; 0 runs one seed")
     parser.add_argument("--elements", type=int, default=Trial._field_defaults["elements"], help="of the larger tensors")
