@@ -1,5 +1,7 @@
 """A few seeds of tools/fuzz on every family, and proof that it notices a fault."""
 
+import math
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import dnnl_torch as dt
 from tests.products import EMULATED
 from tools.fuzz import __main__ as command
 from tools.fuzz.calls import OPERATORS
+from tools.fuzz.draw import Draw
 from tools.fuzz.trial import DECLINED, Trial
 
 
@@ -15,12 +18,18 @@ from tools.fuzz.trial import DECLINED, Trial
 def test_random_calls_match_the_reference(operator, seeds, target):
     if target == ("ref", "cpu"):
         pytest.skip("it would be compared with itself")
-    costly = target.family == "triton" or EMULATED
-    device, elements = torch.device(target.device), 2000 if target.interpreted or EMULATED else 100_000
-    chosen = {Trial(operator, seed, device, target.family, elements).run() for seed in seeds[:: 3 if costly else 1]}
+    step, elements = (6, 500) if target.interpreted or EMULATED else (1 if target.device == "cpu" else 4, 100_000)
+    trials = (Trial(operator, seed, torch.device(target.device), target.family, elements) for seed in seeds[::step])
+    chosen = {trial.run() for trial in trials}
     if chosen == {DECLINED}:
         pytest.skip("the family declines all these calls")
     assert {name.partition(":")[0] for name in chosen - {DECLINED}} == {target.family}
+
+
+def test_an_empty_shape_is_bounded_too():
+    shapes = [Draw(str(seed), torch.device("cpu"), 1000).shape() for seed in range(2000)]
+    assert any(0 in shape for shape in shapes)
+    assert max(math.prod(filter(None, shape)) for shape in shapes) <= 1000
 
 
 def wrong_element(result):

@@ -116,6 +116,10 @@ def _padded_size(tag: str, shape: Sequence[int]) -> int:
     return math.prod(tags.parse(tag, len(shape)).padded(tuple(shape)))
 
 
+def _groups(draw: Draw) -> int:
+    return min(draw.choice([1, 2, 3, 4, 8, 33]), 2 + draw.elements // 500)
+
+
 def _sides(draw: Draw, groups: int) -> list[int]:
     """Two dimensions of each group's weights, more often than not as real models have them."""
     sides = draw.shape([2], 4 * draw.elements // groups)
@@ -146,7 +150,7 @@ def _factors(draw: Draw, src: Tensor, weights: Tensor) -> dict[str, Any]:
 
 
 def grouped_gemm(draw: Draw) -> Call:
-    draw.tame, groups, dtype = True, draw.choice([1, 2, 3, 8, 33]), draw.choice(FLOATS)
+    draw.tame, groups, dtype = True, _groups(draw), draw.choice(FLOATS)
     k, n = _sides(draw, groups)
     most = max(min(draw.choice([2, 20, 300]), 4 * draw.elements // max(k, n, 1) // groups), 1)
     ends = list(itertools.accumulate(draw.randint(0, most) * draw.chance(0.8) for _ in range(groups)))
@@ -176,7 +180,7 @@ def grouped_gemm(draw: Draw) -> Call:
 
 
 def moe(draw: Draw) -> Call:
-    draw.tame, groups, dtype = True, draw.choice([1, 2, 4, 8, 33]), draw.choice(FLOATS)
+    draw.tame, groups, dtype = True, _groups(draw), draw.choice(FLOATS)
     (width, inner), activation, top_k = _sides(draw, 2 * groups), draw.choice(ACTIVATIONS), draw.choice([1, 2, 3, 8])
     tokens = min(draw.choice([0, 1, 1, 2, 5, 16, 40, 130, 700]), 4 * draw.elements // max(width, inner, 1) // top_k)
     columns, scheme = inner * (1 if activation in UNGATED else 2), draw.choice(SCHEMES) if draw.chance(0.3) else None

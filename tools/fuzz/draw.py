@@ -44,14 +44,14 @@ class Draw(random.Random):
         return self.choice(RARE if self.chance(0.1) else COMMON)
 
     def shape(self, ranks: Sequence[int] = (0, 1, 2, 2, 2, 3, 3, 4, 4, 5, 7), most: int = 0) -> list[int]:
-        shape = [0 if self.chance(0.005) else self.choice(SIZES) for _ in range(self.choice(ranks))]
+        shape = self.choices(SIZES, k=self.choice(ranks))
         most = most or self.elements // self.choice([1, 1, 10, 100])
         while math.prod(shape) > max(most, 1):
             dim = self.randrange(len(shape))
             shape[dim] = self.choice([size for size in SIZES if size <= shape[dim]])
         if shape and self.chance(0.5):
             shape[self.randrange(len(shape))] *= max(most // max(math.prod(shape), most // 64, 1), 1)
-        return shape
+        return [0 if self.chance(0.005) else size for size in shape]  # Last, or the others would have no bound.
 
     def values(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """On the CPU."""
