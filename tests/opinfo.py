@@ -1,6 +1,7 @@
 """PyTorch's OpInfo database, which takes seconds to import."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ def arguments(sample):
     return (sample.input, *sample.args)
 
 
-def reference_inputs(name, device, dtype, largest):
+def reference_inputs(name, device, dtype, largest=math.inf):
     """Those of at most `largest` elements. They include the sample inputs."""
     samples = database()[name].reference_inputs(device, dtype)
     return [each for each in samples if all(t.numel() <= largest for t in arguments(each) if torch.is_tensor(t))]

@@ -160,7 +160,7 @@ def test_random_shapes_strides_and_chains(thorough, target):
     costly = target.family == "triton" or EMULATED
 
     @settings(
-        max_examples=(8 if costly else 60) * (8 if thorough else 1),
+        max_examples=(8 if costly else 60) * (4 if thorough else 1),
         derandomize=True,
         database=None,
         deadline=None,

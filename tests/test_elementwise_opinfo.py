@@ -1,6 +1,6 @@
 """eltwise and binary on the reference inputs of PyTorch's own test suite, against PyTorch in float64."""
 
-import math
+import functools
 
 import pytest
 import torch
@@ -59,13 +59,17 @@ def widened(value):
     return value.cpu() if value.dtype is torch.bool else value.cpu().double()
 
 
+@functools.cache
+def small_inputs(name, device, dtype):
+    return opinfo.reference_inputs(name, device, dtype, 2000)
+
+
 def check(name, dtype, thorough, target):
     costly = target.family == "triton" or EMULATED
     if not thorough and (costly or target != BEST or dtype not in (F32, torch.int8)):
         pytest.skip("left to the thorough test")
-    samples = opinfo.reference_inputs(
-        name, target.device, dtype, math.inf if thorough and not costly and target == BEST else 2000
-    )
+    whole = thorough and not costly and target == BEST
+    samples = (opinfo.reference_inputs if whole else small_inputs)(name, target.device, dtype)
     assert samples
     for sample in samples[:: 4 if costly else 1]:
         arguments, options = opinfo.arguments(sample), {k: v for k, v in sample.kwargs.items() if k != "threshold"}

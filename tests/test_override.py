@@ -320,10 +320,10 @@ def test_pytorchs_features_work_above_it(feature, cpu_kernels):
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="named tensors went in 2.13")
 @pytest.mark.filterwarnings("ignore:Named tensors")
-def test_names_of_dimensions_survive(cpu_kernels):
+def test_names_of_dimensions_are_refused_rather_than_lost(cpu_kernels):
     x = torch.ones(2, 2)
-    with dt.override():
-        assert [(each * 2).names for each in (x, x.rename("a", "b"))] == [(None, None), ("a", "b")]
+    with dt.override(), pytest.raises(RuntimeError, match="Named tensors"):
+        x * 2, x.rename("a", "b") * 2
 
 
 def test_it_holds_in_every_thread(cpu_kernels):

@@ -81,7 +81,8 @@ def excuse(name, sample):
 
 
 def call(function, sample):
-    return function(*opinfo.arguments(sample), **sample.kwargs)
+    first, *others = opinfo.arguments(sample)
+    return function(first.clone() if sample.kwargs.get("inplace") else first, *others, **sample.kwargs)
 
 
 def in_place(op):
@@ -176,7 +177,6 @@ def test_gradients(name, thorough, target, counts):
         return torch.autograd.grad(result, leaves, torch.full_like(result, 0.5), materialize_grads=True)
 
     samples = [each for each in op.sample_inputs(target.device, dtype, requires_grad=True) if not excuse(name, each)]
-    samples = [each for each in samples if not each.kwargs.get("inplace")]
     expected = list(map(gradients, samples))
     with dt.override():
         actual = list(map(gradients, samples))

@@ -67,7 +67,7 @@ def restore(library: torch.library.Library) -> None:
 
 
 def any_is_named(values: Sequence[Any]) -> bool:
-    """PyTorch's kernels carry the names of dimensions over to the result."""
+    """A Python kernel can neither return nor pass on names of dimensions. PyTorch says so if it tries the latter."""
     return _HAS_NAMES and any(getattr(value, "has_names", bool)() for value in values)
 
 
