@@ -168,7 +168,8 @@ def test_packed_weights_in_any_tag(target, tag, type):
 def test_a_packed_out(device):
     src, weights, sizes = small(9, 8, device=device, limit=1), small(3, 8, 19, device=device, limit=1), [2, 0, 6]
     out = dt.reorder(src.new_ones(9, 19), "aB8b", out_dtype="s4")
-    assert dt.grouped_gemm(src, weights, ends(sizes, device), out=out) is out
+    bias = dt.reorder(src.new_zeros(3, 19), "aB8b")
+    assert dt.grouped_gemm(src, weights, ends(sizes, device), bias, out=out) is out
     assert_exact(dt.reorder(out, out_dtype=F32), true_product(src, weights, sizes).clamp(-8, 7))
 
 

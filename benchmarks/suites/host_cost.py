@@ -58,12 +58,12 @@ def _calls(device: torch.device) -> dict[str, dict[str, Callable[[], Any]]]:
 
 
 def _time(group: str, name: str, device: torch.device, tiny: bool) -> Figures:
-    call, count = _calls(device)[group][name], 2 if tiny else 500
+    call, count = _calls(device)[group][name], 1 if tiny else 50
     with contextlib.ExitStack() as stack:
         for primitive in dispatch.PRIMITIVES:
             stack.enter_context(mock.patch.object(primitive, "implementations", [IDLE]))
         stack.enter_context(dt.using(IDLE.name))
-        return {"us": min(timeit.repeat(call, number=count, repeat=7)) / count * 1e6}
+        return {"us": min(timeit.repeat(call, number=count, repeat=1 if tiny else 400)) / count * 1e6}
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:

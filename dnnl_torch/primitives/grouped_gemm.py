@@ -59,10 +59,8 @@ def grouped_gemm(
     if type(weights) is Packed:
         unwrapped = _unwrap("weight", weights, weight_scales, weight_zero_points, weight_block)
         w, weight_scales, weight_zero_points, w_form = unwrapped
-    extras: Sequence[Any] = bias, src_scales, weight_scales, src_zero_points, weight_zero_points
-    if Packed in [*map(type, extras)]:
-        extras = [factors.ordinary(extra) for extra in extras]
-    arguments = x, w, offsets, *extras, src_block, weight_block, *chain, dtype, x_form, w_form
+    tensors = x, w, offsets, bias, src_scales, weight_scales, src_zero_points, weight_zero_points
+    arguments = *tensors, src_block, weight_block, *chain, dtype, x_form, w_form
     if out is not None:
         return _write_into(out, arguments)
     return packed.refuse_gradient(_multiply(arguments), src, weights) if x_form or w_form else _multiply(arguments)
@@ -112,10 +110,12 @@ def _write_into(out: Tensor, arguments: Sequence[Any]) -> Tensor:
     (tensors, attributes), key = _split(arguments), None
     inputs = [tensor for tensor in tensors if tensor is not None]
     if replay.is_eager():
-        key, run = replay.find((_write, attributes, allows_tf32(tensors[0]), *map(type, arguments)), out, inputs)
+        key, run = replay.find((_write, attributes, allows_tf32(tensors[0]), *map(type, tensors)), out, inputs)
         if run:
             run(out, *arguments[:8], arguments[11] or ())
             return out
+    if any(isinstance(value, Packed) for value in arguments):
+        return _write_into(out, tuple([factors.ordinary(value) for value in arguments]))
     refuse_autograd("grouped_gemm", out, inputs)
     if isinstance(out, Packed):
         wide = {"f64": torch.float64, "s32": torch.int32}.get(out.data_type) if out.scales is None else None
@@ -185,7 +185,8 @@ def _define(name: str, arguments: str) -> Run:
     )
 
 
-def _operator(*arguments: Any) -> Tensor:
+def _operator(*given: Any) -> Tensor:
+    arguments = [factors.ordinary(value) for value in given]
     return _WITH_FORMS(*arguments) if arguments[-2] or arguments[-1] else _OPERATOR(*arguments[:-2])
 
 

@@ -76,16 +76,13 @@ def moe(
     if isinstance(activation, Activation):
         gate = activation.alg, interleaved, activation.gated, activation.alpha, activation.limit, activation.up_offset
     tensors = hidden, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
-    if Packed not in [*map(type, tensors)]:
-        result = _SHORTCUT.call(tensors + gate + _NOT_PACKED, tensors, gate)
+    if type(gate_up) is not Packed and type(down) is not Packed:
+        result = _SHORTCUT.call(tensors + gate + _NOT_PACKED, tensors, (gate, type(interleaved)))
         return result[0] if type(result) is tuple else result
-    others = hidden, expert_ids, expert_weights, gate_up_bias, down_bias
-    if Packed in [*map(type, others)]:
-        hidden, expert_ids, expert_weights, gate_up_bias, down_bias = [factors.ordinary(each) for each in others]
     first, second = packed.parts(gate_up), packed.parts(down)
     tensors = hidden, first[0], second[0], expert_ids, expert_weights, gate_up_bias, down_bias
     scaling, forms = first[1:3] + second[1:3], (first[3], second[3])
-    result = _SHORTCUT.call(tensors + gate + scaling + forms, tensors + scaling, gate + forms)
+    result = _SHORTCUT.call(tensors + gate + scaling + forms, tensors + scaling, (gate, type(interleaved), forms))
     return packed.refuse_gradient(result[0] if type(result) is tuple else result, gate_up, down)
 
 
@@ -208,7 +205,8 @@ def _define_inference(name: str, arguments: str) -> Run:
     )
 
 
-def _operator(*arguments: Any) -> Tensor:
+def _operator(*given: Any) -> Tensor:
+    arguments = [factors.ordinary(value) for value in given]
     return _WITH_FORMS(*arguments) if any(arguments[_FORMS]) else _OPERATOR(*arguments[: _GATE.stop])
 
 

@@ -43,7 +43,7 @@ class Shortcut:
         if torch_internals.is_observed():
             return self._dispatch(arguments)
         inputs = [tensor for tensor in tensors if tensor is not None]
-        key, known = replay.find((self, attributes, allows_tf32(tensors[0]), *map(type, arguments)), None, inputs)
+        key, known = replay.find((self, attributes, allows_tf32(tensors[0]), *map(type, tensors)), None, inputs)
         if known is None:
             if not (key and (known := self._plan(arguments, inputs))):
                 return self._dispatch(arguments)
