@@ -20,13 +20,13 @@ GOALS = [
         Goal(f"{type}, ulp", "", f"{type} ulp", accuracy.ULPS[type.storage], reduce=max, at_most=True)
         for type in FLOATS
     ),
-    Goal("where a formula cancels, 1e-6 * max(1, |x|)", "", ABSOLUTE, 1, reduce=max, at_most=True),
+    Goal("where a formula cancels, 1e-6 * max(1, abs(x))", "", ABSOLUTE, 1, reduce=max, at_most=True),
 ]
 
 
 def worst(alg: str, device: torch.device, tiny: bool) -> Figures:
     """In a formula that cancels, a result beyond the bound in ulp counts towards the absolute error instead."""
-    found: dict[str, float] = {f"{type} ulp": 0.0 for type in FLOATS}
+    found: dict[str, float] = {f"{type} ulp": 0.0 for type in FLOATS} | {ABSOLUTE: 0.0}
     for type in FLOATS:
         x = accuracy.inputs(type.storage)[:: 500 if tiny else 1]
         for setting in (setting for setting in accuracy.SETTINGS if setting.alg == alg):
@@ -34,7 +34,7 @@ def worst(alg: str, device: torch.device, tiny: bool) -> Figures:
             cancels = (ulps > accuracy.ULPS[type.storage]) & (alg in accuracy.CANCELLING)
             found[f"{type} ulp"] = max(found[f"{type} ulp"], float(ulps[~cancels].max()))
             if cancels.any():
-                found[ABSOLUTE] = max(found.get(ABSOLUTE, 0), float(absolute[cancels].max()) / accuracy.ABSOLUTE)
+                found[ABSOLUTE] = max(found[ABSOLUTE], float(absolute[cancels].max()) / accuracy.ABSOLUTE)
     return {**found}
 
 
