@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ..signals import take_turn
 from .hopper_load import load_tiles
 from .hopper_multiply import drain, multiply
+from .hopper_prefetch import prefetch_epilogue
 from .hopper_ring import DECODED_STAGES, EDGE, Ring, all_groups, measure
 from .hopper_store import clear_tail, store_block
 from .schedule import check_offsets, count_tiles, locate
@@ -21,6 +22,7 @@ from .schedule import check_offsets, count_tiles, locate
 def _work(t, s, outputs, stored, ring, step, place, TEAM: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
     FIRST: gl.constexpr = 0 if C.ping_pong else TEAM
     STRIPS: gl.constexpr = C.width // EDGE
+    prefetch_epilogue(t, s, place, C)
     strips = multiply(s, ring, step, place, FIRST, BLOCKS, TEAM, C)
     for i in gl.static_range(BLOCKS):
         stored = store_block(strips[i * STRIPS : (i + 1) * STRIPS], t, s, outputs, stored, place, FIRST + i, C)
@@ -92,7 +94,7 @@ def specialized(t, dst, saved, src, weights, s, cut, C: gl.constexpr):
         _barriers(C.stages, 1 if C.ping_pong else 2),
         _decoded(C) if DECODES else None,
         _barriers(DECODED_STAGES, 1) if DECODES else None,
-        _barriers(2, 1),
+        _barriers(2, 1) if C.ping_pong else None,
     )
     STAGING: gl.constexpr = 1 if dst.dtype.primitive_bitwidth == 32 else 2
     first, second = (dst, saved, _buffers(dst, STAGING)), (dst, saved, _buffers(dst, STAGING))

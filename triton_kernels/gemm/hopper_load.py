@@ -8,7 +8,7 @@ from triton.tools.ragged_tma import to_ragged_indices
 
 from .gluon_internals import as_matrices
 from .hopper_decode import decode_stage, load_entries
-from .hopper_ring import DECODED_STAGES, EDGE, all_groups, measure, wait_until_empty
+from .hopper_ring import DECODED_STAGES, EDGE, all_groups, lanes, measure, wait_until_empty
 from .load import entry_offset, entry_pointers
 from .schedule import count_tiles, locate, source_rows, strip
 
@@ -47,16 +47,11 @@ def _load_weights(weights, s, place, k, STRIP: gl.constexpr, full, buffer, C: gl
 
 
 @gluon.jit
-def _lanes(COUNT: gl.constexpr):
-    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-
-
-@gluon.jit
 def _row_scales(t, s, first_row, height, C: gl.constexpr):
     """Pointers for each block. A row that is not stored takes any scale."""
     pointers = ()
     for i in gl.static_range(2):
-        rows = first_row + gl.minimum(i * EDGE + _lanes(EDGE), height - 1)
+        rows = first_row + gl.minimum(i * EDGE + lanes(EDGE), height - 1)
         pointers += (entry_pointers(t.src[1], s.src[1], 0, source_rows(t, rows, rows >= 0, C), C.src.scale_block),)
     return pointers
 
@@ -67,7 +62,7 @@ def _load_strip_scale(t, s, place, k, STRIP: gl.constexpr, buffer, C: gl.constex
     first, bound = strip(s, place[4], STRIP, EDGE, C)
     pointer = entry_pointers(t.weights[1], s.weights[1], place[0], gl.minimum(first, bound - 1), C.weights.scale_block)
     pointer += entry_offset(s.weights[1], k, C.weights.scale_block)
-    async_copy.async_copy_global_to_shared(buffer, pointer + _lanes(1))
+    async_copy.async_copy_global_to_shared(buffer, pointer + lanes(1))
 
 
 @gluon.jit

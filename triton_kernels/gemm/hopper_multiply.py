@@ -1,5 +1,6 @@
 """A Hopper team's products. Sums come out as a tuple of strips, each [64, 64]."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -107,6 +108,8 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
         added = ()
         for part in gl.static_range(C.width // PARTIAL_WIDTH):
             product = _start(ring, later, _zeros(PARTIAL_WIDTH, C), BLOCK, part, PARTIAL_WIDTH, False, C)
+            if ring.row_scales is not None or ring.strip_scales is not None:
+                tl.debug_barrier()  # Or the assembler moves these loads, and the wait for them, into the product.
             scales = (_scale(ring, later, BLOCK, 2 * part, C), _scale(ring, later, BLOCK, 2 * part + 1, C))
             strips = _strips(warpgroup_mma_wait(0, deps=(product,)))
             if (part + 1) * PARTIAL_WIDTH == C.width:

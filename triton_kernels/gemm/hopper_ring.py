@@ -27,6 +27,11 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
+def lanes(COUNT: gl.constexpr):
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
 def all_groups(C: gl.constexpr):
     """Every warp holds the whole range, so that finding a tile needs no barrier."""
     return gl.arange(0, C.group_lanes, gl.BlockedLayout([max(C.group_lanes // 32, 1)], [32], [gl.num_warps()], [0]))
