@@ -1,4 +1,4 @@
-"""How a kernel waits for the one before it, and how it tells the host of bad input."""
+"""How a kernel waits for the one before it, gets a counter at zero, and tells the host of bad input."""
 
 import triton
 import triton.language as tl
@@ -26,3 +26,9 @@ def report_first(mailbox, FAULT: tl.constexpr, bad, positions, values):
         value = tl.sum(tl.where(bad & (positions == position), values.to(tl.int64), 0), 0)
         value = tl.minimum(tl.maximum(value, -(2**31)), 2**31 - 1) & 0xFFFFFFFF
         tl.store(mailbox, (position.to(tl.int64) + (FAULT << 30)) << 32 | value)
+
+
+@triton.jit
+def clear(counter, OVERLAP: tl.constexpr):
+    take_turn(OVERLAP)
+    tl.store(counter, 0)

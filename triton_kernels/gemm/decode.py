@@ -70,7 +70,18 @@ def _twice(values):
 def _nibbles_to_bf16(codes, scales, zero_points, TYPE: tl.constexpr):
     """A byte's two codes are decoded together, as the halves of one word."""
     WIDTH: tl.constexpr = codes.shape[1]
-    apart = codes.to(tl.int32) * 0x1001
+    apart = tl.inline_asm_elementwise(
+        """{
+        .reg .b32 low, high;
+        mov.b32 low, $4;
+        shr.b32 high, low, 4;
+        prmt.b32 $0, low, high, 0x4400;
+        prmt.b32 $1, low, high, 0x5511;
+        prmt.b32 $2, low, high, 0x6622;
+        prmt.b32 $3, low, high, 0x7733;
+        }""",
+        "=r,=r,=r,=r,r", [codes], tl.int32, True, 4,
+    )  # fmt: skip
     if TYPE == "f4_e2m1":  # Sign and magnitude, moved into a bf16, are the value times 2^-126.
         words = ((apart & 0x000F000F) * 0x1040) & -0x7E3F7E40
         FIRST: tl.constexpr = "mov.b32 $0, 0x7E807E80; fma.rn.bf16x2 $0, $1, $0, $2;"

@@ -2,7 +2,7 @@
 
 A tile is 128 rows, as two blocks of 64, by a few strips of 64 columns. A block with no rows costs no product.
 Either each team takes one block of every tile, or (C.ping_pong) the teams take whole tiles in turn, so that one
-multiplies while the other stores. The loader decodes quantized weights.
+multiplies while the other stores.
 """
 
 from triton.experimental import gluon
@@ -13,42 +13,42 @@ from ..signals import take_turn
 from .hopper_load import load_tiles
 from .hopper_multiply import drain, multiply
 from .hopper_prefetch import prefetch_epilogue
-from .hopper_ring import DECODED_STAGES, EDGE, Ring, all_groups, measure
+from .hopper_ring import DECODED_STAGES, EDGE, PLACE, QUEUE, Ring, all_groups, measure, posted_place
 from .hopper_store import clear_tail, store_block
-from .schedule import check_offsets, count_tiles, locate
+from .schedule import check_offsets
 
 
 @gluon.jit
-def _work(t, s, outputs, stored, ring, step, place, TEAM: gl.constexpr, BLOCKS: gl.constexpr, C: gl.constexpr):
-    FIRST: gl.constexpr = 0 if C.ping_pong else TEAM
+def _work(t, s, outputs, stored, ring, place, step, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
     STRIPS: gl.constexpr = C.width // EDGE
     prefetch_epilogue(t, s, place, C)
-    strips = multiply(s, ring, step, place, FIRST, BLOCKS, TEAM, C)
+    strips = multiply(t, s, ring, place, step, BLOCKS, TEAM, C)
     for i in gl.static_range(BLOCKS):
-        stored = store_block(strips[i * STRIPS : (i + 1) * STRIPS], t, s, outputs, stored, place, FIRST + i, C)
+        sums = strips[i * STRIPS : (i + 1) * STRIPS]
+        stored = store_block(sums, t, s, outputs, stored, place, i if C.ping_pong else TEAM, C)
     return stored
 
 
 @gluon.jit
 def _team(t, s, cut, outputs, ring, TEAM: gl.constexpr, C: gl.constexpr):
-    tile_ends = count_tiles(t, s, cut, all_groups(C), C)
     step, stored, count = 0, 0, 0
-    for tile in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
-        place = locate(t, s, cut, tile_ends, tile, C)
+    place = posted_place(ring, count)
+    while place[0] < s.groups:
         height, steps = measure(s, place, C)
         if not C.ping_pong:
             if height > TEAM * EDGE:
-                stored = _work(t, s, outputs, stored, ring, step, place, TEAM, 1, C)
+                stored = _work(t, s, outputs, stored, ring, place, step, 1, TEAM, C)
             else:
-                drain(ring, step, steps, C)
+                drain(t, s, ring, place, step, TEAM, C)
         elif count & 1 == TEAM:
             mbarrier.wait(ring.turns.index(TEAM), (count >> 1 & 1) ^ (1 - TEAM))
             if height > EDGE:
-                stored = _work(t, s, outputs, stored, ring, step, place, TEAM, 2, C)
+                stored = _work(t, s, outputs, stored, ring, place, step, 2, TEAM, C)
             else:
-                stored = _work(t, s, outputs, stored, ring, step, place, TEAM, 1, C)
+                stored = _work(t, s, outputs, stored, ring, place, step, 1, TEAM, C)
         step += steps
         count += 1
+        place = posted_place(ring, count)
     if TEAM == 0:
         clear_tail(t, s, cut, outputs, C)
         check_offsets(t, s, cut, all_groups(C), C)
@@ -61,8 +61,8 @@ def _buffers(descriptor, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def _scales(COUNT: gl.constexpr, LENGTH: gl.constexpr):
-    return gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def _vectors(TYPE: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
+    return gl.allocate_shared_memory(TYPE, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -80,20 +80,22 @@ def _decoded(C: gl.constexpr):
 
 
 @gluon.jit(do_not_specialize=["cut"])
-def specialized(t, dst, saved, src, weights, s, cut, C: gl.constexpr):
+def specialized(t, dst, saved, src, weights, taken, s, cut, C: gl.constexpr):
     STRIPS: gl.constexpr = C.width // EDGE
     DECODES: gl.constexpr = C.weights.decoder != "none"
-    LOADERS: gl.constexpr = 4 if C.gather or DECODES else 1
-    LOADER_REGISTERS: gl.constexpr = 104 if DECODES else 56 if C.gather else 40
+    LOADERS: gl.constexpr = 4 if C.gather else 1
+    LOADER_REGISTERS: gl.constexpr = 56 if C.gather else 40
     ring = Ring(
         _buffers(src, 2 * C.stages),
         _buffers(weights, STRIPS * C.stages),
-        _scales(2 * C.stages, EDGE) if C.src.scaled == "step" else None,
-        _scales(STRIPS * C.stages, 1) if C.weights.scaled == "step" else None,
+        _vectors(gl.float32, 2 * C.stages, EDGE) if C.src.scaled == "step" else None,
+        _vectors(gl.float32, STRIPS * C.stages, 1) if C.weights.scaled == "step" else None,
         _barriers(C.stages, 1 + 32 * LOADERS * C.copies),  # With copies of its own, each loading thread arrives.
         _barriers(C.stages, 1 if C.ping_pong else 2),
         _decoded(C) if DECODES else None,
-        _barriers(DECODED_STAGES, 1) if DECODES else None,
+        _barriers(DECODED_STAGES, 2) if DECODES else None,
+        _vectors(gl.int32, QUEUE * PLACE, 1),
+        _barriers(QUEUE, 1),
         _barriers(2, 1) if C.ping_pong else None,
     )
     STAGING: gl.constexpr = 1 if dst.dtype.primitive_bitwidth == 32 else 2
@@ -103,7 +105,7 @@ def specialized(t, dst, saved, src, weights, s, cut, C: gl.constexpr):
         [
             (_team, (t, s, cut, first, ring, 0, C)),
             (_team, (t, s, cut, second, ring, 1, C)),
-            (load_tiles, (t, src, weights, s, cut, ring, C)),
+            (load_tiles, (t, src, weights, taken, s, cut, ring, C)),
         ],
         [4, LOADERS],
         [(504 - LOADER_REGISTERS) // 2, LOADER_REGISTERS],  # The first team has as many as the second.

@@ -1,4 +1,4 @@
-"""How Hopper's loader turns a stage's codes into the weights that the teams multiply by.
+"""Quantized weights on Hopper: while its last product runs, each team decodes half of the next step's.
 
 A thread takes pieces of 16 bytes, each of which lies within one block of scales. `entries` are the pieces' scales
 and zero points, with 0 for a table that decoding does not use.
@@ -10,10 +10,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from .decode import decode
 from .gluon_internals import as_matrices
-from .hopper_ring import DECODED_STAGES, EDGE, wait_until_full
+from .hopper_ring import DECODED_STAGES, EDGE, wait_until_empty, wait_until_full
 from .schedule import strip
 
 PIECES = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
+HALF = gl.constexpr(128)  # Columns.
 
 
 @gluon.jit
@@ -24,31 +25,44 @@ def _look_up(table, strides, group, columns, depths, BLOCK: gl.constexpr):
 
 
 @gluon.jit
-def load_entries(t, s, group, column, k, C: gl.constexpr):
+def load_entries(t, s, place, k, TEAM: gl.constexpr, C: gl.constexpr):
     """Past the weights' edges any entry will do: those columns are not stored, and those depths meet zeros."""
     ACROSS: gl.constexpr = 2 if C.weights.paired else 4
-    pieces = gl.arange(0, C.width * ACROSS, gl.SliceLayout(1, PIECES))[:, None]
-    first, bound = strip(s, column, pieces // (ACROSS * EDGE), EDGE, C)
+    pieces = TEAM * HALF * ACROSS + gl.arange(0, HALF * ACROSS, gl.SliceLayout(1, PIECES))[:, None]
+    first, bound = strip(s, place[4], pieces // (ACROSS * EDGE), EDGE, C)
     columns = gl.minimum(first + pieces // ACROSS % EDGE, bound - 1)
     depths = gl.minimum(k + pieces % ACROSS * (C.depth // ACROSS), s.whole - 1)
     scales, zero_points = 0, 0
     if C.weights.scaled == "decode":
-        scales = _look_up(t.weights[1], s.weights[1], group, columns, depths, C.weights.scale_block)
+        scales = _look_up(t.weights[1], s.weights[1], place[0], columns, depths, C.weights.scale_block)
     if t.weights[2] is not None:
-        zero_points = _look_up(t.weights[2], s.weights[2], group, columns, depths, C.weights.zero_block)
+        zero_points = _look_up(t.weights[2], s.weights[2], place[0], columns, depths, C.weights.zero_block)
     return scales, zero_points
 
 
 @gluon.jit
-def decode_stage(t, ring, step, entries, C: gl.constexpr):
-    """The teams must have released the step that last used this one's decoded buffer."""
+def _decode_half(t, ring, step, entries, TEAM: gl.constexpr, C: gl.constexpr):
     ACROSS: gl.constexpr = 2 if C.weights.paired else 4
-    wait_until_full(ring, step, C)
-    stored = as_matrices(ring.weights, C.stages, C.width, 16 * ACROSS).index(step % C.stages)
+    stored = as_matrices(ring.weights, 2 * C.stages, HALF, 16 * ACROSS).index(step % C.stages * 2 + TEAM)
     codes = stored.load(gl.BlockedLayout([1, 16], [32 // ACROSS, ACROSS], [4, 1], [1, 0]))
-    pieces = gl.convert_layout(codes.reshape((C.width * ACROSS, 16)), PIECES, assert_trivial=True)
+    pieces = gl.convert_layout(codes.reshape((HALF * ACROSS, 16)), PIECES, assert_trivial=True)
     scales = entries[0] if C.weights.scaled == "decode" else None
     values = decode(pieces, scales, None if t.weights[2] is None else entries[1], C.weights, C.operand)
-    ring.decoded.index(step % DECODED_STAGES).store(values.reshape((C.width, C.depth)))
+    wait_until_empty(ring, step - DECODED_STAGES + C.stages, C)  # Both teams are done with the buffer.
+    buffer = as_matrices(ring.decoded, 2 * DECODED_STAGES, HALF, C.depth).index(step % DECODED_STAGES * 2 + TEAM)
+    buffer.store(values.reshape((HALF, C.depth)))
     fence_async_shared()
-    mbarrier.arrive(ring.ready.index(step % DECODED_STAGES))
+
+
+@gluon.jit
+def make_ready(t, s, ring, place, step, done, entries, TEAM: gl.constexpr, C: gl.constexpr):
+    """Return once the operands of the tile's step `done` can be multiplied, with the next step's entries."""
+    following = load_entries(t, s, place, (done + 1) * C.depth, TEAM, C)
+    step += done
+    wait_until_full(ring, step, C)
+    if ring.decoded is not None:
+        _decode_half(t, ring, step, entries, TEAM, C)
+        ready = ring.ready.index(step % DECODED_STAGES)
+        mbarrier.arrive(ready)
+        mbarrier.wait(ready, step // DECODED_STAGES & 1)
+    return following

@@ -7,8 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.tools.ragged_tma import to_ragged_indices
 
 from .gluon_internals import as_matrices
-from .hopper_decode import decode_stage, load_entries
-from .hopper_ring import DECODED_STAGES, EDGE, all_groups, lanes, measure, wait_until_empty
+from .hopper_ring import EDGE, all_groups, lanes, measure, post, wait_until_empty
 from .load import entry_offset, entry_pointers
 from .schedule import count_tiles, locate, source_rows, strip
 
@@ -100,29 +99,25 @@ def _by_copies(t, s, ring, stage, place, gathered, row_scales, k, C: gl.constexp
 
 
 @gluon.jit
-def load_tiles(t, src, weights, s, cut, ring, C: gl.constexpr):
-    # Decoding runs so far behind loading that one release frees a buffer for each. Entries wait their turn in a queue.
-    LAG: gl.constexpr = 0 if ring.decoded is None else C.stages - DECODED_STAGES
+def load_tiles(t, src, weights, taken, s, cut, ring, C: gl.constexpr):
+    """`taken` counts the tiles handed out after each processor's first.
+
+    Tiles differ in cost. Taking them in order keeps those that share operands close in time, so that L2 serves them.
+    """
     tile_ends = count_tiles(t, s, cut, all_groups(C), C)
-    step, queue = 0, ()
-    for _ in gl.static_range(LAG):
-        queue += (load_entries(t, s, step, step, step, C),)
-    for tile in range(gl.program_id(0), gl.max(tile_ends, 0), gl.num_programs(0)):
-        place = locate(t, s, cut, tile_ends, tile, C)
+    place = locate(t, s, cut, tile_ends, gl.program_id(0), C)
+    step, count = 0, 0
+    post(ring, count, place)
+    while place[0] < s.groups:
         height, steps = measure(s, place, C)
         gathered = _gathered(t, s, place[1] + place[3], height, C) if C.gather else None
         row_scales = _row_scales(t, s, place[1] + place[3], height, C) if C.src.scaled == "step" else None
         for k in range(0, steps * C.depth, C.depth):
             wait_until_empty(ring, step, C)
-            if LAG:
-                if step >= LAG:
-                    decode_stage(t, ring, step - LAG, queue[0], C)
-                queue = queue[1:] + (load_entries(t, s, place[0], place[4], k, C),)  # noqa: RUF005
             _by_tma(src, weights, s, ring, step % C.stages, place, height, k, C)
             if C.copies:
                 _by_copies(t, s, ring, step % C.stages, place, gathered, row_scales, k, C)
             step += 1
-    for i in gl.static_range(LAG):
-        if step + i >= LAG:
-            wait_until_empty(ring, step + i, C)
-            decode_stage(t, ring, step + i - LAG, queue[i], C)
+        place = locate(t, s, cut, tile_ends, gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed"), C)
+        count += 1
+        post(ring, count, place)

@@ -11,7 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .gluon_internals import as_matrices
-from .hopper_ring import DECODED_STAGES, EDGE, measure, release, wait_until_ready
+from .hopper_decode import load_entries, make_ready
+from .hopper_ring import DECODED_STAGES, EDGE, measure, release, wait_until_full
 
 STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.
@@ -63,21 +64,22 @@ def _settled(sums, OUTSTANDING: gl.constexpr):
 
 
 @gluon.jit
-def _in_one_sum(ring, step, steps, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    wait_until_ready(ring, step, C)
+def _in_one_sum(t, s, ring, place, step, steps, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+    FIRST: gl.constexpr = 0 if C.ping_pong else TEAM
+    entries = make_ready(t, s, ring, place, step, 0, load_entries(t, s, place, 0, TEAM, C), TEAM, C)
     sums = ()
     for i in gl.static_range(BLOCKS):
         sums += (_start(ring, step, _zeros(C.width, C), FIRST + i, 0, C.width, False, C),)
-    for later in range(step + 1, step + steps):
-        wait_until_ready(ring, later, C)
+    for done in range(1, steps):
+        entries = make_ready(t, s, ring, place, step, done, entries, TEAM, C)
         started = ()
         for i in gl.static_range(BLOCKS):
-            started += (_start(ring, later, sums[i], FIRST + i, 0, C.width, True, C),)
+            started += (_start(ring, step + done, sums[i], FIRST + i, 0, C.width, True, C),)
         settled, carried = _settled(started, BLOCKS), ()
         for i in gl.static_range(BLOCKS):
             carried += (warpgroup_mma_init(settled[i]),)
         sums = carried
-        release(ring, later - 1, C)
+        release(ring, step + done - 1, C)
     if C.ping_pong:
         mbarrier.arrive(ring.turns.index(1 - TEAM))
     results, strips = _settled(sums, 0), ()
@@ -104,7 +106,7 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
     sums = _strips(_zeros(C.width, C).to(gl.float32))
     for done in range(steps):  # Not from `step`: Triton 3.6 drops a carried value that only bounds an inner loop.
         later = step + done
-        wait_until_ready(ring, later, C)
+        wait_until_full(ring, later, C)
         added = ()
         for part in gl.static_range(C.width // PARTIAL_WIDTH):
             product = _start(ring, later, _zeros(PARTIAL_WIDTH, C), BLOCK, part, PARTIAL_WIDTH, False, C)
@@ -121,19 +123,21 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply(s, ring, step, place, FIRST: gl.constexpr, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    """The sums of BLOCKS blocks from FIRST on, one block's strips after the other's."""
+def multiply(t, s, ring, place, step, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+    """The sums of the team's blocks, one block's strips after the other's."""
     _, steps = measure(s, place, C)
     if C.stepwise:
-        strips = _step_by_step(ring, step, steps, FIRST, C)
+        strips = _step_by_step(ring, step, steps, TEAM, C)
     else:
-        strips = _in_one_sum(ring, step, steps, FIRST, BLOCKS, TEAM, C)
+        strips = _in_one_sum(t, s, ring, place, step, steps, BLOCKS, TEAM, C)
     return strips
 
 
 @gluon.jit
-def drain(ring, step, steps, C: gl.constexpr):
-    """Let a tile go by in which this team has no rows."""
+def drain(t, s, ring, place, step, TEAM: gl.constexpr, C: gl.constexpr):
+    """Go through a tile in which this team has no rows."""
+    _, steps = measure(s, place, C)
+    entries = load_entries(t, s, place, 0, TEAM, C)
     for done in range(steps):
-        wait_until_ready(ring, step + done, C)
+        entries = make_ready(t, s, ring, place, step, done, entries, TEAM, C)
         release(ring, step + done, C)

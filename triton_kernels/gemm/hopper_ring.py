@@ -1,6 +1,7 @@
 """What Hopper's loader and teams agree on.
 
 step    how many stages this processor has gone through
+count   how many tiles it has gone through
 place   what schedule.locate returns
 """
 
@@ -12,6 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 EDGE = gl.constexpr(64)  # Rows in a block, and columns in a strip.
 DECODED_STAGES = gl.constexpr(2)
+QUEUE = gl.constexpr(8)  # The loader is never this many tiles ahead of a team: there are at most 6 stages.
+PLACE = gl.constexpr(5)  # Its numbers.
 
 
 class Ring(NamedTuple):
@@ -23,6 +26,8 @@ class Ring(NamedTuple):
     empty: Any
     decoded: Any  # Buffers of weights that came as codes, and their barriers.
     ready: Any
+    places: Any  # The queue of tiles, and a barrier for each entry.
+    posted: Any
     turns: Any  # The barrier that lets each team multiply, in ping-pong.
 
 
@@ -49,15 +54,24 @@ def measure(s, place, C: gl.constexpr):
 
 
 @gluon.jit
-def wait_until_full(ring, step, C: gl.constexpr):
-    mbarrier.wait(ring.full.index(step % C.stages), step // C.stages & 1)
+def post(ring, count, place):
+    for i in gl.static_range(PLACE):
+        ring.places.index(count % QUEUE * PLACE + i).store(lanes(1) + place[i])
+    mbarrier.arrive(ring.posted.index(count % QUEUE))
 
 
 @gluon.jit
-def wait_until_ready(ring, step, C: gl.constexpr):
-    wait_until_full(ring, step, C)
-    if ring.decoded is not None:
-        mbarrier.wait(ring.ready.index(step % DECODED_STAGES), step // DECODED_STAGES & 1)
+def posted_place(ring, count):
+    mbarrier.wait(ring.posted.index(count % QUEUE), count // QUEUE & 1)
+    place = ()
+    for i in gl.static_range(PLACE):
+        place += (gl.sum(ring.places.index(count % QUEUE * PLACE + i).load(lanes(1).type.layout), 0),)
+    return place
+
+
+@gluon.jit
+def wait_until_full(ring, step, C: gl.constexpr):
+    mbarrier.wait(ring.full.index(step % C.stages), step // C.stages & 1)
 
 
 @gluon.jit

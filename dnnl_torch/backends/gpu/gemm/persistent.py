@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ....core.errors import Reason
 from ....core.spec import ALIGNMENT, Spec
-from ....core.types import F32, U8
+from ....core.types import F32, S32, U8
 from . import arithmetic
 from .product import Kernel, Multiply, Product, Tensors, Tile
 
@@ -122,17 +122,20 @@ def _hopper_tile(p: Product) -> Tile:
     steps = (k / groups if p.cuts_k else k) / depth
     if how.decodes:
         return Tile(128, 256 // p.strips, depth, 4, 5 if how.weights.paired else 4)
-    if steps <= 16 and not _promotes(how):  # Storing is much of a short tile's time, and ping-pong hides it.
+    if steps <= 8 and not _promotes(how):  # Storing is much of a short tile's time, and ping-pong hides it.
         return Tile(128, 128 // p.strips, depth, 4, 6, ping_pong=True)
     return Tile(128, 256 // p.strips, depth, 4, 4)
 
 
 def _hopper_plan(p: Product, tile: Tile) -> Multiply:
     from ....triton_kernels.gemm.hopper import specialized
-    from ..launch import Window
+    from ....triton_kernels.signals import clear
+    from ..launch import Launch, Window
     from .arguments import bind, options, sizes
 
     how = arithmetic.arithmetic(p)
+    new_counter = Spec.dense((1,), S32, p.device).allocator()
+    clear_counter = Launch(clear, (1,), p.device, num_warps=1, **p.gpu.overlap_arguments)
     c = dataclasses.replace(options(p, tile, how), stepwise=_promotes(how))
     launch = bind(specialized, p.gpu.processors, p, sizes(p, tile), c, maxnreg=168)
 
@@ -145,7 +148,8 @@ def _hopper_plan(p: Product, tile: Tile) -> Multiply:
     weights = window(stored_weights, tile.depth // 2 if how.weights.paired else tile.depth, p.cuts_k)
 
     def multiply(t: Tensors) -> None:
-        launch(t, dst(t.dst), saved and saved(t.saved), src(t.src[0]), weights(t.weights[0]))
+        clear_counter(taken := new_counter())
+        launch(t, dst(t.dst), saved and saved(t.saved), src(t.src[0]), weights(t.weights[0]), taken)
 
     return multiply
 

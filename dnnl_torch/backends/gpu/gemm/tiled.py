@@ -19,10 +19,14 @@ def _tile(p: Product) -> Tile:
     if how.operand is F32:
         return _fitted(p, Tile(min(rows, 64), 64, 32, 4, 3))
     if rows <= 64:  # Bound by reading the weights: many narrow, deep tiles.
-        depth = 256 if p.weights.data.type.bits <= 8 else 128
-        return _fitted(p, Tile(rows, 64, min(depth, how.step_limit), 4, 4, swap=True))
+        if how.decodes:  # With two warps Triton takes the older instruction, whose operands it loads in wider pieces.
+            return _fitted(p, Tile(rows, 32, 256 if p.sizes[2] > 1024 else 128, 2, 3, swap=True))
+        depth = min(2048 // how.operand.bits, how.step_limit)
+        return _fitted(p, Tile(rows, 64, depth, 4, 4 if rows < 64 and how.operand.bits > 8 else 3, swap=True))
     depth = min(1024 // how.operand.bits, how.step_limit)
-    return _fitted(p, Tile(rows, 128, depth, 8, 4, swap=how.decodes))
+    return _fitted(
+        p, Tile(rows, 64, depth, 4, 3, swap=True) if how.decodes else Tile(rows, 128 // p.strips, depth, 8, 3)
+    )
 
 
 def _fitted(p: Product, tile: Tile) -> Tile:
