@@ -21,8 +21,8 @@ TILED, VECTOR = "triton:tiled", "triton:vector"
 # Empty groups, and groups that end on, before and after the edges of blocks and tiles. A GPU gets several waves.
 SIZES = [0, 64, 65, 1, 0, 130] + [128, 700, 63, 2100] * 4 * (DEVICE == "cuda")
 TAIL = 70
-DEPTHS = [80, 1544] if DEVICE == "cuda" else [72]  # Hopper's kernel has a schedule for short K and one for long.
-WIDTH = 328 if DEVICE == "cuda" else 136
+DEPTHS = [48, 1552] if DEVICE == "cuda" else [72]  # Less than one step, and a count that no ring divides.
+WIDTH = 336 if DEVICE == "cuda" else 136
 
 
 def randn(*shape, dtype=HALF):

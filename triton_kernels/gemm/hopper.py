@@ -1,8 +1,7 @@
 """Hopper's kernel, in Gluon: on each processor a loader fills a ring of buffers, and two teams multiply from it.
 
-A tile is 128 rows, as two blocks of 64, by a few strips of 64 columns. A block with no rows costs no product.
-Either each team takes one block of every tile, or (C.ping_pong) the teams take whole tiles in turn, so that one
-multiplies while the other stores.
+A tile is 128 rows by 4 strips of 64 columns. Each team takes a block of 64 rows, and a block with no rows costs no
+product. (Teams that take narrower tiles in turn hide their epilogues, but lose more than that to traffic from L2.)
 """
 
 from triton.experimental import gluon
@@ -19,33 +18,17 @@ from .schedule import check_offsets
 
 
 @gluon.jit
-def _work(t, s, outputs, stored, ring, place, step, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    STRIPS: gl.constexpr = C.width // EDGE
-    prefetch_epilogue(t, s, place, C)
-    strips = multiply(t, s, ring, place, step, BLOCKS, TEAM, C)
-    for i in gl.static_range(BLOCKS):
-        sums = strips[i * STRIPS : (i + 1) * STRIPS]
-        stored = store_block(sums, t, s, outputs, stored, place, i if C.ping_pong else TEAM, C)
-    return stored
-
-
-@gluon.jit
 def _team(t, s, cut, outputs, ring, TEAM: gl.constexpr, C: gl.constexpr):
     step, stored, count = 0, 0, 0
     place = posted_place(ring, count)
     while place[0] < s.groups:
         height, steps = measure(s, place, C)
-        if not C.ping_pong:
-            if height > TEAM * EDGE:
-                stored = _work(t, s, outputs, stored, ring, place, step, 1, TEAM, C)
-            else:
-                drain(t, s, ring, place, step, TEAM, C)
-        elif count & 1 == TEAM:
-            mbarrier.wait(ring.turns.index(TEAM), (count >> 1 & 1) ^ (1 - TEAM))
-            if height > EDGE:
-                stored = _work(t, s, outputs, stored, ring, place, step, 2, TEAM, C)
-            else:
-                stored = _work(t, s, outputs, stored, ring, place, step, 1, TEAM, C)
+        if height > TEAM * EDGE:
+            prefetch_epilogue(t, s, place, C)
+            sums = multiply(t, s, ring, place, step, steps, TEAM, C)
+            stored = store_block(sums, t, s, outputs, stored, place, TEAM, C)
+        else:
+            drain(t, s, ring, place, step, steps, TEAM, C)
         step += steps
         count += 1
         place = posted_place(ring, count)
@@ -91,12 +74,11 @@ def specialized(t, dst, saved, src, weights, taken, s, cut, C: gl.constexpr):
         _vectors(gl.float32, 2 * C.stages, EDGE) if C.src.scaled == "step" else None,
         _vectors(gl.float32, STRIPS * C.stages, 1) if C.weights.scaled == "step" else None,
         _barriers(C.stages, 1 + 32 * LOADERS * C.copies),  # With copies of its own, each loading thread arrives.
-        _barriers(C.stages, 1 if C.ping_pong else 2),
+        _barriers(C.stages, 2),
         _decoded(C) if DECODES else None,
         _barriers(DECODED_STAGES, 2) if DECODES else None,
         _vectors(gl.int32, QUEUE * PLACE, 1),
         _barriers(QUEUE, 1),
-        _barriers(2, 1) if C.ping_pong else None,
     )
     STAGING: gl.constexpr = 1 if dst.dtype.primitive_bitwidth == 32 else 2
     first, second = (dst, saved, _buffers(dst, STAGING)), (dst, saved, _buffers(dst, STAGING))

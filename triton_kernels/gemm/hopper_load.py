@@ -11,6 +11,8 @@ from .hopper_ring import EDGE, all_groups, lanes, measure, post, wait_until_empt
 from .load import entry_offset, entry_pointers
 from .schedule import count_tiles, locate, source_rows, strip
 
+NOTICE = gl.constexpr(4)  # So many steps before the end of a tile, the loader asks for its next.
+
 
 @gluon.jit
 def _gathered(t, s, first_row, height, C: gl.constexpr):
@@ -106,18 +108,21 @@ def load_tiles(t, src, weights, taken, s, cut, ring, C: gl.constexpr):
     """
     tile_ends = count_tiles(t, s, cut, all_groups(C), C)
     place = locate(t, s, cut, tile_ends, gl.program_id(0), C)
-    step, count = 0, 0
+    step, count, threads = 0, 0, lanes(32 * gl.num_warps())
     post(ring, count, place)
     while place[0] < s.groups:
         height, steps = measure(s, place, C)
         gathered = _gathered(t, s, place[1] + place[3], height, C) if C.gather else None
         row_scales = _row_scales(t, s, place[1] + place[3], height, C) if C.src.scaled == "step" else None
+        ticket = threads
         for k in range(0, steps * C.depth, C.depth):
             wait_until_empty(ring, step, C)
+            if k == gl.maximum(steps - NOTICE, 0) * C.depth:  # As one thread's value, it is not waited for here.
+                ticket = gl.atomic_add(taken + threads, threads + 1, threads == 0, sem="relaxed")
             _by_tma(src, weights, s, ring, step % C.stages, place, height, k, C)
             if C.copies:
                 _by_copies(t, s, ring, step % C.stages, place, gathered, row_scales, k, C)
             step += 1
-        place = locate(t, s, cut, tile_ends, gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed"), C)
+        place = locate(t, s, cut, tile_ends, gl.num_programs(0) + gl.sum(gl.where(threads == 0, ticket, 0), 0), C)
         count += 1
         post(ring, count, place)

@@ -4,15 +4,14 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 
 from .gluon_internals import as_matrices
-from .hopper_decode import load_entries, make_ready
-from .hopper_ring import DECODED_STAGES, EDGE, measure, release, wait_until_full
+from .hopper_decode import look_ahead, make_ready
+from .hopper_ring import DECODED_STAGES, EDGE, release, wait_until_full
 
 STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.
@@ -58,35 +57,17 @@ def _start(
 
 
 @gluon.jit
-def _settled(sums, OUTSTANDING: gl.constexpr):
-    settled = warpgroup_mma_wait(OUTSTANDING, deps=sums)
-    return (settled,) if len(sums) == 1 else settled
-
-
-@gluon.jit
-def _in_one_sum(t, s, ring, place, step, steps, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    FIRST: gl.constexpr = 0 if C.ping_pong else TEAM
-    entries = make_ready(t, s, ring, place, step, 0, load_entries(t, s, place, 0, TEAM, C), TEAM, C)
-    sums = ()
-    for i in gl.static_range(BLOCKS):
-        sums += (_start(ring, step, _zeros(C.width, C), FIRST + i, 0, C.width, False, C),)
+def _in_one_sum(t, s, ring, place, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
+    ahead = make_ready(t, s, ring, place, step, 0, steps, look_ahead(t, s, ring, place, step, TEAM, C), TEAM, C)
+    sums = _start(ring, step, _zeros(C.width, C), TEAM, 0, C.width, False, C)
     for done in range(1, steps):
-        entries = make_ready(t, s, ring, place, step, done, entries, TEAM, C)
-        started = ()
-        for i in gl.static_range(BLOCKS):
-            started += (_start(ring, step + done, sums[i], FIRST + i, 0, C.width, True, C),)
-        settled, carried = _settled(started, BLOCKS), ()
-        for i in gl.static_range(BLOCKS):
-            carried += (warpgroup_mma_init(settled[i]),)
-        sums = carried
+        ahead = make_ready(t, s, ring, place, step, done, steps, ahead, TEAM, C)
+        sums = _start(ring, step + done, sums, TEAM, 0, C.width, True, C)
+        sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(sums,)))
         release(ring, step + done - 1, C)
-    if C.ping_pong:
-        mbarrier.arrive(ring.turns.index(1 - TEAM))
-    results, strips = _settled(sums, 0), ()
+    result = warpgroup_mma_wait(0, deps=(sums,))
     release(ring, step + steps - 1, C)
-    for i in gl.static_range(BLOCKS):
-        strips += _strips(results[i])
-    return strips
+    return _strips(result)
 
 
 @gluon.jit
@@ -123,21 +104,18 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply(t, s, ring, place, step, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    """The sums of the team's blocks, one block's strips after the other's."""
-    _, steps = measure(s, place, C)
+def multiply(t, s, ring, place, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
     if C.stepwise:
         strips = _step_by_step(ring, step, steps, TEAM, C)
     else:
-        strips = _in_one_sum(t, s, ring, place, step, steps, BLOCKS, TEAM, C)
+        strips = _in_one_sum(t, s, ring, place, step, steps, TEAM, C)
     return strips
 
 
 @gluon.jit
-def drain(t, s, ring, place, step, TEAM: gl.constexpr, C: gl.constexpr):
+def drain(t, s, ring, place, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
     """Go through a tile in which this team has no rows."""
-    _, steps = measure(s, place, C)
-    entries = load_entries(t, s, place, 0, TEAM, C)
+    ahead = look_ahead(t, s, ring, place, step, TEAM, C)
     for done in range(steps):
-        entries = make_ready(t, s, ring, place, step, done, entries, TEAM, C)
+        ahead = make_ready(t, s, ring, place, step, done, steps, ahead, TEAM, C)
         release(ring, step + done, C)

@@ -28,7 +28,6 @@ class Ring(NamedTuple):
     ready: Any
     places: Any  # The queue of tiles, and a barrier for each entry.
     posted: Any
-    turns: Any  # The barrier that lets each team multiply, in ping-pong.
 
 
 @gluon.jit
@@ -70,8 +69,8 @@ def posted_place(ring, count):
 
 
 @gluon.jit
-def wait_until_full(ring, step, C: gl.constexpr):
-    mbarrier.wait(ring.full.index(step % C.stages), step // C.stages & 1)
+def wait_until_full(ring, step, C: gl.constexpr, wanted=True):
+    mbarrier.wait(ring.full.index(step % C.stages), step // C.stages & 1, wanted)
 
 
 @gluon.jit

@@ -77,7 +77,6 @@ class Options:
     warps: int
     stages: int
     swap: bool
-    ping_pong: bool
     strips: int
     group_lanes: int
     cuts_k: bool

@@ -117,14 +117,7 @@ def _promotes(how: arithmetic.Arithmetic) -> bool:
 
 def _hopper_tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
-    groups, _, k, _ = p.sizes
-    depth = 1024 // how.operand.bits
-    steps = (k / groups if p.cuts_k else k) / depth
-    if how.decodes:
-        return Tile(128, 256 // p.strips, depth, 4, 5 if how.weights.paired else 4)
-    if steps <= 8 and not _promotes(how):  # Storing is much of a short tile's time, and ping-pong hides it.
-        return Tile(128, 128 // p.strips, depth, 4, 6, ping_pong=True)
-    return Tile(128, 256 // p.strips, depth, 4, 4)
+    return Tile(128, 256 // p.strips, 1024 // how.operand.bits, 4, 5 if how.weights.paired else 4)
 
 
 def _hopper_plan(p: Product, tile: Tile) -> Multiply:

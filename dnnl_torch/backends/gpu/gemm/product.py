@@ -60,7 +60,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     swap: bool = False  # The weights take the tensor cores' wide side.
-    ping_pong: bool = False
 
 
 Multiply = Callable[[Tensors], None]

@@ -15,14 +15,16 @@ def power_of_two(wanted: float, least: int, most: int) -> int:
 
 def _tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
-    rows = power_of_two(2 * p.mean_rows, 16, 128)
+    rows, long_k = power_of_two(2 * p.mean_rows, 16, 128), p.sizes[2] > 1024
     if how.operand is F32:
         return _fitted(p, Tile(min(rows, 64), 64, 32, 4, 3))
+    if how.decodes and rows == 16 and p.gpu.backend == "cuda":
+        # With two warps Triton takes the older instruction, and reads codes from shared memory in wider pieces.
+        depth = min(256 if long_k else 128, how.step_limit)
+        return _fitted(p, Tile(power_of_two(2 * p.mean_rows, 8, 16), 32, depth, 2, 3, swap=True))
     if rows <= 64:  # Bound by reading the weights: many narrow, deep tiles.
-        if how.decodes:  # With two warps Triton takes the older instruction, whose operands it loads in wider pieces.
-            return _fitted(p, Tile(rows, 32, 256 if p.sizes[2] > 1024 else 128, 2, 3, swap=True))
-        depth = min(2048 // how.operand.bits, how.step_limit)
-        return _fitted(p, Tile(rows, 64, depth, 4, 4 if rows < 64 and how.operand.bits > 8 else 3, swap=True))
+        depth = min(256 if long_k and how.operand.bits == 8 else 128, how.step_limit)
+        return _fitted(p, Tile(rows, 64, depth, 4, 3 if rows == 64 or depth == 256 or how.decodes else 4, swap=True))
     depth = min(1024 // how.operand.bits, how.step_limit)
     return _fitted(
         p, Tile(rows, 64, depth, 4, 3, swap=True) if how.decodes else Tile(rows, 128 // p.strips, depth, 8, 3)
