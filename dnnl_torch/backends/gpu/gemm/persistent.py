@@ -41,7 +41,7 @@ def _objections(p: Product) -> Iterator[str]:
         return
     how = arithmetic.arithmetic(p)
     if how.src.decoder != "none" or (how.operand is F32 and not p.tf32):
-        yield f"{Reason.DATATYPE}: tensor cores do not take {p.src.data.type} by {p.weights.data.type} as they are stored"
+        yield f"{Reason.DATATYPE}: tensor cores do not take this {p.src.data.type} src as it is stored"
     if (how.operand.bits != 16 or how.decodes) and not how.weights.k_major:
         yield f"{Reason.TAG}: {p.weights.data.type} weights must have K fastest"
     if not all(map(_suits_tma, (*_as_stored(p), p.dst))):
