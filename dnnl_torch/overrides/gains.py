@@ -67,11 +67,10 @@ def test(name: str, device_type: str) -> Test | None:
 
 def _within(regions: dict[torch.dtype, Region], rank: int) -> Test:
     def gains(*args: Tensor) -> bool:
-        a, b = args[-2:]
-        if (region := regions.get(b.dtype)) is None or not a.ndim == b.ndim == rank:
+        shape, b = args[-2].shape, args[-1]
+        if (region := regions.get(b.dtype)) is None or len(shape) != rank:
             return False
-        rows, depth = a.shape[-2:]
-        if rows * b.numel() < region.least_work or depth < region.least_depth:
+        if (rows := shape[-2]) * b.numel() < region.least_work or shape[-1] < region.least_depth or b.ndim != rank:
             return False
         if rank == 3:
             return rows <= region.most_rows_batched

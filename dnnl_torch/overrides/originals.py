@@ -44,10 +44,12 @@ def kernel(name: str, device_type: str) -> Callable[..., Any]:
     tensors = [i for i, argument in enumerate(op._schema.arguments) if isinstance(argument.type, _C.TensorType)]
 
     def original(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        for position in tensors:
-            if not isinstance(args[position], Tensor):
-                return call(keys, *_with_tensors(args, tensors), **kwargs)
-        return call(keys, *args, **kwargs)
+        try:
+            return call(keys, *args, **kwargs)
+        except RuntimeError:  # Asking first would slow every call down.
+            if all(isinstance(args[position], Tensor) for position in tensors):
+                raise
+        return call(keys, *_with_tensors(args, tensors), **kwargs)
 
     return original
 
