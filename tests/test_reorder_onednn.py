@@ -8,7 +8,7 @@ import torch
 import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.core.types import data_type
-from tests.layouts import bytes_of, laid_out, nibbles
+from tests.layouts import F4_VALUES, bytes_of, laid_out, nibbles
 from tests.targets import SHARED_DATA
 from tools import onednn_oracle as onednn
 
@@ -43,8 +43,10 @@ OURS = [
 ]
 
 
-def draw(shape, name):
+def draw(shape, name, types):
     """Quarters or integers, which keep the arithmetic exact."""
+    if "f4_e2m1" in types:
+        return F4_VALUES[torch.randint(16, shape)]
     type = data_type(name)
     drawn = torch.randint(int(max(type.min, -32)), int(min(type.max, 31)) + 1, shape)
     return (drawn / (4 if type.is_float else 1)).to(type.dtype or torch.int8)
@@ -53,7 +55,7 @@ def draw(shape, name):
 class Problem:
     def __init__(self, case):
         self.case, self.shape, self.tags, self.types = case, tuple(case["shape"]), case["tags"], case["dtypes"]
-        self.src, self.old = (draw(self.shape, name) for name in self.types)
+        self.src, self.old = (draw(self.shape, name, self.types) for name in self.types)
         self.masks = case.get("s8s8_mask", 0), case.get("zp_mask", 0)
         self.sums = [(op["scale"], op["zero_point"]) for op in case.get("post_ops", ())]
         self.tables = {
@@ -81,6 +83,8 @@ class Problem:
 
     def _buffer(self, values, side):
         flat = laid_out(values, self.tags[side])
+        if self.types[side] == "f4_e2m1":
+            flat = torch.searchsorted(F4_VALUES[:8], flat.abs()) + 8 * flat.signbit()
         return nibbles(flat) if data_type(self.types[side]).bits == 4 else flat.view(torch.uint8)
 
     def ours(self, device):
