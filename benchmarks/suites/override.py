@@ -66,6 +66,7 @@ def _product(form: str, shape: tuple[int, int, int], dtype: torch.dtype, device:
 
 
 def _passed_on(form: str, device: torch.device) -> Figures:
+    torch.set_num_threads(1)  # The runner restores it.
     call = FORMS[form](1, HEADS, HEADS, lambda *size: torch.randn(size, dtype=torch.bfloat16, device=device))
     with dt.override() as override:
         call()

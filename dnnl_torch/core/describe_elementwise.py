@@ -39,11 +39,11 @@ class Elementwise(Walk):
             attributes = " ".join(filter(None, (scales, post_ops)))
             return verbose.Info(" ".join(tensors), verbose.dims(*self.sources), attributes, f"alg:binary_{last.alg}")
         forward = first.kind == "eltwise"
-        tensors = [verbose.tensors(data=self.src, diff=None if forward else self.dst)]
+        data = verbose.tensors(data=self.src, diff=None if forward else self.dst)
         name = first.alg + "_use_dst_for_bwd" * (first.kind == "derivative_from_dst")
         auxiliary = f"alg:eltwise_{name} alpha:{first.alpha:g} beta:{first.beta:g}"
         propagation = "forward_training" if forward else "backward_data"
-        return verbose.Info(*tensors, verbose.dims(self.dst), post_ops, auxiliary, propagation)
+        return verbose.Info(data, verbose.dims(self.dst), post_ops, auxiliary, propagation)
 
 
 def describe_eltwise(
