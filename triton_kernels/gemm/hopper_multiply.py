@@ -83,22 +83,23 @@ def _scale(ring, step, BLOCK: gl.constexpr, STRIP: gl.constexpr, C: gl.constexpr
 
 @gluon.jit
 def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
-    """Each step's product is scaled and added in f32, while the other team multiplies."""
-    sums = _strips(_zeros(C.width, C).to(gl.float32))
+    """Each step's product is scaled and added outside the tensor cores, while the other team multiplies."""
+    SCALED: gl.constexpr = ring.row_scales is not None or ring.strip_scales is not None
+    sums = _strips(_zeros(C.width, C).to(gl.float32 if SCALED else C.accumulator))
     for done in range(steps):  # Not from `step`: Triton 3.6 drops a carried value that only bounds an inner loop.
         later = step + done
         wait_until_full(ring, later, C)
         added = ()
         for part in gl.static_range(C.width // PARTIAL_WIDTH):
             product = _start(ring, later, _zeros(PARTIAL_WIDTH, C), BLOCK, part, PARTIAL_WIDTH, False, C)
-            if ring.row_scales is not None or ring.strip_scales is not None:
+            if SCALED:
                 tl.debug_barrier()  # Or the assembler moves these loads, and the wait for them, into the product.
             scales = (_scale(ring, later, BLOCK, 2 * part, C), _scale(ring, later, BLOCK, 2 * part + 1, C))
             strips = _strips(warpgroup_mma_wait(0, deps=(product,)))
             if (part + 1) * PARTIAL_WIDTH == C.width:
                 release(ring, later, C)
             for i in gl.static_range(2):
-                added += (sums[2 * part + i] + strips[i].to(gl.float32) * scales[i],)
+                added += (sums[2 * part + i] + (strips[i].to(gl.float32) * scales[i] if SCALED else strips[i]),)
         sums = added
     return sums
 

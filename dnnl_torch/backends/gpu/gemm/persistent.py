@@ -67,7 +67,8 @@ def _plain_objections(p: Product) -> Iterator[str]:
 def _plain_tile(p: Product) -> Tile:
     operand = arithmetic.arithmetic(p).operand
     roomy = p.gpu.shared_memory >= 227 * 1024
-    wide = roomy and operand not in arithmetic.FP8 and p.dst.type.bits <= 16 and not p.chain
+    bare = not (p.bias or p.chain or p.src.scales or p.weights.scales)  # Their loads take shared memory too.
+    wide = roomy and bare and operand.bits == 16 and p.dst.type.bits <= 16
     return Tile(128 if roomy else 64, 256 if wide else 128, 1024 // operand.bits, 8 if roomy else 4, 3 if roomy else 2)
 
 
@@ -111,10 +112,6 @@ def _hopper_objections(p: Product) -> Iterator[str]:
         yield f"{Reason.SHAPE}: the gate's halves are no multiple of {EDGE} columns wide"
 
 
-def _promotes(how: arithmetic.Arithmetic) -> bool:
-    return how.scales_steps or how.operand in arithmetic.FP8
-
-
 def _hopper_tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
     return Tile(128, 256 // p.strips, 1024 // how.operand.bits, 4, 5 if how.weights.paired else 4)
@@ -129,7 +126,8 @@ def _hopper_plan(p: Product, tile: Tile) -> Multiply:
     how = arithmetic.arithmetic(p)
     new_counter = Spec.dense((1,), S32, p.device).allocator()
     clear_counter = Launch(clear, (1,), p.device, num_warps=1, **p.gpu.overlap_arguments)
-    c = dataclasses.replace(options(p, tile, how), stepwise=_promotes(how))
+    # fp8 sums need more bits than tensor cores keep, and Triton has no s8 instruction as wide as a tile.
+    c = dataclasses.replace(options(p, tile, how), stepwise=how.scales_steps or how.operand.bits == 8)
     launch = bind(specialized, p.gpu.processors, p, sizes(p, tile), c, maxnreg=168)
 
     def window(spec: Spec, width: int, ragged: bool) -> Window:
