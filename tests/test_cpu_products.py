@@ -77,7 +77,7 @@ def test_the_kernels_are_named_for_their_family(family):
 
 @pytest.mark.parametrize("tag", TAGS)
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
-@pytest.mark.parametrize(("sizes", "k", "n"), [(ROWS, 38, 53), (FEW_ROWS, 67, 17)], ids=["even K", "odd K"])
+@pytest.mark.parametrize(("sizes", "k", "n"), [(ROWS, 134, 53), (FEW_ROWS, 67, 17), (FEW_ROWS, 9, 70)], ids=["even K", "odd K", "short K"])
 def test_every_count_of_rows_stays_in_bounds(family, sizes, k, n, dtype, tag):
     src, weights = small(sum(sizes), k, dtype=dtype), laid_out(small(len(sizes), k, n, dtype=dtype), tag)
     expected = true_product(src, weights, sizes)
@@ -108,7 +108,7 @@ def test_offsets_cut_k_in_any_order(family, m, tags, dtype):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
-@pytest.mark.parametrize("k", [416, 40], ids=["whole blocks", "a partial block"])
+@pytest.mark.parametrize("k", [416, 40, 12], ids=["whole blocks", "a partial block", "short K"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_schemes_both_ways(family, scheme, k, dtype):
     packed, values = quantized(scheme, len(FEW_ROWS), k, 26)

@@ -1,6 +1,6 @@
 #include "gemm/grouped.h"
 
-#include <utility>
+#include "base/pages.h"
 
 namespace dt {
 namespace {
@@ -54,6 +54,9 @@ void GroupedGemm::run(const Multiplier& multiplier, const Chain& chain, const vo
                       int threads) const {
   const std::vector<Span> spans = read_offsets(offsets, groups, cuts_k ? k : m);
   if (m == 0 || n == 0) return;
+  if (cuts_k ? dst.group_stride == m * n : dst.line_stride == n && dst.step == 1) {
+    prefer_huge_pages(const_cast<void*>(dst.data), dst.bytes((cuts_k ? groups : 1) * m * n));
+  }
   if (cuts_k) return multiply_spans(multiplier, src, weights, {m, n}, spans, dst, 0, threads);
 
   const int64_t live = spans.back().stop();

@@ -180,26 +180,29 @@ void dots(const Stream& given) noexcept {
   }
 }
 
-// The kernel for the fewest rows that hold them all, or else the tallest, for two passes at most.
+// The kernel for the fewest rows that hold them all, or else the tallest, which takes up to 8 in several passes.
 template <class Reader, int Rows, int... Taller>
 StreamKernel dots_for(int64_t rows, std::integer_sequence<int, Rows, Taller...>) {
-  if constexpr (sizeof...(Taller) > 0 && (Reader::kParts == 1 || Rows < kSums / 2) && Rows * Reader::kParts < 4 * 8) {
+  constexpr int kTallest = Reader::kParts == 1 ? kSums : std::min(kSums / 2, 4);  // Decoding takes registers too.
+  if constexpr (sizeof...(Taller) > 0 && Rows < kTallest) {
     if (rows > Rows) return dots_for<Reader>(rows, std::integer_sequence<int, Taller...>{});
   }
   return rows <= std::max(Rows, 8) ? dots<Reader, Rows> : nullptr;
 }
 
-// Adds the products of so many words of K, from the k-th on.
+// Adds the products of so many words of K, which are `apart` from the k-th on. The next call's are `step` further.
 template <class Product, class T, int Depth>
-DT_INLINE void add_lines(const Stream& s, int64_t k) {
+DT_INLINE void add_lines(const Stream& s, int64_t k, int64_t apart, int64_t step) {
   using V = Floats<kGroup>;
   constexpr int kJoined = sizeof(Word) / sizeof(typename Product::Element), kLines = Depth * kJoined;
   const T* lines[kLines];
-  unroll<kLines>([&](int p) DT_LAMBDA { lines[p] = reinterpret_cast<const T*>(s.weights[k * kJoined + p]); });
+  unroll<kLines>([&](int p) DT_LAMBDA {
+    lines[p] = reinterpret_cast<const T*>(s.weights[(k + p / kJoined * apart) * kJoined + p % kJoined]);
+  });
+  const int64_t ahead = round_up(ceil_div(kAheadBytes, s.columns * sizeof(T)), step * kJoined) * s.weights.stride;
   for_each_vector<V>(s.columns, [&](int64_t j, auto n) DT_LAMBDA {
-    unroll<kLines>([&](int p) DT_LAMBDA {
-      prefetch_line(reinterpret_cast<const char*>(lines[p]), j * sizeof(T), kLines * s.weights.stride);
-    });
+    unroll<kLines>([&](int p)
+                       DT_LAMBDA { prefetch_line(reinterpret_cast<const char*>(lines[p]), j * sizeof(T), ahead); });
     with_registers<V, Depth>([&](auto&& weights) DT_LAMBDA {
       unroll<Depth>([&](int p) DT_LAMBDA {
         if constexpr (kJoined == 1) weights[p] = load<V>(lines[p] + j, n);
@@ -209,7 +212,7 @@ DT_INLINE void add_lines(const Stream& s, int64_t k) {
       auto* sums = reinterpret_cast<float*>(s.sums) + j;
       for (int64_t row = 0; row < s.rows; ++row, x += s.x_stride, sums += s.sums_stride) {
         V sum = load<V>(sums, n);
-        unroll<Depth>([&](int p) DT_LAMBDA { sum = Product::add_product(sum, x[p], weights[p]); });
+        unroll<Depth>([&](int p) DT_LAMBDA { sum = Product::add_product(sum, x[p * apart], weights[p]); });
         store(sums, sum, n);
       }
     });
@@ -222,8 +225,13 @@ void axpy(const Stream& given) noexcept {
   const Stream s = given;
   const int64_t words = s.depth * sizeof(typename Product::Element) / sizeof(Word);
   int64_t k = 0;
-  for (; k + kDepth <= words; k += kDepth) add_lines<Product, T, kDepth>(s, k);
-  for (; k < words; ++k) add_lines<Product, T, 1>(s, k);
+  if (s.rows <= 2) {  // Memory sets the pace. With more rows, it is the loads and stores of the sums.
+    constexpr int kFew = kRuns * sizeof(typename Product::Element) / sizeof(Word);
+    for (; k < words / kFew; ++k) add_lines<Product, T, kFew>(s, k, words / kFew, 1);
+    k *= kFew;
+  }
+  for (; k + kDepth <= words; k += kDepth) add_lines<Product, T, kDepth>(s, k, 1, kDepth);
+  for (; k < words; ++k) add_lines<Product, T, 1>(s, k, 1, 1);
 }
 
 StreamKernel find_dots(Type weights, Type element, int64_t rows) {

@@ -1,8 +1,8 @@
-// There are three ways through a block, and none of them transposes the weights.
+// There are three ways through a block. The last two are chosen so as to transpose as little as can be.
 //
 //   few rows           stream the weights past them, unpacked
 //   weights along K    decode a strip of them, and broadcast it against a panel of x. The sums come out transposed
-//   weights across K   decode a panel of them, and broadcast a strip of x against it
+//   weights across K   decode a panel of them, and broadcast a strip of x against it. So too if K is short
 #include "gemm/multiplier.h"
 
 #include <algorithm>
@@ -141,7 +141,8 @@ Sums Multiplier::multiply(Operand x, Operand weights, const Block& block, Precis
   if (block.k.count == 0) {
     std::fill_n(job.sums, block.rows.count * job.stride, 0);
   } else if (!stream(job, precision)) {
-    weights.along_k ? tile_with_weights_in_strips(job) : tile_with_weights_in_panels(job);
+    const bool is_short = depth_of(job.k, *job.format) < job.rows.count && job.format->weight_element != Type::u8;
+    weights.along_k && !is_short ? tile_with_weights_in_strips(job) : tile_with_weights_in_panels(job);
   }
   for (int64_t i = 0; job.format->weight_element == Type::u8 && i < block.rows.count; ++i) {
     const auto* line = reinterpret_cast<const int8_t*>(x.lines(block.rows.first + i, block.k.first)[0]);

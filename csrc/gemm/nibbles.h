@@ -48,7 +48,7 @@ DT_INLINE auto nibble(Words words) {
 template <class V, class T, class Count>
 DT_INLINE V load_fourfold(const T* table, [[maybe_unused]] Count n) {
   const auto* bits = reinterpret_cast<const BitsOf<T>*>(table);
-  IntsLike<V> codes;
+  auto codes = splat<IntsLike<V>>(0);
 #if DT_RVV
   // A gather takes time by the square of its registers, so it comes before the widening.
   const size_t count = length<V>(n);
@@ -61,9 +61,7 @@ DT_INLINE V load_fourfold(const T* table, [[maybe_unused]] Count n) {
     codes = GroupOf<V>::as_ints(__riscv_vzext_vf2(repeated, count));
   }
   if constexpr (!kIsAll<Count>) codes = keep_first(codes, n);
-#elif DT_PORTABLE
-  codes = splat<S32s>(*bits);
-#else
+#elif DT_AVX2 || DT_AVX512
   // Every 16 bytes of a register get all the entries, and pick their own.
   using Entries = std::conditional_t<sizeof(T) * kLanes == 32, int64_t, int32_t>;
   Entries entries = 0;
@@ -77,6 +75,10 @@ DT_INLINE V load_fourfold(const T* table, [[maybe_unused]] Count n) {
 #else
   codes = S32s(_mm256_shuffle_epi8(__m256i(entries + Everywhere{}), __m256i(picks)));
 #endif
+#else
+  int64_t count = kLanes;
+  if constexpr (!kIsAll<Count>) count = n;
+  unroll<kLanes>([&](int i) DT_LAMBDA { codes[i] = i < count ? bits[i / 4] : 0; });
 #endif
   if constexpr (std::is_integral_v<T>) return to_floats(codes);
   if constexpr (!std::is_integral_v<T>) return Codec<T>::decode(codes);

@@ -51,10 +51,9 @@ bool Packer::fuses_tables(const Operand& operand) {
 }
 
 BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elements) const {
-  constexpr int64_t kSlack = 1024;  // For a vector that starts at the last entry.
   const int64_t block = std::min(block_of(operand.scales), block_of(operand.zero_points));
   const int64_t phase = elements.first % block, blocks = ceil_div(phase + elements.count, block);
-  float* entries = scratch.entries.hold<float>(2 * lines.count * blocks + kSlack);
+  float* entries = scratch.entries.hold<float>(2 * lines.count * blocks);
   const auto widen = [&](const Array& table, float* to, float absent) {
     if (!table.data) std::fill_n(to, lines.count * blocks, absent);
     if (table.data)

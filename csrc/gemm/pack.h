@@ -18,9 +18,6 @@ class Packer {
   // Whether decoding applies the operand's tables as it goes. If not, it can only decode to f32.
   static bool fuses_tables(const Operand& operand);
 
-  // The entries of such tables for some of the operand's elements. They last until the thread's next decoding.
-  BlockScales block_scales(const Operand& operand, Span lines, Span elements) const;
-
   // A line for each of a few outer indices, padded with zeros to so many words.
   void rows(const Operand& operand, Span outer, Span k, Type element, Word* to, int64_t to_stride, int64_t words) const;
 
@@ -32,6 +29,7 @@ class Packer {
   const Chain& copy() const { return copy_; }
 
  private:
+  BlockScales block_scales(const Operand& operand, Span lines, Span elements) const;
   void decode(const Operand& operand, Span lines, Span elements, Type element, void* to, int64_t to_stride,
               int64_t padded) const;
   Lines decoded(const Operand& operand, Span lines, Span elements, Type element, int64_t padded_lines,

@@ -1,6 +1,7 @@
 // A wave of whole experts at a time. The activation is recomputed, and a gradient that nobody needs costs nothing.
 #include <optional>
 
+#include "base/pages.h"
 #include "moe/layer.h"
 
 namespace dt {
@@ -122,6 +123,9 @@ void backward(const LayerKernels& kernels, const Layer& layer, const Array& grad
   const Extent slots{layer.tokens, layer.top_k};
   Routing::check(layer.routing, slots.rows * slots.columns, layer.groups);
   const Routing routing(layer.routing, layer.expert_weights, slots, layer.groups, kernels.copy());
+  for (const Array& weights : {to.gate_up, to.down}) {
+    prefer_huge_pages(const_cast<void*>(weights.data), weights.bytes(layer.groups * weights.group_stride));
+  }
   std::vector<float> d_shares(to.expert_weights.data ? slots.rows * slots.columns : 0);
   std::optional<Totals> totals;
   if (to.hidden.data) totals.emplace(kernels, layer, threads);
