@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run this checkout on an emulated riscv64 machine. Each command first sets the machine up, once, and cross-builds
 # the extension in place, beside the host's.
-#   test [CPU] [PYTEST ARGS]   the tests; with no arguments, those of the kernels that this CPU would use
+#   test [CPU] [PYTEST ARGS]   the tests; with no arguments, the main ones of the kernels that this CPU would use
 #   python [CPU] ARGS          Python, with the checkout on its path
 #   count [CPU] ARGS           the same on one thread, counting instructions as rv64-env.sh describes
 #   wheel FOLDER               cross-build a wheel there, and nothing in place
@@ -51,6 +51,7 @@ case $verb in
   python) exec "$machine" python "${cpu[@]}" "$@" ;;
   count) exec "$machine" count "${cpu[@]}" python "$@" ;;
   test)
-    (($#)) || set -- "$checkout/tests" -k "$family-cpu"
+    (($#)) || set -- "$checkout"/tests/test_{cpu_products,cpu_tiles,grouped_gemm,moe,eltwise,binary,chains,reorder}.py \
+      --assert=plain -k "$family-cpu"
     exec "$machine" python "${cpu[@]}" -m pytest -q -p no:cacheprovider "$@" ;;
 esac
