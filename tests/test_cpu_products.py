@@ -77,7 +77,9 @@ def test_the_kernels_are_named_for_their_family(family):
 
 @pytest.mark.parametrize("tag", TAGS)
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
-@pytest.mark.parametrize(("sizes", "k", "n"), [(ROWS, 134, 53), (FEW_ROWS, 67, 17), (FEW_ROWS, 9, 70)], ids=["even K", "odd K", "short K"])
+@pytest.mark.parametrize(
+    ("sizes", "k", "n"), [(ROWS, 134, 53), (FEW_ROWS, 67, 17), (FEW_ROWS, 9, 70)], ids=["even K", "odd K", "short K"]
+)
 def test_every_count_of_rows_stays_in_bounds(family, sizes, k, n, dtype, tag):
     src, weights = small(sum(sizes), k, dtype=dtype), laid_out(small(len(sizes), k, n, dtype=dtype), tag)
     expected = true_product(src, weights, sizes)
