@@ -50,8 +50,8 @@ export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH}
 case $verb in
   python) exec "$machine" python "${cpu[@]}" "$@" ;;
   count) exec "$machine" count "${cpu[@]}" python "$@" ;;
-  test)
+  test) # Hypothesis starts by parsing every module that is loaded, which takes minutes here.
     (($#)) || set -- "$checkout"/tests/test_{cpu_products,cpu_tiles,grouped_gemm,moe,eltwise,binary,chains,reorder}.py \
-      --assert=plain -k "$family-cpu"
+      -m 'not slow and not hypothesis' --assert=plain -k "$family-cpu"
     exec "$machine" python "${cpu[@]}" -m pytest -q -p no:cacheprovider "$@" ;;
 esac
