@@ -80,4 +80,5 @@ def offsets(ids: Tensor, experts: int) -> Tensor:
 @functools.lru_cache(maxsize=2)
 def weights(experts: int, k: int, n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """[experts, k, n], stored [experts, n, k] as checkpoints are. Consecutive cases share them, so never write."""
-    return torch.empty(experts, n, k, dtype=dtype, device=device).normal_(std=k**-0.5).mT
+    generator = torch.Generator(device).manual_seed(k + 2 * n)  # With the inputs' seed, rows of the two would be equal.
+    return torch.empty(experts, n, k, dtype=dtype, device=device).normal_(std=k**-0.5, generator=generator).mT

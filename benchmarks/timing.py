@@ -17,6 +17,7 @@ from .case import Contest
 
 EVICTION_BYTES = 256 << 20
 SHORTEST_SAMPLE = 1e-3  # Seconds. Quicker calls are timed in batches.
+SETTLING = 0.05  # Seconds of untimed rounds on a GPU. Calls that follow the release of gigabytes run a sixth slower.
 
 Call = Callable[[], Any]
 Sampler = Callable[[int], list[float]]
@@ -134,6 +135,9 @@ def measure(contest: Contest, device: torch.device) -> tuple[dict[str, float], d
         return _medians(samplers, contest.rounds, contest.repeats), {}
     prepare = _captured if contest.clock == "graph" else lambda call: call
     samplers = {name: _event_sampler(prepare(call), device) for name, call in calls.items()}
+    settled = time.perf_counter() + SETTLING
+    while time.perf_counter() < settled:
+        _medians(samplers, 1, contest.repeats)
     seconds = _medians(samplers, contest.rounds, contest.repeats)
     if contest.clock == "events":
         return seconds, {}

@@ -106,4 +106,5 @@ def training(layer: Layer) -> Contest:
 
     candidates = {name: lambda module=module: step(module) for name, module in modules.items()}
     figures = {f"{name} MiB kept": kept(module) for name, module in modules.items()}
-    return Contest(candidates, tolerance=4e-2, flops=3 * layer.flops, figures=figures, clock="events")
+    tolerance = 0.1 if layer.model.bias else 4e-2  # transformers adds up a bias's gradient in bf16.
+    return Contest(candidates, tolerance=tolerance, flops=3 * layer.flops, figures=figures, clock="events")

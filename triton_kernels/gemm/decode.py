@@ -25,9 +25,7 @@ def scale_values(stored):
 def _spread(entries, WIDTH: tl.constexpr):
     OUTER: tl.constexpr = entries.shape[0]
     RUNS: tl.constexpr = entries.shape[1]
-    if RUNS > 1:  # A single run broadcasts as it is.
-        entries = entries[:, :, None].broadcast_to((OUTER, RUNS, WIDTH // RUNS)).reshape((OUTER, WIDTH))
-    return entries
+    return entries[:, :, None].broadcast_to((OUTER, RUNS, WIDTH // RUNS)).reshape((OUTER, WIDTH))
 
 
 @triton.jit
@@ -67,10 +65,9 @@ def _twice(values):
 
 
 @triton.jit
-def _nibbles_to_bf16(codes, scales, zero_points, TYPE: tl.constexpr):
-    """A byte's two codes are decoded together, as the halves of one word."""
-    WIDTH: tl.constexpr = codes.shape[1]
-    apart = tl.inline_asm_elementwise(
+def _apart(codes):
+    """Each byte's two codes at the bottom of a word's two halves, for four bytes that share a register."""
+    return tl.inline_asm_elementwise(
         """{
         .reg .b32 low, high;
         mov.b32 low, $4;
@@ -82,6 +79,13 @@ def _nibbles_to_bf16(codes, scales, zero_points, TYPE: tl.constexpr):
         }""",
         "=r,=r,=r,=r,r", [codes], tl.int32, True, 4,
     )  # fmt: skip
+
+
+@triton.jit
+def _nibbles_to_bf16(codes, scales, zero_points, TYPE: tl.constexpr, SCATTERED: tl.constexpr):
+    """A byte's two codes are decoded together, as the halves of one word."""
+    WIDTH: tl.constexpr = codes.shape[1]
+    apart = codes.to(tl.int32) * 0x1001 if SCATTERED else _apart(codes)
     if TYPE == "f4_e2m1":  # Sign and magnitude, moved into a bf16, are the value times 2^-126.
         words = ((apart & 0x000F000F) * 0x1040) & -0x7E3F7E40
         FIRST: tl.constexpr = "mov.b32 $0, 0x7E807E80; fma.rn.bf16x2 $0, $1, $0, $2;"
@@ -118,8 +122,8 @@ def _s8_to_bf16(codes):
 
 
 @triton.jit
-def decode(codes, scales, zero_points, SIDE: tl.constexpr, OPERAND: tl.constexpr):
-    """scales * (codes - zero_points) as OPERAND. Either may be None."""
+def decode(codes, scales, zero_points, SIDE: tl.constexpr, OPERAND: tl.constexpr, SCATTERED: tl.constexpr = False):
+    """scales * (codes - zero_points) as OPERAND. Either may be None. SCATTERED: a thread's bytes are not neighbours."""
     if SIDE.decoder == "none":
         values = codes
     elif SIDE.decoder == "u8_to_s8":  # Less 128, which the product makes up for.
@@ -127,7 +131,7 @@ def decode(codes, scales, zero_points, SIDE: tl.constexpr, OPERAND: tl.constexpr
     elif SIDE.decoder == "s8_to_bf16":
         values = _s8_to_bf16(codes)
     elif SIDE.decoder == "nibbles_to_bf16":
-        values = _nibbles_to_bf16(codes, scales, zero_points, SIDE.stored)
+        values = _nibbles_to_bf16(codes, scales, zero_points, SIDE.stored, SCATTERED)
     else:
         values = _in_f32(codes, scales, zero_points, SIDE).to(OPERAND)
     return values

@@ -1,7 +1,8 @@
 """Hopper's kernel, in Gluon: on each processor a loader fills a ring of buffers, and two teams multiply from it.
 
-A tile is 128 rows by 4 strips of 64 columns. Each team takes a block of 64 rows, and a block with no rows costs no
-product. (Teams that take narrower tiles in turn hide their epilogues, but lose more than that to traffic from L2.)
+A tile is 128 rows by 4 strips of 64 columns. Each team takes a block of 64 rows, or two strips of quantized weights.
+A block with no rows costs no product.
+ (Teams that take narrower tiles in turn hide their epilogues, but lose more than that to traffic from L2.)
 """
 
 from triton.experimental import gluon
@@ -9,12 +10,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..signals import take_turn
+from .hopper_decode import block_of, multiply_decoded
 from .hopper_load import load_tiles
 from .hopper_multiply import drain, multiply
 from .hopper_prefetch import prefetch_epilogue
-from .hopper_ring import DECODED_STAGES, EDGE, PLACE, QUEUE, Ring, all_groups, measure, posted_place
+from .hopper_ring import EDGE, PLACE, QUEUE, Ring, all_groups, measure, posted_place
 from .hopper_store import clear_tail, store_block
 from .schedule import check_offsets
+
+
+@gluon.jit
+def _two_strips(
+    t, s, outputs, stored, ring, place, step, steps, BLOCKS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr
+):
+    first, second = multiply_decoded(t, s, ring, place, step, steps, BLOCKS * EDGE, TEAM, C)
+    for i in gl.static_range(BLOCKS):
+        stored = store_block((block_of(first, i), block_of(second, i)), t, s, outputs, stored, place, i, 2 * TEAM, C)
+    return stored
 
 
 @gluon.jit
@@ -23,12 +35,16 @@ def _team(t, s, cut, outputs, ring, TEAM: gl.constexpr, C: gl.constexpr):
     place = posted_place(ring, count)
     while place[0] < s.groups:
         height, steps = measure(s, place, C)
-        if height > TEAM * EDGE:
-            prefetch_epilogue(t, s, place, C)
-            sums = multiply(t, s, ring, place, step, steps, TEAM, C)
-            stored = store_block(sums, t, s, outputs, stored, place, TEAM, C)
+        prefetch_epilogue(t, s, place, C)
+        if C.weights.decoder != "none":
+            if height > EDGE:
+                stored = _two_strips(t, s, outputs, stored, ring, place, step, steps, 2, TEAM, C)
+            else:
+                stored = _two_strips(t, s, outputs, stored, ring, place, step, steps, 1, TEAM, C)
+        elif height > TEAM * EDGE:
+            stored = store_block(multiply(ring, step, steps, TEAM, C), t, s, outputs, stored, place, TEAM, 0, C)
         else:
-            drain(t, s, ring, place, step, steps, TEAM, C)
+            drain(ring, step, steps, C)
         step += steps
         count += 1
         place = posted_place(ring, count)
@@ -56,16 +72,9 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     return barriers
 
 
-@gluon.jit
-def _decoded(C: gl.constexpr):
-    SHAPE: gl.constexpr = [DECODED_STAGES, C.width, C.depth]
-    return gl.allocate_shared_memory(C.operand, SHAPE, gl.NVMMASharedLayout(128, 16, rank=2))
-
-
 @gluon.jit(do_not_specialize=["cut"])
 def specialized(t, dst, saved, src, weights, taken, s, cut, C: gl.constexpr):
     STRIPS: gl.constexpr = C.width // EDGE
-    DECODES: gl.constexpr = C.weights.decoder != "none"
     LOADERS: gl.constexpr = 4 if C.gather else 1
     LOADER_REGISTERS: gl.constexpr = 56 if C.gather else 40
     ring = Ring(
@@ -75,8 +84,6 @@ def specialized(t, dst, saved, src, weights, taken, s, cut, C: gl.constexpr):
         _vectors(gl.float32, STRIPS * C.stages, 1) if C.weights.scaled == "step" else None,
         _barriers(C.stages, 1 + 32 * LOADERS * C.copies),  # With copies of its own, each loading thread arrives.
         _barriers(C.stages, 2),
-        _decoded(C) if DECODES else None,
-        _barriers(DECODED_STAGES, 2) if DECODES else None,
         _vectors(gl.int32, QUEUE * PLACE, 1),
         _barriers(QUEUE, 1),
     )

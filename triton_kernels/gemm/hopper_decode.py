@@ -1,20 +1,29 @@
-"""Quantized weights on Hopper: each team decodes half of every step's, between its products.
-
-A thread takes pieces of 16 bytes, each of which lies within one block of scales. `entries` are the pieces' scales
-and zero points, with 0 for a table that decoding does not use.
+"""Quantized weights on Hopper. Only the left operand of a product can come from registers, so the roles are swapped:
+each team decodes two strips of the weights there, and multiplies them by all of the tile's rows.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from .decode import decode
 from .gluon_internals import as_matrices
-from .hopper_ring import DECODED_STAGES, EDGE, wait_until_empty, wait_until_full
+from .hopper_ring import EDGE, STRIP_LAYOUT, release, wait_until_full
 from .schedule import strip
 
-PIECES = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
-HALF = gl.constexpr(128)  # Columns.
+RUN = gl.constexpr(32)  # Codes that share a scale and a zero point.
+
+
+@gluon.constexpr_function
+def _operand_layout(paired, in_runs):
+    """Where the instruction wants a strip's bytes: as [columns, bytes], or as [columns, runs, bytes of a run]."""
+    pair = 1 if paired else 2  # The bytes of two codes.
+    run = 16 * pair
+    registers = [[0, 1]] * (not paired) + [[8, 0], [0, 4 * pair], [0, 8 * pair], [0, run]]
+    bases = registers, [[0, pair], [0, 2 * pair], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], []
+    if in_runs:
+        bases = ([[column, byte // run, byte % run] for column, byte in some] for some in bases)
+    return gl.DistributedLinearLayout(*bases, [64, 2, run] if in_runs else [64, 2 * run])
 
 
 @gluon.jit
@@ -25,13 +34,15 @@ def _look_up(table, strides, group, columns, depths, BLOCK: gl.constexpr):
 
 
 @gluon.jit
-def _load_entries(t, s, place, k, TEAM: gl.constexpr, C: gl.constexpr):
-    """Past the weights' edges any entry will do: those columns are not stored, and those depths meet zeros."""
-    ACROSS: gl.constexpr = 2 if C.weights.paired else 4
-    pieces = TEAM * HALF * ACROSS + gl.arange(0, HALF * ACROSS, gl.SliceLayout(1, PIECES))[:, None]
-    first, bound = strip(s, place[4], pieces // (ACROSS * EDGE), EDGE, C)
-    columns = gl.minimum(first + pieces // ACROSS % EDGE, bound - 1)
-    depths = gl.minimum(k + pieces % ACROSS * (C.depth // ACROSS), s.whole - 1)
+def _entries(t, s, place, k, STRIP: gl.constexpr, C: gl.constexpr):
+    """A strip's scales and zero points, or 0 for a table that decoding does not use.
+
+    Past the weights' edges any entry will do: those columns are not stored, and those depths meet zeros.
+    """
+    LAYOUT: gl.constexpr = gl.SliceLayout(2, _operand_layout(C.weights.paired, True))
+    first, bound = strip(s, place[4], STRIP, EDGE, C)
+    columns = gl.minimum(first + gl.arange(0, EDGE, gl.SliceLayout(1, LAYOUT))[:, None], bound - 1)
+    depths = gl.minimum(k + RUN * gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :], s.whole - 1)
     scales, zero_points = 0, 0
     if C.weights.scaled == "decode":
         scales = _look_up(t.weights[1], s.weights[1], place[0], columns, depths, C.weights.scale_block)
@@ -41,48 +52,40 @@ def _load_entries(t, s, place, k, TEAM: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _decode_half(t, ring, step, entries, TEAM: gl.constexpr, C: gl.constexpr):
-    ACROSS: gl.constexpr = 2 if C.weights.paired else 4
-    stored = as_matrices(ring.weights, 2 * C.stages, HALF, 16 * ACROSS).index(step % C.stages * 2 + TEAM)
-    codes = stored.load(gl.BlockedLayout([1, 16], [32 // ACROSS, ACROSS], [4, 1], [1, 0]))
-    pieces = gl.convert_layout(codes.reshape((HALF * ACROSS, 16)), PIECES, assert_trivial=True)
+def _decoded(t, ring, stage, entries, STRIP: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+    STRIPS: gl.constexpr = C.width // EDGE
+    buffers = as_matrices(ring.weights, STRIPS * C.stages, EDGE, C.depth // 2 if C.weights.paired else C.depth)
+    codes = buffers.index(stage * STRIPS + STRIP).load(_operand_layout(C.weights.paired, False))
     scales = entries[0] if C.weights.scaled == "decode" else None
-    return decode(pieces, scales, None if t.weights[2] is None else entries[1], C.weights, C.operand)
+    values = decode(codes, scales, None if t.weights[2] is None else entries[1], C.weights, C.operand, True)
+    return gl.convert_layout(values, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 
 
 @gluon.jit
-def _hand_over(ring, step, values, TEAM: gl.constexpr, C: gl.constexpr):
-    wait_until_empty(ring, step - DECODED_STAGES + C.stages, C)  # Both teams are done with the buffer.
-    buffer = as_matrices(ring.decoded, 2 * DECODED_STAGES, HALF, C.depth).index(step % DECODED_STAGES * 2 + TEAM)
-    buffer.store(values.reshape((HALF, C.depth)))
-    fence_async_shared()
-    mbarrier.arrive(ring.ready.index(step % DECODED_STAGES))
+def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
+    """The sums of the team's two strips over the tile's first ROWS rows, each as [columns, rows]."""
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
+    first = gl.zeros((EDGE, ROWS), gl.float32, SUMS)
+    second = first
+    entries = (_entries(t, s, place, 0, 2 * TEAM, C), _entries(t, s, place, 0, 2 * TEAM + 1, C))
+    for done in range(steps):  # While one team decodes, the other multiplies.
+        stage = (step + done) % C.stages
+        wait_until_full(ring, step + done, C)
+        x = as_matrices(ring.src, C.rows // ROWS * C.stages, ROWS, C.depth).index(C.rows // ROWS * stage)
+        left = _decoded(t, ring, stage, entries[0], 2 * TEAM, SUMS, C)
+        right = _decoded(t, ring, stage, entries[1], 2 * TEAM + 1, SUMS, C)
+        started = warpgroup_mma(left, x.permute((1, 0)), first, is_async=True)
+        also_started = warpgroup_mma(right, x.permute((1, 0)), second, is_async=True)
+        k = (done + 1) * C.depth
+        entries = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
+        first, second, _, _ = warpgroup_mma_wait(0, deps=(started, also_started, left, right))
+        release(ring, step + done, C)
+    return first, second
 
 
 @gluon.jit
-def look_ahead(t, s, ring, place, step, TEAM: gl.constexpr, C: gl.constexpr):
-    """What `make_ready` takes for a tile's first step: its decoded values, and the entries of the second."""
-    ahead = ()
-    if ring.decoded is not None:
-        entries, following = _load_entries(t, s, place, 0, TEAM, C), _load_entries(t, s, place, C.depth, TEAM, C)
-        wait_until_full(ring, step, C)
-        ahead = (_decode_half(t, ring, step, entries, TEAM, C), following)
-    return ahead
-
-
-@gluon.jit
-def make_ready(t, s, ring, place, step, done, steps, ahead, TEAM: gl.constexpr, C: gl.constexpr):
-    """Return once the tile's step `done` can be multiplied, with what to take for the next.
-
-    The other team waits for this one's half, so that is decoded a step early and only stored now.
-    """
-    step += done
-    if ring.decoded is None:
-        wait_until_full(ring, step, C)
-    else:
-        _hand_over(ring, step, ahead[0], TEAM, C)
-        following = _load_entries(t, s, place, (done + 2) * C.depth, TEAM, C)
-        wait_until_full(ring, step + 1, C, done + 1 < steps)
-        ahead = (_decode_half(t, ring, step + 1, ahead[1], TEAM, C), following)
-        mbarrier.wait(ring.ready.index(step % DECODED_STAGES), step // DECODED_STAGES & 1)
-    return ahead
+def block_of(sums, BLOCK: gl.constexpr):
+    """64 rows of one strip's sums, the way round that the epilogue takes them."""
+    if sums.shape[1] > EDGE:
+        sums = sums.reshape((EDGE, 2, EDGE)).permute((0, 2, 1)).split()[BLOCK]
+    return gl.convert_layout(sums.permute((1, 0)), STRIP_LAYOUT)

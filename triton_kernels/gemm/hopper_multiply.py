@@ -10,10 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .gluon_internals import as_matrices
-from .hopper_decode import look_ahead, make_ready
-from .hopper_ring import DECODED_STAGES, EDGE, release, wait_until_full
+from .hopper_ring import EDGE, STRIP_LAYOUT, release, wait_until_full
 
-STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.
 
 
@@ -47,9 +45,7 @@ def _start(
     PARTS: gl.constexpr = C.width // WIDTH
     stage = step % C.stages
     x = as_matrices(ring.src, 2 * C.stages, EDGE, C.depth).index(2 * stage + BLOCK)
-    if ring.decoded is not None:
-        w = ring.decoded.index(step % DECODED_STAGES).permute((1, 0))
-    elif C.weights.k_major:
+    if C.weights.k_major:
         w = as_matrices(ring.weights, PARTS * C.stages, WIDTH, C.depth).index(PARTS * stage + PART).permute((1, 0))
     else:
         w = as_matrices(ring.weights, PARTS * C.stages, C.depth, WIDTH).index(PARTS * stage + PART)
@@ -57,11 +53,11 @@ def _start(
 
 
 @gluon.jit
-def _in_one_sum(t, s, ring, place, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
-    ahead = make_ready(t, s, ring, place, step, 0, steps, look_ahead(t, s, ring, place, step, TEAM, C), TEAM, C)
+def _in_one_sum(ring, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
+    wait_until_full(ring, step, C)
     sums = _start(ring, step, _zeros(C.width, C), TEAM, 0, C.width, False, C)
     for done in range(1, steps):
-        ahead = make_ready(t, s, ring, place, step, done, steps, ahead, TEAM, C)
+        wait_until_full(ring, step + done, C)
         sums = _start(ring, step + done, sums, TEAM, 0, C.width, True, C)
         sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(sums,)))
         release(ring, step + done - 1, C)
@@ -105,18 +101,13 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply(t, s, ring, place, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
-    if C.stepwise:
-        strips = _step_by_step(ring, step, steps, TEAM, C)
-    else:
-        strips = _in_one_sum(t, s, ring, place, step, steps, TEAM, C)
-    return strips
+def multiply(ring, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
+    return _step_by_step(ring, step, steps, TEAM, C) if C.stepwise else _in_one_sum(ring, step, steps, TEAM, C)
 
 
 @gluon.jit
-def drain(t, s, ring, place, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
-    """Go through a tile in which this team has no rows."""
-    ahead = look_ahead(t, s, ring, place, step, TEAM, C)
+def drain(ring, step, steps, C: gl.constexpr):
+    """Let a tile go by in which this team has no rows."""
     for done in range(steps):
-        ahead = make_ready(t, s, ring, place, step, done, steps, ahead, TEAM, C)
+        wait_until_full(ring, step + done, C)
         release(ring, step + done, C)

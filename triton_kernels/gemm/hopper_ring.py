@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 EDGE = gl.constexpr(64)  # Rows in a block, and columns in a strip.
-DECODED_STAGES = gl.constexpr(2)
+STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 QUEUE = gl.constexpr(8)  # The loader is never this many tiles ahead of a team: there are at most 6 stages.
 PLACE = gl.constexpr(5)  # Its numbers.
 
@@ -24,8 +24,6 @@ class Ring(NamedTuple):
     strip_scales: Any
     full: Any  # Barriers, one for each stage.
     empty: Any
-    decoded: Any  # Buffers of weights that came as codes, and their barriers.
-    ready: Any
     places: Any  # The queue of tiles, and a barrier for each entry.
     posted: Any
 
@@ -69,8 +67,8 @@ def posted_place(ring, count):
 
 
 @gluon.jit
-def wait_until_full(ring, step, C: gl.constexpr, wanted=True):
-    mbarrier.wait(ring.full.index(step % C.stages), step // C.stages & 1, wanted)
+def wait_until_full(ring, step, C: gl.constexpr):
+    mbarrier.wait(ring.full.index(step % C.stages), step // C.stages & 1)
 
 
 @gluon.jit

@@ -10,8 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.tools.ragged_tma import to_ragged_indices
 
 from .finish import finish, finish_pair, rescale
-from .hopper_multiply import STRIP_LAYOUT
-from .hopper_ring import EDGE
+from .hopper_ring import EDGE, STRIP_LAYOUT
 from .schedule import span, strip
 
 NOWHERE = gl.constexpr(1 << 30)  # A column that TMA clips.
@@ -32,10 +31,12 @@ def _store_strip(values, descriptor, staging, stored, group, start, size, row, c
 
 
 @gluon.jit
-def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, C: gl.constexpr):
+def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, FIRST: gl.constexpr, C: gl.constexpr):
+    """`sums` are the strips of a block of rows, from the tile's FIRST on."""
     dst, saved, staging = outputs
     group, start, size, row, column = place
     row += BLOCK * EDGE
+    column += FIRST * EDGE // C.strips
     indices = (row if C.cuts_k else start + row) + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
     rows = (indices, indices < (s.whole if C.cuts_k else start + size))
     lanes = gl.arange(0, EDGE, gl.SliceLayout(0, STRIP_LAYOUT))[None, :]

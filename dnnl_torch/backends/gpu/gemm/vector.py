@@ -12,17 +12,20 @@ from .tiled import power_of_two
 
 MOST_ROWS = 16
 """Rows of one group each read its weights, so this pays only while few of them meet."""
+MOST_DECODED = 1 << 25
 
 
 def objections(p: Product) -> Iterator[str]:
     yield from arithmetic.objections(p)
-    groups, m, _, _ = p.sizes
+    groups, m, k, n = p.sizes
     if p.cuts_k or not arithmetic.arithmetic(p).weights.k_major:
         yield f"{Reason.TAG}: K is cut, or is not the weights' fastest dimension"
     if arithmetic.is_exact(p):
         yield f"{Reason.DATATYPE}: it adds in f32, and the result must be exact"
     if m > min(MOST_ROWS, max(groups // 4, 1)):
         yield f"{Reason.HEURISTIC}: {m} rows in {groups} groups share weights"
+    if m * k * n > MOST_DECODED and arithmetic.arithmetic(p).decodes:
+        yield f"{Reason.HEURISTIC}: tensor cores leave more time for decoding {m * k * n} weights"
 
 
 def tile(p: Product) -> Tile:
