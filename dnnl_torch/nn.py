@@ -196,4 +196,4 @@ def _balancing_loss(scores: Tensor, ids: Tensor) -> Tensor:
     tokens, experts = scores.shape
     probabilities = _normalized(scores).sum(0)
     counts = torch.zeros_like(scores).scatter(1, ids, 1).sum(0)
-    return experts * (counts * probabilities).sum() / torch.sym_max(tokens, 1) ** 2  # type: ignore[no-any-return]
+    return experts * (counts * probabilities).sum() / max(tokens, 1) ** 2

@@ -162,8 +162,8 @@ def wrapped_matches(mesh, wrapper):
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2", "expert parallel and FSDP2"])
 def test_data_parallel_matches_one_process(run, wrapper):
-    if wrapper.startswith("expert") and torch.__version__ < "2.7":
-        pytest.skip("ignored_params came with torch 2.7")
+    if "FSDP2" in wrapper and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 has no FSDP2 on the CPU")
     run(wrapped_matches, 2, wrapper)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -92,7 +92,7 @@ def _unwrap(name: str, given: Packed, scales: Any, zero_points: Any, block: Any)
     return own
 
 
-def _split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
+def _split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Any]:
     """A `Call`'s tensors, and the rest. Numbers go by their bits, which tell 0.0 from -0.0 and match a NaN."""
     operands, params = arguments[11:13]
     if params is None or torch.compiler.is_compiling():

@@ -58,7 +58,8 @@ def reorder(
     _check_kinds(call, compensation)
     type = None if out_dtype is None else data_type(out_dtype, "reorder: out_dtype")
     if out is not None:
-        _write_into(key, out, _Call(*tuple(call)[:-1], type and type.name), compensation)
+        typed: Sequence[Any] = (*tuple(call)[:-1], type and type.name)
+        _write_into(key, out, _Call(*typed), compensation)
         return out
     inputs = call.inputs()
     is_plain = compensation is None and (tag is None or tag.isalpha()) and (type is None or type.dtype is not None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class Shortcut:
         self._operator, self._describe, self._prepare = operator, describe, prepare
         self._node, self._prepare_training = node, prepare_training or prepare
 
-    def call(self, arguments: Sequence[Any], tensors: Sequence[Any], attributes: Hashable) -> Any:
+    def call(self, arguments: Sequence[Any], tensors: Sequence[Any], attributes: Sequence[Any]) -> Any:
         """`tensors` are those among `arguments`, in order and with None for an absent one. `attributes` is the rest."""
         if is_compiling():
             return self._operator(*arguments)
