@@ -104,7 +104,7 @@ def _parse(log: str, vlen: int) -> Iterator[Count]:
 
 
 def _llvm(tool: str, *options: str, text: str) -> str:
-    command = CHECKOUT / "tools/rv64-env.sh", "llvm", tool, *options
+    command = str(CHECKOUT / "tools/rv64-env.sh"), "llvm", tool, *options
     return subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
 
 
