@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import json
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ class Form:
         compensation: Compensation | None = None,
         scheme: str | None = None,
     ) -> Form:
-        if not isinstance(shape, (tuple, list)) or not all(isinstance(n, numbers.Integral) and n >= 0 for n in shape):
+        if not isinstance(shape, (tuple, list)) or not all(isinstance(n, Integral) and int(n) >= 0 for n in shape):
             raise InvalidArguments(f"shape is {shape!r}; expected a sequence of sizes")
         shape = tuple(map(int, shape))
         if math.prod(size or 1 for size in shape) >= 1 << 56:

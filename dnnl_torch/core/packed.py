@@ -103,7 +103,7 @@ class Packed(Tensor):
         self._transposed = None
 
     @property
-    def mT(self) -> Tensor:
+    def mT(self) -> Tensor:  # type: ignore[override]
         """Kept unless traced: making it costs as much as a launch, and torch.compile's guards need it to last."""
         if (self.requires_grad and torch.is_grad_enabled()) or type(self.buffer) is not Tensor or in_dispatch_mode():
             return self.transpose(-2, -1)
@@ -112,7 +112,7 @@ class Packed(Tensor):
         return self._transposed
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> int:  # type: ignore[override]
         """Of the buffer, the scales and the zero points together."""
         return sum(part.nbytes for part in _tensors(self))
 

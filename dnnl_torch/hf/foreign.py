@@ -131,7 +131,7 @@ def preferring_ours(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(get_hf_quantizer)
     def choose(config: Any, requested: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        settings = getattr(config, "quantization_config", None)
+        settings: Any = getattr(config, "quantization_config", None)
         is_ours = config._experts_implementation == METHOD and requested is None and isinstance(settings, dict)
         if is_ours and (reader := _READERS.get(settings.get("quant_method"))) and not settings.get("dequantize"):
             return reader(settings), config, device_map

@@ -58,8 +58,7 @@ def reorder(
     _check_kinds(call, compensation)
     type = None if out_dtype is None else data_type(out_dtype, "reorder: out_dtype")
     if out is not None:
-        typed: Sequence[Any] = (*tuple(call)[:-1], type and type.name)
-        _write_into(key, out, _Call(*typed), compensation)
+        _write_into(key, out, call.but(out_dtype=type and type.name), compensation)
         return out
     inputs = call.inputs()
     is_plain = compensation is None and (tag is None or tag.isalpha()) and (type is None or type.dtype is not None)
@@ -88,6 +87,10 @@ class _Call(NamedTuple):
     post_operands: list[Tensor] | None = None
     post_params: list[float] | None = None
     out_dtype: Any = None
+
+    def but(self, **changes: Any) -> _Call:
+        """`_replace`, which torch.compile cannot trace in 2.6."""
+        return _Call(*[changes.get(name, getattr(self, name)) for name in _Call._fields])
 
     def inputs(self) -> list[Tensor]:
         """In the order of the walk's operands."""
@@ -121,7 +124,8 @@ def _attempt(
             first += op.operands
     except (AttributeError, TypeError, RuntimeError):
         return None, None
-    forms, tensors = [], []
+    forms: list[str | None] = []
+    tensors = []
     for tensor in (out, *first, *last):
         if tensor is None:
             forms.append(None)
@@ -212,8 +216,7 @@ def _with_own_scales(call: _Call, side: str, tensor: Tensor) -> _Call:
     for name in own:
         if getattr(call, name) is not None:
             raise InvalidArguments(f"reorder: {name} is given for a Packed that has its own scales; leave it out")
-    # torch.compile cannot trace _replace in 2.6.
-    return _Call(*[own.get(name, getattr(call, name)) for name in _Call._fields])
+    return call.but(**own)
 
 
 def _write_into(key: Any, out: Tensor, call: _Call, compensation: Compensation | None) -> None:
@@ -248,7 +251,7 @@ def _pack(s8s8: int, zero_point: int, scale_adjust: float, *arguments: Any) -> T
                 return Packed(_launch(call, form), str(form), src.dtype, src.scales, src.zero_points)
             if call.out_dtype is None:
                 raise InvalidArguments("reorder: src has scales, and post_ops are given; expected out_dtype too")
-        result = _convert(call._replace(src=src.detach()), form)
+        result = _convert(call.but(src=src.detach()), form)
         return result if isinstance(result, Packed) else packed.refuse_gradient(result, src)
     return _convert(call, form)
 
@@ -264,7 +267,7 @@ def _convert(call: _Call, form: Form) -> Tensor:
         return _Repack.apply(call, form, call.src)  # type: ignore[no-any-return]
     # The arithmetic has its gradients on ordinary tensors.
     src, *operands = map(_ordinary, (call.src, *(call.post_operands or ())))
-    values = _OPERATOR(*call._replace(src=src, tag=None, post_operands=operands, out_dtype=form.type.dtype))
+    values = _OPERATOR(*call.but(src=src, tag=None, post_operands=operands, out_dtype=form.type.dtype))
     return _convert(_Call(values, call.tag), form)
 
 
@@ -277,7 +280,7 @@ def _ordinary(tensor: Tensor) -> Tensor:
 
 
 def _launch(call: _Call, form: Form | None, type: str | None = None) -> Tensor:
-    forms, *arguments = _unwrap(call._replace(out_dtype=type), str(form or ""))
+    forms, *arguments = _unwrap(call.but(out_dtype=type), str(form or ""))
     run = _run if can_skip_dispatcher(*_Call(*arguments).inputs()) else _BUFFERS
     return run(forms, *arguments)
 
@@ -287,7 +290,7 @@ class _Repack(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, form: Form, src: Tensor) -> Tensor:
-        return _convert(call._replace(src=src), form)
+        return _convert(call.but(src=src), form)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from ...core.types import BOOL, E4M3, E8M0, F4, S4, U64, DataType
 
-_F4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
 
 def convert(values: Tensor, type: DataType) -> Tensor:
     """f32 or f64 values, or exact integers, as `type` stores them."""
@@ -41,7 +39,8 @@ def widen(stored: Tensor, type: DataType, dtype: torch.dtype = torch.float32) ->
         power = (code << 23).clamp(min=1 << 22).view(torch.float32)  # 2**-127 is subnormal.
         return torch.where(code == 255, math.nan, power).to(dtype)
     if type is F4:
-        magnitude = torch.tensor(_F4_MAGNITUDES, device=stored.device)[(stored & 7).long()]
+        code = (stored & 7).float()  # It stands for 0, 0.5, 1, 1.5, 2, 3, 4 or 6. A table would make a GPU wait.
+        magnitude = torch.where(code < 4, code / 2, torch.where(code < 6, code - 2, 2 * code - 8))
         return torch.where(stored & 8 != 0, -magnitude, magnitude).to(dtype)
     if type is S4:
         return ((stored.to(torch.int8) ^ 8) - 8).to(dtype)
