@@ -53,7 +53,10 @@ def contest(build: Callable[[Maker], Stream], new: Maker) -> Contest:
     traffic = sum(_memory(tensor).nbytes for tensor in (ours(), *inputs))
     src, dst = torch.zeros(2, traffic // 512, 256, dtype=torch.uint8, device=new.device)
     candidates = {"ours": lambda: _memory(ours()), "torch": eager, "copy": lambda: dst.copy_(src)}
-    return Contest(candidates, unchecked=("copy",), bytes=traffic, figures={"impl": dt.explain(ours).impl})
+    # Not in a CUDA graph, where a copy of some sizes runs a fifth slower and would flatter us.
+    return Contest(
+        candidates, unchecked=("copy",), bytes=traffic, figures={"impl": dt.explain(ours).impl}, clock="events"
+    )
 
 
 def stream_cases(groups: dict[str, Table], device: torch.device, tiny: bool) -> Iterator[Case]:
