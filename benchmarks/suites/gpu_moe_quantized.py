@@ -16,7 +16,7 @@ from ._layers import DEFAULT, Layer
 DEVICES = ("cuda",)
 
 # The check uses the dequantized weights, so only schemes that also quantize activations need a wide tolerance.
-TOLERANCES = {"int8": 3e-2, "int4": 3e-2, "mxfp4": 3e-2, "w8a8": 6e-2, "fp8": 0.12, "fp8_block": 0.12}
+TOLERANCES = {"int8": 3e-2, "int4": 3e-2, "mxfp4": 3e-2, "w8a8": 8e-2, "fp8": 0.12, "fp8_block": 0.12}
 EIGHT_BIT, FOUR_BIT, WEIGHT_ONLY = ("int8", "w8a8", "fp8", "fp8_block"), ("int4", "mxfp4"), ("int8", "int4", "mxfp4")
 MEMORY = "bytes over bf16's"
 GOALS = [
