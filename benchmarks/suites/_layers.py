@@ -106,5 +106,9 @@ def training(layer: Layer) -> Contest:
 
     candidates = {name: lambda module=module: step(module) for name, module in modules.items()}
     figures = {f"{name} MiB kept": kept(module) for name, module in modules.items()}
-    tolerance = 0.1 if layer.model.bias else 4e-2  # transformers adds up a bias's gradient in bf16.
-    return Contest(candidates, tolerance=tolerance, flops=3 * layer.flops, figures=figures, clock="events")
+    contest = Contest(candidates, tolerance=4e-2, flops=3 * layer.flops, figures=figures, clock="events")
+    if layer.model.bias:  # transformers sums a bias's gradient in the bias's own type, and bf16 is too short for that.
+        wide = {name: p.float() if p.ndim == 2 else p for name, p in modules["ours"].state_dict().items()}
+        contest.expected = lambda: step(layer.module(DEFAULT, wide, trained=True))
+        contest.unchecked = ("transformers",)
+    return contest

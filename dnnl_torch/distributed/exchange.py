@@ -79,7 +79,7 @@ def _plan(hidden: Tensor, ids: Tensor, weights: Tensor, share: int, group: dist.
         ids = hidden.long()
     wanted = (ids // share == torch.arange(ranks, device=device)[:, None, None]).any(-1)
     autocast = torch.is_autocast_enabled(device.type)
-    facts = {
+    facts: dict[str, Any] = {
         "the hidden size": hidden.shape[1],
         "top_k": ids.shape[1],
         "hidden's dtype": hidden.dtype,
