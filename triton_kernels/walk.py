@@ -12,9 +12,12 @@ from .weave import weave
 
 @triton.jit
 def _is_data(where, padding):
-    """`padding` is the innermost counter, located like an operand, and the value at which zeros begin."""
-    counter, _ = locate(where, padding[0])
-    return counter < value(padding[1], counter.dtype)
+    """`padding` is the value of the innermost counter at which zeros begin, and that counter as an operand.
+
+    In that order: in an else-branch, Triton 3.6 loses the constants of a nested tuple unless one comes last.
+    """
+    counter, _ = locate(where, padding[1])
+    return counter < value(padding[0], counter.dtype)
 
 
 @triton.jit

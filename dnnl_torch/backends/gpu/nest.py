@@ -68,7 +68,7 @@ def _launch_nest(walk: Walk, nest: Nest) -> Run:
         walk.device,
         **geometry.programs(tiles),
         operands=tuple(geometry.operand(tiles, i, nest.offsets[i], way) for i, way in enumerate(ways)),
-        padding=(counter, geometry.number(nest.loops[0].count)) if nest.padding else None,
+        padding=(geometry.number(nest.loops[0].count), counter) if nest.padding else None,
         numbers=numbers,
         ARITHMETIC=walk.arithmetic.name if walk.arithmetic else "",
         STEPS=steps,
