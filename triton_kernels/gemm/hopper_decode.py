@@ -69,6 +69,8 @@ def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: g
     second = first
     entries = (_entries(t, s, place, 0, 2 * TEAM, C), _entries(t, s, place, 0, 2 * TEAM + 1, C))
     for done in range(steps):  # While one team decodes, the other multiplies.
+        k = (done + 1) * C.depth
+        following = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
         stage = (step + done) % C.stages
         wait_until_full(ring, step + done, C)
         x = as_matrices(ring.src, C.rows // ROWS * C.stages, ROWS, C.depth).index(C.rows // ROWS * stage)
@@ -76,10 +78,9 @@ def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: g
         right = _decoded(t, ring, stage, entries[1], 2 * TEAM + 1, SUMS, C)
         started = warpgroup_mma(left, x.permute((1, 0)), first, is_async=True)
         also_started = warpgroup_mma(right, x.permute((1, 0)), second, is_async=True)
-        k = (done + 1) * C.depth
-        entries = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
         first, second, _, _ = warpgroup_mma_wait(0, deps=(started, also_started, left, right))
         release(ring, step + done, C)
+        entries = following
     return first, second
 
 

@@ -114,7 +114,8 @@ def _hopper_objections(p: Product) -> Iterator[str]:
 
 def _hopper_tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
-    return Tile(128, 256 // p.strips, 1024 // how.operand.bits, 4, 6 if how.weights.paired else 5 if how.decodes else 4)
+    stages = 5 if how.decodes and not how.weights.paired else 4  # What 4-bit stages leave is L1, for their scales.
+    return Tile(128, 256 // p.strips, 1024 // how.operand.bits, 4, stages)
 
 
 def _hopper_plan(p: Product, tile: Tile) -> Multiply:
