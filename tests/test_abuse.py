@@ -174,7 +174,7 @@ def test_memory_is_flat_over_100_000_calls_of_changing_shapes():
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_no_call_keeps_a_tensor_alive(device, name):
-    outcome(PUBLIC[name].function, PUBLIC[name].inputs(device=device, train=True))  # Triton's compiler leaves cycles.
+    outcome(PUBLIC[name].function, PUBLIC[name].inputs(9, device=device, train=True))  # Compiling leaves cycles.
     inputs = PUBLIC[name].inputs(9, device=device, train=True)
     gc.disable()
     try:
