@@ -44,7 +44,8 @@ def host(fault: int) -> Host:
 
 def rows(spec: Spec, block: tuple[int, int] = (1, 1)) -> Array:
     """With a line for each row."""
-    return Array(spec.type.code, *(0, 0, *spec.strides)[-3:], *block)
+    across_groups, down, across = (0, 0, *spec.strides)[-3:]
+    return Array(spec.type.code, across_groups, down, across, *block)
 
 
 def operand(factor: Factor, *, by_rows: bool = False) -> Operand:

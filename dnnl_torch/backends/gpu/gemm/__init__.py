@@ -55,6 +55,8 @@ def _with_understudy(p: Product) -> Multiply:
     """Gluon is experimental. Where a release of Triton does not compile our kernel, the next best takes over."""
     from triton import TritonError
 
+    chosen: Multiply
+
     def first_call(t: Tensors) -> None:
         nonlocal chosen
         try:
@@ -66,5 +68,5 @@ def _with_understudy(p: Product) -> Multiply:
             multiply(t)
         chosen = multiply
 
-    chosen: Multiply = first_call
+    chosen = first_call
     return lambda t: chosen(t)

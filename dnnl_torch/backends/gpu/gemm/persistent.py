@@ -141,7 +141,7 @@ def _hopper_plan(p: Product, tile: Tile) -> Multiply:
 
     def multiply(t: Tensors) -> None:
         clear_counter(taken := new_counter())
-        launch(t, dst(t.dst), saved and saved(t.saved), src(t.src[0]), weights(t.weights[0]), taken)
+        launch(t, dst(t.dst), saved and saved(t.saved), src(t.src[0]), weights(t.weights[0]), taken)  # type: ignore[arg-type]
 
     return multiply
 
