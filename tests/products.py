@@ -86,7 +86,11 @@ def assert_near(actual, expected, dtype=None):
 
 
 def _clamped(act, limit, up_offset):
-    return lambda gate, up: act(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + up_offset)
+    """Spelled with where, since torch 2.14's clamp has no gradient at the limit itself, and earlier ones do."""
+    return lambda gate, up: (
+        act(torch.where(gate > limit, limit, gate))
+        * (torch.where(up.abs() > limit, limit * up.detach().sign(), up) + up_offset)
+    )
 
 
 GATES = {  # What moe takes, and what it means. The limits are low enough to bite.
