@@ -37,7 +37,7 @@ def ungated_gradient(grad, x, GATE: tl.constexpr):
 
 @triton.jit
 def gated_gradients(grad, gate, up, GATE: tl.constexpr):
-    """As with torch.clamp, a value exactly at the limit still has a gradient."""
+    """A value exactly at the limit still has a gradient."""
     held_gate, held_up = _held(gate, up, GATE)
     d_gate, d_up = ungated_gradient(grad * held_up, held_gate, GATE), grad * ungated(held_gate, GATE)
     if GATE.limited:

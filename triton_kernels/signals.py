@@ -10,10 +10,11 @@ BAD_EXPERT_ID = tl.constexpr(2)
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr):
-    """Wait for the previous kernel's results, and let the next one start as far as its own wait."""
+def take_turn(OVERLAP: tl.constexpr, INVITE: tl.constexpr = True):
+    """Wait for the previous kernel's results. With INVITE, the next one may start as far as its own wait."""
     if OVERLAP:
         gdc_wait()
+    if OVERLAP and INVITE:
         gdc_launch_dependents()
 
 

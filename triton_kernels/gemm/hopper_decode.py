@@ -12,6 +12,10 @@ from .hopper_ring import EDGE, STRIP_LAYOUT, release, wait_until_full
 from .schedule import strip
 
 RUN = gl.constexpr(32)  # Codes that share a scale and a zero point.
+# The four threads that share a column each load one of its entries. Loading all four each would choke L1.
+ENTRIES = gl.constexpr(
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
 
 
 @gluon.constexpr_function
@@ -26,23 +30,28 @@ def _operand_layout(paired, in_runs):
     return gl.DistributedLinearLayout(*bases, [64, 2, run] if in_runs else [64, 2 * run])
 
 
+@gluon.constexpr_function
+def _unsigned(dtype):
+    return gl.dtype(f"uint{dtype.primitive_bitwidth}")
+
+
 @gluon.jit
 def _look_up(table, strides, group, columns, depths, BLOCK: gl.constexpr):
-    """A table has under 2^31 entries."""
+    """As whole words, since narrower values are repacked as they arrive, and so waited for. Offsets fit in 31 bits."""
     offsets = columns // BLOCK.outer * strides[1] + depths // BLOCK.inner * strides[2]
-    return gl.load(table + group.to(gl.int64) * strides[0] + offsets)
+    bits = table.to(gl.pointer_type(_unsigned(table.dtype.element_ty)))
+    return gl.load(bits + group.to(gl.int64) * strides[0] + offsets).to(gl.uint32)
 
 
 @gluon.jit
 def _entries(t, s, place, k, STRIP: gl.constexpr, C: gl.constexpr):
-    """A strip's scales and zero points, or 0 for a table that decoding does not use.
+    """A strip's scales and zero points for two steps, or 0 for a table that decoding does not use.
 
     Past the weights' edges any entry will do: those columns are not stored, and those depths meet zeros.
     """
-    LAYOUT: gl.constexpr = gl.SliceLayout(2, _operand_layout(C.weights.paired, True))
     first, bound = strip(s, place[4], STRIP, EDGE, C)
-    columns = gl.minimum(first + gl.arange(0, EDGE, gl.SliceLayout(1, LAYOUT))[:, None], bound - 1)
-    depths = gl.minimum(k + RUN * gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :], s.whole - 1)
+    columns = gl.minimum(first + gl.arange(0, EDGE, gl.SliceLayout(1, ENTRIES))[:, None], bound - 1)
+    depths = gl.minimum(k + RUN * gl.arange(0, 4, gl.SliceLayout(0, ENTRIES))[None, :], s.whole - 1)
     scales, zero_points = 0, 0
     if C.weights.scaled == "decode":
         scales = _look_up(t.weights[1], s.weights[1], place[0], columns, depths, C.weights.scale_block)
@@ -52,12 +61,21 @@ def _entries(t, s, place, k, STRIP: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _decoded(t, ring, stage, entries, STRIP: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+def _of_step(entries, table, done, C: gl.constexpr):
+    LAYOUT: gl.constexpr = gl.SliceLayout(2, _operand_layout(C.weights.paired, True))
+    runs = gl.full((EDGE, 2), done % 2 * 2, gl.int32, LAYOUT) + gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
+    TYPE: gl.constexpr = table.dtype.element_ty
+    return gl.gather(entries, runs, 1).to(_unsigned(TYPE)).to(TYPE, bitcast=True)
+
+
+@gluon.jit
+def _decoded(t, ring, stage, done, entries, STRIP: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
     STRIPS: gl.constexpr = C.width // EDGE
     buffers = as_matrices(ring.weights, STRIPS * C.stages, EDGE, C.depth // 2 if C.weights.paired else C.depth)
     codes = buffers.index(stage * STRIPS + STRIP).load(_operand_layout(C.weights.paired, False))
-    scales = entries[0] if C.weights.scaled == "decode" else None
-    values = decode(codes, scales, None if t.weights[2] is None else entries[1], C.weights, C.operand, True)
+    scales = _of_step(entries[0], t.weights[1], done, C) if C.weights.scaled == "decode" else None
+    zero_points = None if t.weights[2] is None else _of_step(entries[1], t.weights[2], done, C)
+    values = decode(codes, scales, zero_points, C.weights, C.operand, True)
     return gl.convert_layout(values, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 
 
@@ -68,19 +86,20 @@ def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: g
     first = gl.zeros((EDGE, ROWS), gl.float32, SUMS)
     second = first
     entries = (_entries(t, s, place, 0, 2 * TEAM, C), _entries(t, s, place, 0, 2 * TEAM + 1, C))
+    following = entries
     for done in range(steps):  # While one team decodes, the other multiplies.
-        k = (done + 1) * C.depth
-        following = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
+        if done % 2 == 0:
+            entries, k = following, (done + 2) * C.depth
+            following = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
         stage = (step + done) % C.stages
         wait_until_full(ring, step + done, C)
         x = as_matrices(ring.src, C.rows // ROWS * C.stages, ROWS, C.depth).index(C.rows // ROWS * stage)
-        left = _decoded(t, ring, stage, entries[0], 2 * TEAM, SUMS, C)
-        right = _decoded(t, ring, stage, entries[1], 2 * TEAM + 1, SUMS, C)
+        left = _decoded(t, ring, stage, done, entries[0], 2 * TEAM, SUMS, C)
+        right = _decoded(t, ring, stage, done, entries[1], 2 * TEAM + 1, SUMS, C)
         started = warpgroup_mma(left, x.permute((1, 0)), first, is_async=True)
         also_started = warpgroup_mma(right, x.permute((1, 0)), second, is_async=True)
         first, second, _, _ = warpgroup_mma_wait(0, deps=(started, also_started, left, right))
         release(ring, step + done, C)
-        entries = following
     return first, second
 
 

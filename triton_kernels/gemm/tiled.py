@@ -78,7 +78,7 @@ def _multiply(t, s, group, src_rows, row_mask, column, k_start, k_end, C: tl.con
 
 @triton.jit(do_not_specialize=["cut"])
 def tiled(t, s, cut, C: tl.constexpr):
-    take_turn(C.overlap)
+    take_turn(C.overlap, False)  # Invited early, the next product's blocks crowd onto the first idle processors.
     groups = tl.arange(0, C.group_lanes)
     check_offsets(t, s, cut, groups, C)
     group, start, size, row, column = locate(t, s, cut, count_tiles(t, s, cut, groups, C), tl.program_id(0), C)

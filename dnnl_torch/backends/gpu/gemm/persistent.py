@@ -104,8 +104,8 @@ def _hopper_objections(p: Product) -> Iterator[str]:
             yield f"{Reason.SCALES}: they vary along K, and are {scales.type}"
     if how.decodes and (p.cuts_k or how.weights.scale_block.inner % 32 or how.weights.zero_block.inner % 32):
         yield f"{Reason.SCALES}: weights are decoded, and K is cut or a block is no multiple of 32 deep"
-    if how.decodes and any(table and table.span >= 1 << 31 for table in p.weights[1:3]):
-        yield f"{Reason.SCALES}: they span 2^31 entries or more"
+    if how.decodes and any(table and (table.span >= 1 << 31 or table.type.bits > 32) for table in p.weights[1:3]):
+        yield f"{Reason.SCALES}: a table spans 2^31 entries or more, or has 64-bit ones"
     if p.gather and (p.sizes[2] % 16 or p.src.data.strides[0] % 16):  # All that Triton knows of a size.
         yield f"{Reason.STRIDES}: gathered rows are no multiple of 16 elements long and apart"
     if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes[3] % EDGE:
