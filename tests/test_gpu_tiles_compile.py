@@ -26,9 +26,9 @@ NARROWER = {  # The bytes of the widest load and store, where those are not 16.
 }
 
 
-def compiled(gpu, *parts):
+def compiled(gpu, *parts, module="tests.gpu_tiles_offline"):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu_tiles_offline", gpu, *parts]
+    command = [sys.executable, "-m", module, gpu, *parts]
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
 
 

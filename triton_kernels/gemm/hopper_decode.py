@@ -69,13 +69,20 @@ def _of_step(entries, table, done, C: gl.constexpr):
 
 
 @gluon.jit
-def _decoded(t, ring, stage, done, entries, STRIP: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+def _both_of_step(t, entries, done, C: gl.constexpr):
+    return (
+        _of_step(entries[0], t.weights[1], done, C) if C.weights.scaled == "decode" else 0,
+        0 if t.weights[2] is None else _of_step(entries[1], t.weights[2], done, C),
+    )
+
+
+@gluon.jit
+def _decoded(t, ring, stage, entries, STRIP: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
     STRIPS: gl.constexpr = C.width // EDGE
     buffers = as_matrices(ring.weights, STRIPS * C.stages, EDGE, C.depth // 2 if C.weights.paired else C.depth)
     codes = buffers.index(stage * STRIPS + STRIP).load(_operand_layout(C.weights.paired, False))
-    scales = _of_step(entries[0], t.weights[1], done, C) if C.weights.scaled == "decode" else None
-    zero_points = None if t.weights[2] is None else _of_step(entries[1], t.weights[2], done, C)
-    values = decode(codes, scales, zero_points, C.weights, C.operand, True)
+    scales = entries[0] if C.weights.scaled == "decode" else None
+    values = decode(codes, scales, None if t.weights[2] is None else entries[1], C.weights, C.operand, True)
     return gl.convert_layout(values, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 
 
@@ -86,16 +93,16 @@ def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: g
     first = gl.zeros((EDGE, ROWS), gl.float32, SUMS)
     second = first
     entries = (_entries(t, s, place, 0, 2 * TEAM, C), _entries(t, s, place, 0, 2 * TEAM + 1, C))
-    following = entries
     for done in range(steps):  # While one team decodes, the other multiplies.
-        if done % 2 == 0:
-            entries, k = following, (done + 2) * C.depth
-            following = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
+        current = (_both_of_step(t, entries[0], done, C), _both_of_step(t, entries[1], done, C))
+        if done % 2 == 1:
+            k = (done + 1) * C.depth
+            entries = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
         stage = (step + done) % C.stages
         wait_until_full(ring, step + done, C)
         x = as_matrices(ring.src, C.rows // ROWS * C.stages, ROWS, C.depth).index(C.rows // ROWS * stage)
-        left = _decoded(t, ring, stage, done, entries[0], 2 * TEAM, SUMS, C)
-        right = _decoded(t, ring, stage, done, entries[1], 2 * TEAM + 1, SUMS, C)
+        left = _decoded(t, ring, stage, current[0], 2 * TEAM, SUMS, C)
+        right = _decoded(t, ring, stage, current[1], 2 * TEAM + 1, SUMS, C)
         started = warpgroup_mma(left, x.permute((1, 0)), first, is_async=True)
         also_started = warpgroup_mma(right, x.permute((1, 0)), second, is_async=True)
         first, second, _, _ = warpgroup_mma_wait(0, deps=(started, also_started, left, right))

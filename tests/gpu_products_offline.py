@@ -1,0 +1,72 @@
+"""Compiles the GEMM and moe kernels for a GPU that need not be here, for test_gpu_products_compile.py."""
+
+import json
+import sys
+import warnings
+
+import torch
+
+import dnnl_torch as dt
+from dnnl_torch import post
+from tools import offline
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def product(rows, dtype=torch.bfloat16, groups=8, **options):
+    weights, offsets = empty(groups, 512, 2048, dtype=dtype).mT, empty(groups, dtype=torch.int32)
+    dt.grouped_gemm(empty(rows, 2048, dtype=dtype), weights, offsets, **options)
+
+
+def layer(tokens, scheme=None, trained=False):
+    weights = [torch.zeros(8, 256, 256, dtype=torch.bfloat16).mT, torch.zeros(8, 256, 128, dtype=torch.bfloat16).mT]
+    with dt.using("ref"):
+        weights = [dt.quantize(one, scheme) if scheme else one.requires_grad_(trained) for one in weights]
+    ids = torch.zeros(tokens, 2, dtype=torch.int64)
+    result = dt.moe(empty(tokens, 256).requires_grad_(trained), *weights, ids, empty(tokens, 2))
+    if trained:
+        result.backward(result)
+
+
+CALLS = {
+    "one row": lambda: product(1),
+    "few rows": lambda: product(32),
+    "many rows": lambda: product(4096),
+    "one group, f32": lambda: product(4096, torch.float32, groups=1),
+    "chain": lambda: product(4096, bias=empty(8, 512), post_ops=[post.binary("mul", empty(4096, 1))]),
+    "one token": lambda: layer(1),
+    "training": lambda: layer(4096, trained=True),
+    "int4, few tokens": lambda: layer(8, "int4"),
+    "int4": lambda: layer(4096, "int4"),
+    "w8a8": lambda: layer(4096, "w8a8"),
+    "fp8_block": lambda: layer(4096, "fp8_block"),
+}
+
+
+def kernels_of(gpu, call):
+    with offline.compiling_for(gpu) as kernels:
+        try:
+            call()
+        except dt.Unimplemented:
+            return None
+    return kernels
+
+
+def names(gpu):
+    """Each call's kernels, or None if Triton declines it."""
+    compiled = {name: kernels_of(gpu, call) for name, call in CALLS.items()}
+    return {name: kernels and sorted({kernel.name for kernel in kernels}) for name, kernels in compiled.items()}
+
+
+def variants(gpu):
+    """How many kernels a series of token counts takes, beyond those of its first."""
+    found = [{kernel.hash for kernel in kernels_of(gpu, lambda n=n: layer(n))} for n in (4096, 1025, 2047, 70001)]
+    return len(set.union(*found) - found[0])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", RuntimeWarning)  # Gluon's kernel must not fall back.
+    gpu, *parts = sys.argv[1:]
+    print(json.dumps({part.__name__: part(gpu) for part in (names, variants) if part.__name__ in parts}))
