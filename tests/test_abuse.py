@@ -178,7 +178,8 @@ def test_no_call_keeps_a_tensor_alive(device, name):
     inputs = PUBLIC[name].inputs(9, device=device, train=True)
     gc.disable()
     try:
-        results = [tensor for _ in range(2) for tensor in outcome(PUBLIC[name].function, inputs)]
+        with torch.autograd.set_multithreading_enabled(False):  # A GPU's own thread lets go in its own time.
+            results = [tensor for _ in range(2) for tensor in outcome(PUBLIC[name].function, inputs)]
         references = [weakref.ref(tensor) for tensor in (*inputs, *results)]
         del inputs, results
         assert not any(reference() is not None for reference in references)

@@ -47,6 +47,6 @@ def synchronize() -> None:
     """Wait for the GPUs that have been used, and raise what their kernels found wrong."""
     if torch.cuda.is_initialized():
         for device in range(torch.cuda.device_count()):
-            if torch.cuda.memory_reserved(device):
+            if device == torch.cuda.current_device() or torch.cuda.memory_reserved(device):  # 0 without the cache.
                 torch.cuda.synchronize(device)
     raise_pending()

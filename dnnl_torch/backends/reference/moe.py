@@ -125,7 +125,7 @@ def _activate(pre_activation: Tensor, gate: Gate) -> Tensor:
 
 
 def _activation_gradient(grad: Tensor, pre_activation: Tensor, gate: Gate) -> Tensor:
-    """As with torch.clamp, a value exactly at the limit still has a gradient."""
+    """A value exactly at the limit still has a gradient."""
     alg, derivative = ALGORITHMS[gate.alg], DERIVATIVE[gate.alg]
     if not gate.gated:
         outer = 2 * alg(pre_activation, gate.alpha, gate.beta) if gate.squared else 1
