@@ -30,7 +30,20 @@ def layer(tokens, scheme=None, trained=False):
         result.backward(result)
 
 
+def interleaved_token():
+    weights = empty(8, 128, 1024).mT, empty(8, 1024, 64).mT
+    dt.moe(empty(1, 1024), *weights, torch.zeros(1, 2, dtype=torch.int64), empty(1, 2), interleaved=True)
+
+
+def scale_for_each_code():
+    weights = dt.Packed.from_buffer(empty(8192, dtype=torch.uint8), (2, 128, 64), "f4_e2m1", "abc")
+    scales = {"weight_scales": empty(2, 4, 64, dtype=torch.uint8), "weight_block": (32, 1)}
+    dt.grouped_gemm(empty(8, 128), weights, empty(2, dtype=torch.int32), **scales)
+
+
 CALLS = {
+    "one token, interleaved": interleaved_token,
+    "4 bits paired along N": scale_for_each_code,
     "one row": lambda: product(1),
     "few rows": lambda: product(32),
     "many rows": lambda: product(4096),

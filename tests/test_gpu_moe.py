@@ -123,3 +123,17 @@ def test_routing_is_a_stable_sort(tokens, experts):
     assert torch.equal(
         routing.long(), torch.cat((slots, slots.argsort(), keys.bincount(minlength=experts)[:experts].cumsum(0)))
     )
+
+
+def test_a_gate_that_starts_within_a_block_of_scales_is_left_to_another_family():
+    (x, gate_up, down, shares), ids = layer(4, 2, 2, 32, 48)
+    scales, codes = torch.rand(2, 2, 3, device=DEVICE) + 0.5, gate_up.half().contiguous()
+    buffer = codes.view(torch.uint8).flatten()
+    packed = dt.Packed.from_buffer(
+        buffer, codes.shape, "f16", "abc", dtype=torch.float32, scales=scales, block=(16, 32)
+    )
+    values = codes * scales.repeat_interleave(16, 1).repeat_interleave(32, 2)
+    leaves = [x.float(), packed, down.float(), shares]
+    with dt.using("triton"), pytest.raises(dt.Unimplemented, match="N fastest"):
+        ours(leaves, ids)
+    assert_near(ours(leaves, ids), expected([x, values, down, shares], ids), 1e-3)

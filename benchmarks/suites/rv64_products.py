@@ -14,7 +14,8 @@ from .. import riscv
 from ..case import Case, Figures, Goal
 
 DEVICES = ("cpu",)
-SIDE, ROW_SIDE, SCALAR_SIDE = 256, 1024, 64  # PyTorch's 16-bit products are scalar there, and take long to emulate.
+SIDE, SCALAR_SIDE = 256, 64  # PyTorch's 16-bit products are scalar there, and take long to emulate.
+ROW_SIDES = (1024, 2048)  # The first projection of an expert of Granite, and of OLMoE.
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 ORDERS: dict[str, Callable[[Tensor], Tensor]] = {"[K, N]": lambda w: w, "[N, K]": lambda w: w.mT}
 SCHEMES = ("int8", "w8a8", "int4", "mxfp4")
@@ -41,18 +42,19 @@ def _checked(src: Tensor, weights: Tensor, values: Tensor) -> Callable[[], Tenso
 
 def calls() -> riscv.Calls:
     found: riscv.Calls = {}
-    square, row = torch.randn(SIDE, SIDE), torch.randn(1, ROW_SIDE).bfloat16()
+    square = torch.randn(SIDE, SIDE)
     for name, dtype in TYPES.items():
         src = square.to(dtype)
         for order, lay_out in ORDERS.items():
             found[f"{name} {order}"] = _checked(src, lay_out(src[None]), lay_out(src[None]))
         small = src if dtype is torch.float32 else src[:SCALAR_SIDE, :SCALAR_SIDE].contiguous()
         found[f"{name} torch"] = functools.partial(torch.mm, small, small)
-    weights = square.bfloat16().repeat(1, ROW_SIDE // SIDE, ROW_SIDE // SIDE).mT
-    found["bf16"] = _checked(row, weights, weights)
-    for scheme in SCHEMES:
-        packed = dt.quantize(weights, scheme)
-        found[scheme] = _checked(row, packed, dt.reorder(packed, out_dtype=torch.float32))
+    for side in ROW_SIDES:
+        row, weights = torch.randn(1, side).bfloat16(), square.bfloat16().repeat(1, side // SIDE, side // SIDE).mT
+        found[f"{side} bf16"] = _checked(row, weights, weights)
+        for scheme in SCHEMES:
+            packed = dt.quantize(weights, scheme)
+            found[f"{side} {scheme}"] = _checked(row, packed, dt.reorder(packed, out_dtype=torch.float32))
     return found
 
 
@@ -68,8 +70,8 @@ def cube(machine: str, name: str, order: str) -> Figures:
     }
 
 
-def one_row(machine: str, scheme: str) -> Figures:
-    return riscv.counts(calls, *MACHINES[machine])[scheme].figures(ROW_SIDE**2, "a weight")
+def one_row(machine: str, side: int, scheme: str) -> Figures:
+    return riscv.counts(calls, *MACHINES[machine])[f"{side} {scheme}"].figures(side**2, "a weight")
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
@@ -79,5 +81,7 @@ def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
                 yield Case(
                     f"{name} {order}", functools.partial(cube, machine, name, order), f"{SIDE}^3, {machine}", False
                 )
-        for scheme in ("bf16", *SCHEMES):
-            yield Case(scheme, functools.partial(one_row, machine, scheme), f"one row, {machine}", False)
+        for side in ROW_SIDES:
+            for scheme in ("bf16", *SCHEMES):
+                build = functools.partial(one_row, machine, side, scheme)
+                yield Case(f"{side}^2, {scheme}", build, f"one row, {machine}", False)

@@ -105,6 +105,12 @@ def _common_type(p: Product, factors: tuple[Factor, Factor]) -> DataType:
     return wide.pop() if wide else BF16
 
 
+def _pairs_share_entries(factor: Factor) -> bool:
+    """Whether the two codes of each byte have one scale and one zero point."""
+    blocks = _block(factor.scales, factor.scale_block), _block(factor.zero_points, factor.zero_point_block)
+    return all((block.inner if _k_major(factor.data) else block.outer) % 2 == 0 for block in blocks)
+
+
 def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> str:
     stored, zero_points = factor.data.type, factor.zero_points
     plain = scaled != "decode" and not zero_points
@@ -114,7 +120,13 @@ def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> s
         if plain and stored is S8:
             return "s8_to_bf16"
         fits = stored is F4 or (stored is U4 and zero_points and zero_points.type.bits == 8)
-        if fits and scaled == "decode" and factor.scales and factor.scales.type in (BF16, E8M0):
+        if (
+            fits
+            and _pairs_share_entries(factor)
+            and scaled == "decode"
+            and factor.scales
+            and factor.scales.type in (BF16, E8M0)
+        ):
             return "nibbles_to_bf16"
     return "through_f32"
 
@@ -169,7 +181,8 @@ def objections(p: Product) -> Iterator[str]:
     for factor in factors:
         if factor.data.type.bits == 4 and not _bytes_are_whole(p, factor):
             yield f"{Reason.TAG}: 4-bit rows start or are cut within a byte"
-    if p.strips == 2 and not _k_major(factors[1].data) and p.weights.data.type.bits <= 8 and p.sizes[3] % 128:
+    quantized = p.weights.data.type.bits <= 8 or p.weights.scales
+    if quantized and p.strips == 2 and not _k_major(factors[1].data) and p.sizes[3] % 128:
         yield f"{Reason.TAG}: quantized weights have N fastest, and the gate's halves are no multiple of 128"
 
 

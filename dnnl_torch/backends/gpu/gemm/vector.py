@@ -31,7 +31,7 @@ def objections(p: Product) -> Iterator[str]:
 def tile(p: Product) -> Tile:
     """Small blocks, as many of them keep more loads in flight and end more evenly."""
     k = p.sizes[2]
-    if k % 1024:
+    if k % 1024 or (p.gate and p.gate.interleaved):  # Neighbours make a pair, so a strip needs two columns.
         return Tile(1, 4 // p.strips, 256, 2, 1)
     return Tile(1, 1, 1024, 4, 1) if p.strips == 2 else Tile(1, 8, 512, 4, 1)
 
