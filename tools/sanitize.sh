@@ -17,6 +17,7 @@ sanitizers="-fsanitize=address,undefined -fno-sanitize-address-use-after-scope -
 CXX=g++ CXXFLAGS="$sanitizers -O1 -g1 -w" "$python" setup.py -q build_ext --inplace
 
 (($#)) || set -- -k 'avx512-cpu or avx2-cpu or portable-cpu'
+unset ONEDNN_LIB # It is loaded with a libc of its own, which cannot free what the sanitizer allocates.
 # Python links neither library, and the sanitizer must meet C++'s exceptions before anything throws one.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
