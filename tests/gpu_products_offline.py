@@ -46,6 +46,7 @@ CALLS = {
     "4 bits paired along N": scale_for_each_code,
     "one row": lambda: product(1),
     "few rows": lambda: product(32),
+    "few tiles": lambda: product(512),
     "many rows": lambda: product(4096),
     "one group, f32": lambda: product(4096, torch.float32, groups=1),
     "chain": lambda: product(4096, bias=empty(8, 512), post_ops=[post.binary("mul", empty(4096, 1))]),

@@ -1,5 +1,7 @@
 """Each Triton GEMM kernel by name, against float64. Without a GPU they run in the interpreter, which lacks Gluon."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -15,12 +17,14 @@ HAS_TMA = DEVICE == "cpu" or torch.cuda.get_device_capability() >= (9, 0)
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 E4M3 = torch.float8_e4m3fn
 
-GLUON = pytest.param("triton:gluon", marks=pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90"))
+on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
+GLUON, NARROW = pytest.param("triton:gluon", marks=on_hopper), pytest.param("triton:gluon, narrow", marks=on_hopper)
 TMA = pytest.param("triton:tma", marks=pytest.mark.skipif(not HAS_TMA, reason="needs TMA"))
 TILED, VECTOR = "triton:tiled", "triton:vector"
 # Empty groups, and groups that end on, before and after the edges of blocks and tiles. A GPU gets several waves.
 SIZES = [0, 64, 65, 1, 0, 130] + [128, 700, 63, 2100] * 4 * (DEVICE == "cuda")
 TAIL = 70
+FEWER = {VECTOR: ([0, 2, 1], 1), "triton:gluon, narrow": (SIZES[:6] * 12, TAIL)}  # Sizes and tail.
 DEPTHS = [48, 1552] if DEVICE == "cuda" else [72]  # Less than one step, and a count that no ring divides.
 WIDTH = 336 if DEVICE == "cuda" else 136
 
@@ -31,7 +35,7 @@ def randn(*shape, dtype=HALF):
 
 def groups(kernel):
     """Offsets, the number of rows, and each group's slice of them."""
-    sizes, tail = ([0, 2, 1], 1) if kernel == VECTOR else (SIZES, TAIL)
+    sizes, tail = FEWER.get(kernel, (SIZES, TAIL))
     ends = torch.tensor(sizes).cumsum(0).tolist()
     spans = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
     return torch.tensor(ends, dtype=torch.int32, device=DEVICE), ends[-1] + tail, spans
@@ -46,8 +50,8 @@ def by_group(spans, src, weights, finish=lambda sums, group, span: sums):
 
 def run(kernel, shape, dtype, *args, **kwargs):
     out = torch.full(shape, 113, device=DEVICE).to(dtype)
-    with dt.using(kernel):
-        assert dt.explain(dt.grouped_gemm, *args, out=out, **kwargs).impl == kernel
+    with dt.using(name := kernel.partition(",")[0]):
+        assert dt.explain(dt.grouped_gemm, *args, out=out, **kwargs).impl == name
         dt.grouped_gemm(*args, out=out, **kwargs)
     dt.synchronize()
     return out
@@ -59,7 +63,7 @@ def assert_near(result, expected, tolerance=6e-3):
 
 @pytest.mark.parametrize("k", DEPTHS)
 @pytest.mark.parametrize("order", ["acb", "abc"])
-@pytest.mark.parametrize("kernel", [GLUON, TMA, TILED, VECTOR])
+@pytest.mark.parametrize("kernel", [GLUON, NARROW, TMA, TILED, VECTOR])
 def test_product(kernel, order, k):
     if (kernel, order) == (VECTOR, "abc"):
         pytest.skip("it reads along K")
@@ -72,7 +76,7 @@ def test_product(kernel, order, k):
 
 @pytest.mark.parametrize("k", DEPTHS)
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
-@pytest.mark.parametrize("kernel", [GLUON, TMA, TILED, VECTOR])
+@pytest.mark.parametrize("kernel", [GLUON, NARROW, TMA, TILED, VECTOR])
 def test_epilogue(kernel, dtype, k):
     offsets, m, spans = groups(kernel)
     src, weights, bias = randn(m, k) / k**0.5, randn(len(spans), WIDTH, k).mT, randn(len(spans), WIDTH)
@@ -96,11 +100,11 @@ def test_epilogue(kernel, dtype, k):
     assert_near(result, by_group(spans, src, weights, finish), 6e-3 if dtype is HALF else 1e-5)
 
 
-@pytest.mark.parametrize("longer", [1, 4] if DEVICE == "cuda" else [1])
+@pytest.mark.parametrize(("m", "longer"), [(200, 1), (200, 4), (96, 1)] if DEVICE == "cuda" else [(200, 1)])
 @pytest.mark.parametrize("kernel", [GLUON, TILED])
-def test_offsets_that_cut_k(kernel, longer):
+def test_offsets_that_cut_k(kernel, m, longer):
     offsets, k, spans = groups(kernel)
-    src, weights = randn(k * longer, 200).mT, randn(k * longer, WIDTH)
+    src, weights = randn(k * longer, m).mT, randn(k * longer, WIDTH)
     spans = [slice(span.start * longer, span.stop * longer) for span in spans]
     src[:, spans[-1].stop :] = weights[spans[-1].stop :] = torch.nan
     expected = torch.stack([src[:, span].double() @ weights[span].double() for span in spans])
@@ -109,7 +113,7 @@ def test_offsets_that_cut_k(kernel, longer):
         assert_near(have, want)
 
 
-@pytest.mark.parametrize("kernel", [GLUON, TMA, TILED])
+@pytest.mark.parametrize("kernel", [GLUON, NARROW, TMA, TILED])
 def test_integers_are_exact(kernel):
     offsets, m, spans = groups(kernel)
     src = torch.randint(-128, 128, (m, 400), dtype=torch.int8, device=DEVICE)
@@ -121,7 +125,7 @@ def test_integers_are_exact(kernel):
 
 @pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="needs fp8")
 @pytest.mark.parametrize("blocked", [False, True], ids=["rows", "blocks"])
-@pytest.mark.parametrize("kernel", [GLUON, TILED, VECTOR])
+@pytest.mark.parametrize("kernel", [GLUON, NARROW, TILED, VECTOR])
 def test_fp8(kernel, blocked):
     """All products are positive, so sums that stayed in the tensor cores for all of K would fall visibly short."""
     offsets, m, spans = groups(kernel)
@@ -154,6 +158,51 @@ def test_decoded_weights(kernel, scheme, turned):
     packed, values = (packed.mT, values.mT) if turned else (packed, values)
     src = randn(m, values.shape[1])
     assert_near(run(kernel, (m, values.shape[2]), HALF, src, packed, offsets), by_group(spans, src, values), 1e-2)
+
+
+@pytest.mark.parametrize("k", [96, 2048] if DEVICE == "cuda" else [96])
+@pytest.mark.parametrize("stored", ["u4", "s4", "f4_e2m1"])
+@pytest.mark.parametrize(
+    ("kernel", "rows"), [pytest.param("triton:gluon", 200, marks=on_hopper), (TILED, 4), (VECTOR, 1)]
+)
+def test_4_bit_weights_are_decoded_exactly(kernel, rows, stored, k):
+    """Each row of src picks one row of the weights. Zero points take every value, and scales most exponents."""
+    entries, reach = (1, k // 32, 128), 100 if HALF is torch.bfloat16 else 6
+    codes, zero_points = (torch.randint(256, shape, device=DEVICE).byte() for shape in ((k * 64,), entries))
+    exponents = torch.randint(-reach, reach, entries, device=DEVICE)
+    exponents[0, 0, 5] = 128  # As e8m0, NaN.
+    scales = (exponents + 127).byte() if stored == "f4_e2m1" else (1.5 * 2.0 ** exponents.clamp(max=reach)).bfloat16()
+    options = {"weight_scales": scales, "weight_block": (32, 1)}
+    options |= {"weight_zero_points": zero_points} if stored == "u4" else {}
+    picks = torch.eye(k, dtype=HALF, device=DEVICE)[torch.randint(k, (rows,))]
+    arguments = picks, dt.Packed.from_buffer(codes, (1, k, 128), stored, "acb"), torch.tensor([rows], device=DEVICE)
+    with dt.using("ref"):
+        expected = dt.grouped_gemm(*arguments, **options)
+    result = run(kernel, expected.shape, HALF, *arguments, **options)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_scales_that_differ_within_a_byte():
+    codes = torch.randint(256, (8192,), device=DEVICE).byte()
+    weights, offsets = dt.Packed.from_buffer(codes, (2, 128, 64), "f4_e2m1", "abc"), torch.tensor([3, 8], device=DEVICE)
+    scales = {"weight_scales": torch.randint(124, 130, (2, 4, 64), device=DEVICE).byte(), "weight_block": (32, 1)}
+    src = randn(8, 128)
+    with dt.using("ref"):
+        expected = dt.grouped_gemm(src, weights, offsets, **scales)
+    assert_near(run(TILED, (8, 64), HALF, src, weights, offsets, **scales), expected.double(), 1e-2)
+
+
+@on_hopper
+def test_only_a_failure_to_compile_makes_hopper_do_without_its_kernel(monkeypatch):
+    from dnnl_torch.triton_kernels.gemm.hopper import specialized
+
+    offsets, m, spans = groups(TILED)
+    src, weights = randn(m, 80), randn(len(spans), 80, 48)
+    monkeypatch.setattr(specialized, "run", Mock(side_effect=[torch.OutOfMemoryError, RuntimeError("a pass failed")]))
+    with pytest.raises(torch.OutOfMemoryError):
+        dt.grouped_gemm(src, weights, offsets)
+    with pytest.warns(RuntimeWarning, match="without its Gluon kernel: a pass failed"):
+        assert_near(dt.grouped_gemm(src, weights, offsets), by_group(spans, src, weights))
 
 
 @pytest.mark.parametrize("ends", [[300, 100, 400], [-5, 10, 20], [100, 2**31 - 1, 2**31 - 1]], ids=str)

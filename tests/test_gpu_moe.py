@@ -55,9 +55,10 @@ def assert_near(result, wanted, tolerance=2e-2):
     torch.testing.assert_close(result.double(), wanted.double(), rtol=0, atol=tolerance * float(wanted.abs().max()))
 
 
+@pytest.mark.parametrize("hidden", [40, pytest.param(1024, marks=on_a_gpu)])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_few_tokens_are_not_sorted(activation):
-    leaves, ids = layer(2, 24, 3, 40, 24, activation)
+def test_few_tokens_are_not_sorted(activation, hidden):
+    leaves, ids = layer(2, 24, 3, hidden, 24, activation)
     leaves[1:3] = (weights.mT.contiguous().mT for weights in leaves[1:3])
     with dt.using("triton"):
         assert ours(leaves, ids, activation, dt.explain).impl == "triton:unsorted"
@@ -69,6 +70,7 @@ def test_few_tokens_are_not_sorted(activation):
     "sizes",
     [
         (9, 3, 2, 40, 24),
+        pytest.param((300, 12, 3, 208, 192), marks=on_a_gpu),
         pytest.param((3000, 12, 3, 208, 192), marks=on_a_gpu),
         pytest.param((2500, 3, 2, 1296, 1216), marks=on_a_gpu),
     ],
@@ -92,7 +94,7 @@ def test_result_and_gradients(sizes, activation):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w8a8", "int4", "mxfp4", "fp8", "fp8_block"])
-@pytest.mark.parametrize("tokens", [1, pytest.param(24, marks=on_a_gpu), pytest.param(2000, marks=on_a_gpu)])
+@pytest.mark.parametrize("tokens", [1, *(pytest.param(many, marks=on_a_gpu) for many in (24, 300, 2000))])
 def test_quantized_experts(scheme, tokens):
     (x, *weights, shares), ids = layer(tokens, 8, 2, *((384, 256) if DEVICE == "cuda" else (64, 128)))
     ids[0, 0] = 1

@@ -5,14 +5,14 @@ import pytest
 from tests.targets import HAS_TRITON
 from tests.test_gpu_tiles_compile import compiled
 
-pytestmark = [pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed"), pytest.mark.slow]
+pytestmark = [pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"), pytest.mark.slow]
 
 MODULE = "tests.gpu_products_offline"
 
 
 def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count():
     report = compiled("sm_90", "names", "variants", module=MODULE)
-    for name in ("many rows", "chain", "training", "int4", "w8a8", "fp8_block"):
+    for name in ("few tiles", "many rows", "chain", "training", "int4", "w8a8", "fp8_block"):
         assert {"specialized", "tiled"} & {*report["names"][name]} == {"specialized"}, name
     assert report["names"]["one token"] == ["by_slot", "by_token"]
     assert report["variants"] == 0

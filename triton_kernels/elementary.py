@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Adding this to a value below 2^22 rounds it to an integer, which then sits in the low bits of the sum.
 ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -177,9 +178,10 @@ def power(x, p, FAST: tl.constexpr):
 
 @triton.jit
 def times_logistic(x, v, scale, FAST: tl.constexpr):
-    """x / (1 + e^(-scale * v)), and 0 once the divisor overflows, even for an infinite x."""
+    """x / (1 + e^(-scale * v)), and 0 once the divisor overflows, even for an infinite x of v's sign."""
     e = tl.exp2(v * (scale * -LOG2_E)) if FAST else exp(v * -scale, FAST)
-    return tl.where(e == INF, 0.0, ratio(x, 1.0 + e, FAST))
+    finite = clamp(x, tl.where(scale > 0.0, -LARGEST, -INF), tl.where(scale < 0.0, LARGEST, INF))
+    return ratio(finite, 1.0 + e, FAST)
 
 
 @triton.jit

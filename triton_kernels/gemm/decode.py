@@ -14,8 +14,8 @@ from ..convert import widen
 def scale_values(stored):
     """Scales as f32. Unsigned bytes are e8m0."""
     if stored.dtype.is_uint8():
-        bits = tl.maximum(stored.to(tl.int32) << 23, 0x00400000)
-        values = tl.where(stored == 255, 0x7FC00000, bits).to(tl.float32, bitcast=True)
+        values = tl.maximum(stored.to(tl.int32) << 23, 0x00400000).to(tl.float32, bitcast=True)
+        values = tl.fma(values, 0.0, values)  # Code 255 is NaN, not infinity.
     else:
         values = widen(stored)
     return values
@@ -45,61 +45,81 @@ def _nibble_values(nibbles, TYPE: tl.constexpr):
 
 
 @triton.jit
-def _in_f32(codes, scales, zero_points, SIDE: tl.constexpr):
+def _in_f32(codes, entries, SIDE: tl.constexpr):
     if SIDE.paired:
         pairs = codes.to(tl.int32)
-        values = _interleave(_nibble_values(pairs & 15, SIDE.stored), _nibble_values(pairs >> 4, SIDE.stored))
+        values = _interleave(_nibble_values(pairs & 15, SIDE.stored), _nibble_values(pairs >> 4 & 15, SIDE.stored))
     else:
         values = widen(codes)
-    if zero_points is not None:
-        values -= _spread(zero_points.to(tl.float32), values.shape[1])
-    if scales is not None:
-        values *= _spread(scale_values(scales), values.shape[1])
+    SCALED: tl.constexpr = SIDE.scaled == "decode"
+    if len(entries) > SCALED:
+        values -= _spread(entries[0], values.shape[1])
+    if SCALED:
+        values *= _spread(entries[len(entries) - 1], values.shape[1])
     return values
 
 
 @triton.jit
-def _twice(values):
-    """f32 values that bf16 can hold, in both halves of a word."""
-    return tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x3232;", "=r,r", [values], tl.int32, True, 1)
-
-
-@triton.jit
-def _apart(codes):
-    """Each byte's two codes at the bottom of a word's two halves, for four bytes that share a register."""
+def _apart(codes, DROP: tl.constexpr):
+    """For four bytes in a register: each one's two codes in a word's halves, the odd code moved down by DROP bits."""
     return tl.inline_asm_elementwise(
         """{
-        .reg .b32 low, high;
-        mov.b32 low, $4;
-        shr.b32 high, low, 4;
-        prmt.b32 $0, low, high, 0x4400;
-        prmt.b32 $1, low, high, 0x5511;
-        prmt.b32 $2, low, high, 0x6622;
-        prmt.b32 $3, low, high, 0x7733;
+        .reg .b32 even, odd;
+        and.b32 even, $4, 0x0F0F0F0F;
+        and.b32 odd, $4, 0xF0F0F0F0;
+        shr.b32 odd, odd, $5;
+        prmt.b32 $0, even, odd, 0x8480;
+        prmt.b32 $1, even, odd, 0x8581;
+        prmt.b32 $2, even, odd, 0x8682;
+        prmt.b32 $3, even, odd, 0x8783;
         }""",
-        "=r,=r,=r,=r,r", [codes], tl.int32, True, 4,
+        "=r,=r,=r,=r,r,r,r,r,r", [codes, DROP], tl.int32, True, 4,
     )  # fmt: skip
 
 
 @triton.jit
-def _nibbles_to_bf16(codes, scales, zero_points, TYPE: tl.constexpr, SCATTERED: tl.constexpr):
+def byte_apart(words, index, SIDE: tl.constexpr):
+    """One byte of each word, as `_apart` would leave it but for the masks. `decode` takes this for the byte."""
+    second = words >> 4 if SIDE.stored == "f4_e2m1" else words
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [words, second, 0x400 + index * 0x101], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def _scale_and_shift(scales, zero_points):
+    """Two bf16 in a word: what to multiply a code by, after adding what."""
+    word = scale_values(scales).to(tl.int32, bitcast=True) & -0x10000
+    if zero_points is not None:  # In the 64ths that u4 codes come as, and from a subnormal number as they do.
+        word = tl.inline_asm_elementwise(
+            "{ .reg .b32 by; mov.b32 by, 0x4280FF00; fma.rn.bf16x2 $0, $1, by, $2; }",
+            "=r,r,r", [word | zero_points.to(tl.int32), 0], tl.int32, True, 1,
+        )  # fmt: skip
+    return word
+
+
+@triton.jit
+def _nibbles_to_bf16(codes, entries, TYPE: tl.constexpr):
     """A byte's two codes are decoded together, as the halves of one word."""
-    WIDTH: tl.constexpr = codes.shape[1]
-    apart = codes.to(tl.int32) * 0x1001 if SCATTERED else _apart(codes)
     if TYPE == "f4_e2m1":  # Sign and magnitude, moved into a bf16, are the value times 2^-126.
-        words = ((apart & 0x000F000F) * 0x1040) & -0x7E3F7E40
-        FIRST: tl.constexpr = "mov.b32 $0, 0x7E807E80; fma.rn.bf16x2 $0, $1, $0, $2;"
-        shift = -0x7FFF8000
-    else:  # As the low bits of 128.
-        words = tl.inline_asm_elementwise(
-            "lop3.b32 $0, $1, 0x000F000F, 0x43004300, 0xEA;", "=r,r", [apart], tl.int32, True, 1
-        )
-        FIRST: tl.constexpr = "mov.b32 $0, 0x3F803F80; fma.rn.bf16x2 $0, $1, $0, $2;"
-        shift = _spread(_twice(-128.0 - zero_points.to(tl.float32)), WIDTH)
-    words = tl.inline_asm_elementwise(FIRST, "=&r,r,r", [words, shift], tl.int32, True, 1)
+        words = ((codes & 0x000F000F if codes.dtype.is_int32() else _apart(codes, 4)) * 0x1040) & -0x7E3F7E40
+        UNITS: tl.constexpr = 0x7E807E80
+    else:  # As they lie, they are subnormal numbers. The largest factor makes them a 64th of the code.
+        words = codes & 0x00F0000F if codes.dtype.is_int32() else _apart(codes, 0)
+        UNITS: tl.constexpr = 0x7D007F00
     even, odd = tl.inline_asm_elementwise(
-        "{ .reg .b32 t; mov.b32 t, 0x80008000; fma.rn.bf16x2 t, $2, $3, t; mov.b32 {$0, $1}, t; }",
-        "=h,=h,r,r", [words, _spread(_twice(scale_values(scales)), WIDTH)], (tl.bfloat16, tl.bfloat16), True, 1,
+        """{
+        .reg .b16 shift, scale;
+        .reg .b32 shifts, scales, zeros, values;
+        mov.b32 {shift, scale}, $4;
+        mov.b32 shifts, {shift, shift};
+        mov.b32 scales, {scale, scale};
+        mov.b32 zeros, 0x80008000;
+        fma.rn.bf16x2 values, $2, $3, shifts;
+        fma.rn.bf16x2 values, values, scales, zeros;
+        mov.b32 {$0, $1}, values;
+        }""",
+        "=h,=h,r,r,r", [words, UNITS, _spread(entries, codes.shape[1])], (tl.bfloat16, tl.bfloat16), True, 1,
     )  # fmt: skip
     return _interleave(even, odd)
 
@@ -122,8 +142,20 @@ def _s8_to_bf16(codes):
 
 
 @triton.jit
-def decode(codes, scales, zero_points, SIDE: tl.constexpr, OPERAND: tl.constexpr, SCATTERED: tl.constexpr = False):
-    """scales * (codes - zero_points) as OPERAND. Either may be None. SCATTERED: a thread's bytes are not neighbours."""
+def prepare(scales, zero_points, SIDE: tl.constexpr):
+    """Stored entries as `decode` takes them: a tuple of 32-bit blocks. Either may be None."""
+    if SIDE.decoder == "nibbles_to_bf16":
+        entries = (_scale_and_shift(scales, zero_points),)
+    else:
+        entries = () if zero_points is None else (zero_points.to(tl.float32),)
+        if scales is not None:
+            entries += (scale_values(scales),)
+    return entries
+
+
+@triton.jit
+def decode(codes, entries, SIDE: tl.constexpr, OPERAND: tl.constexpr):
+    """scales * (codes - zero_points) as OPERAND."""
     if SIDE.decoder == "none":
         values = codes
     elif SIDE.decoder == "u8_to_s8":  # Less 128, which the product makes up for.
@@ -131,7 +163,7 @@ def decode(codes, scales, zero_points, SIDE: tl.constexpr, OPERAND: tl.constexpr
     elif SIDE.decoder == "s8_to_bf16":
         values = _s8_to_bf16(codes)
     elif SIDE.decoder == "nibbles_to_bf16":
-        values = _nibbles_to_bf16(codes, scales, zero_points, SIDE.stored, SCATTERED)
+        values = _nibbles_to_bf16(codes, entries[0], SIDE.stored)
     else:
-        values = _in_f32(codes, scales, zero_points, SIDE).to(OPERAND)
+        values = _in_f32(codes, entries, SIDE).to(OPERAND)
     return values

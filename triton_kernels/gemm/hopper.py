@@ -1,8 +1,8 @@
 """Hopper's kernel, in Gluon: on each processor a loader fills a ring of buffers, and two teams multiply from it.
 
-A tile is 128 rows by 4 strips of 64 columns. Each team takes a block of 64 rows, or two strips of quantized weights.
-A block with no rows costs no product.
- (Teams that take narrower tiles in turn hide their epilogues, but lose more than that to traffic from L2.)
+A tile is 128 rows by 4 or 2 strips of 64 columns. Each team takes 64 of the rows, or two strips of quantized weights.
+A block with no rows costs no product. Teams that took narrower tiles in turn would hide their epilogues, but lose
+more than that to traffic from L2.
 """
 
 from triton.experimental import gluon
@@ -42,7 +42,8 @@ def _team(t, s, cut, outputs, ring, TEAM: gl.constexpr, C: gl.constexpr):
             else:
                 stored = _two_strips(t, s, outputs, stored, ring, place, step, steps, 1, TEAM, C)
         elif height > TEAM * EDGE:
-            stored = store_block(multiply(ring, step, steps, TEAM, C), t, s, outputs, stored, place, TEAM, 0, C)
+            sums = multiply(ring, step, steps, count, TEAM, C)
+            stored = store_block(sums, t, s, outputs, stored, place, TEAM, 0, C)
         else:
             drain(ring, step, steps, C)
         step += steps
@@ -85,6 +86,7 @@ def specialized(t, dst, saved, src, weights, taken, s, cut, C: gl.constexpr):
         _barriers(C.stages, 1 + 32 * LOADERS * C.copies),  # With copies of its own, each loading thread arrives.
         _barriers(C.stages, 2),
         _vectors(gl.int32, QUEUE * PLACE, 1),
+        _barriers(QUEUE, 1),
         _barriers(QUEUE, 1),
     )
     STAGING: gl.constexpr = 1 if dst.dtype.primitive_bitwidth == 32 else 2

@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from .decode import decode
-from .gluon_internals import as_matrices
+from .decode import byte_apart, decode, prepare
+from .gluon_internals import as_matrices, as_words
 from .hopper_ring import EDGE, STRIP_LAYOUT, release, wait_until_full
 from .schedule import strip
 
@@ -15,6 +15,16 @@ RUN = gl.constexpr(32)  # Codes that share a scale and a zero point.
 # The four threads that share a column each load one of its entries. Loading all four each would choke L1.
 ENTRIES = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
+# [columns, words, bytes of a word] of a strip of 4-bit codes, as the instruction wants them.
+BYTES_OF_WORDS = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[0, 1, 0], [8, 0, 0], [0, 2, 0], [0, 4, 0]],
+        [[0, 0, 1], [0, 0, 2], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
+        [[16, 0, 0], [32, 0, 0]],
+        [],
+        [64, 8, 4],
+    )
 )
 
 
@@ -61,28 +71,45 @@ def _entries(t, s, place, k, STRIP: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _of_step(entries, table, done, C: gl.constexpr):
+def _as_stored(bits, table):
+    return bits.to(_unsigned(table.dtype.element_ty)).to(table.dtype.element_ty, bitcast=True)
+
+
+@gluon.jit
+def _of_step(t, looked_up, done, C: gl.constexpr):
+    """One step's entries, handed round among the threads that share a column."""
     LAYOUT: gl.constexpr = gl.SliceLayout(2, _operand_layout(C.weights.paired, True))
     runs = gl.full((EDGE, 2), done % 2 * 2, gl.int32, LAYOUT) + gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
-    TYPE: gl.constexpr = table.dtype.element_ty
-    return gl.gather(entries, runs, 1).to(_unsigned(TYPE)).to(TYPE, bitcast=True)
-
-
-@gluon.jit
-def _both_of_step(t, entries, done, C: gl.constexpr):
-    return (
-        _of_step(entries[0], t.weights[1], done, C) if C.weights.scaled == "decode" else 0,
-        0 if t.weights[2] is None else _of_step(entries[1], t.weights[2], done, C),
+    prepared = prepare(
+        _as_stored(looked_up[0], t.weights[1]) if C.weights.scaled == "decode" else None,
+        None if t.weights[2] is None else _as_stored(looked_up[1], t.weights[2]),
+        C.weights,
     )
+    entries = ()
+    for i in gl.static_range(len(prepared)):
+        entries += (gl.gather(prepared[i], runs, 1),)
+    return entries
 
 
 @gluon.jit
-def _decoded(t, ring, stage, entries, STRIP: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
-    STRIPS: gl.constexpr = C.width // EDGE
-    buffers = as_matrices(ring.weights, STRIPS * C.stages, EDGE, C.depth // 2 if C.weights.paired else C.depth)
-    codes = buffers.index(stage * STRIPS + STRIP).load(_operand_layout(C.weights.paired, False))
-    scales = entries[0] if C.weights.scaled == "decode" else None
-    values = decode(codes, scales, None if t.weights[2] is None else entries[1], C.weights, C.operand, True)
+def _fetch(t, ring, index, looked_up, done, C: gl.constexpr):
+    """A strip's codes and entries. The threads that share a column all read its 4-bit codes, 16 bytes at once."""
+    COUNT: gl.constexpr = C.width // EDGE * C.stages
+    if C.weights.paired:
+        codes = as_words(ring.weights, COUNT, EDGE, C.depth // 8).index(index).load(gl.SliceLayout(2, BYTES_OF_WORDS))
+    else:
+        codes = as_matrices(ring.weights, COUNT, EDGE, C.depth).index(index).load(_operand_layout(False, False))
+    return codes, _of_step(t, looked_up, done, C)
+
+
+@gluon.jit
+def _decoded(fetched, SUMS: gl.constexpr, C: gl.constexpr):
+    codes, entries = fetched
+    if C.weights.paired:
+        own = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, BYTES_OF_WORDS)))[None, :][None, :, :]
+        codes = byte_apart(codes[:, :, None], own, C.weights).reshape((EDGE, C.depth // 2))
+        codes = gl.convert_layout(codes, _operand_layout(True, False), assert_trivial=True)
+    values = decode(codes, entries, C.weights, C.operand)
     return gl.convert_layout(values, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 
 
@@ -93,18 +120,18 @@ def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: g
     first = gl.zeros((EDGE, ROWS), gl.float32, SUMS)
     second = first
     entries = (_entries(t, s, place, 0, 2 * TEAM, C), _entries(t, s, place, 0, 2 * TEAM + 1, C))
-    for done in range(steps):  # While one team decodes, the other multiplies.
-        current = (_both_of_step(t, entries[0], done, C), _both_of_step(t, entries[1], done, C))
+    for done in range(steps):  # While one team decodes, the other multiplies. Decoding a step ahead is slower.
+        wait_until_full(ring, step + done, C)
+        stage = (step + done) % C.stages
+        index = stage * (C.width // EDGE) + 2 * TEAM
+        fetched = (_fetch(t, ring, index, entries[0], done, C), _fetch(t, ring, index + 1, entries[1], done, C))
+        left, right = _decoded(fetched[0], SUMS, C), _decoded(fetched[1], SUMS, C)
+        x = as_matrices(ring.src, C.rows // ROWS * C.stages, ROWS, C.depth).index(C.rows // ROWS * stage)
+        started = warpgroup_mma(left, x.permute((1, 0)), first, is_async=True)
+        also_started = warpgroup_mma(right, x.permute((1, 0)), second, is_async=True)
         if done % 2 == 1:
             k = (done + 1) * C.depth
             entries = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
-        stage = (step + done) % C.stages
-        wait_until_full(ring, step + done, C)
-        x = as_matrices(ring.src, C.rows // ROWS * C.stages, ROWS, C.depth).index(C.rows // ROWS * stage)
-        left = _decoded(t, ring, stage, current[0], 2 * TEAM, SUMS, C)
-        right = _decoded(t, ring, stage, current[1], 2 * TEAM + 1, SUMS, C)
-        started = warpgroup_mma(left, x.permute((1, 0)), first, is_async=True)
-        also_started = warpgroup_mma(right, x.permute((1, 0)), second, is_async=True)
         first, second, _, _ = warpgroup_mma_wait(0, deps=(started, also_started, left, right))
         release(ring, step + done, C)
     return first, second

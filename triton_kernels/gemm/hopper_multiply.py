@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .gluon_internals import as_matrices
-from .hopper_ring import EDGE, STRIP_LAYOUT, release, wait_until_full
+from .hopper_ring import EDGE, STRIP_LAYOUT, hand_over, release, wait_for_hand_over, wait_until_full
 
 PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.
 
@@ -53,14 +53,19 @@ def _start(
 
 
 @gluon.jit
-def _in_one_sum(ring, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
+def _in_one_sum(ring, step, steps, count, TEAM: gl.constexpr, C: gl.constexpr):
+    """The first team ends as far ahead as the ring allows, so that part of each epilogue meets the other's product."""
     wait_until_full(ring, step, C)
     sums = _start(ring, step, _zeros(C.width, C), TEAM, 0, C.width, False, C)
     for done in range(1, steps):
+        if TEAM == 1:
+            wait_for_hand_over(ring, count, done == gl.maximum(steps - (C.stages - 1), 1))
         wait_until_full(ring, step + done, C)
         sums = _start(ring, step + done, sums, TEAM, 0, C.width, True, C)
         sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(sums,)))
         release(ring, step + done - 1, C)
+    if TEAM == 0:
+        hand_over(ring, count)
     result = warpgroup_mma_wait(0, deps=(sums,))
     release(ring, step + steps - 1, C)
     return _strips(result)
@@ -101,8 +106,8 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply(ring, step, steps, TEAM: gl.constexpr, C: gl.constexpr):
-    return _step_by_step(ring, step, steps, TEAM, C) if C.stepwise else _in_one_sum(ring, step, steps, TEAM, C)
+def multiply(ring, step, steps, count, TEAM: gl.constexpr, C: gl.constexpr):
+    return _step_by_step(ring, step, steps, TEAM, C) if C.stepwise else _in_one_sum(ring, step, steps, count, TEAM, C)
 
 
 @gluon.jit

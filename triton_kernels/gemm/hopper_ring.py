@@ -26,6 +26,7 @@ class Ring(NamedTuple):
     empty: Any
     places: Any  # The queue of tiles, and a barrier for each entry.
     posted: Any
+    multiplied: Any  # Another for each entry: the first team is through with it.
 
 
 @gluon.jit
@@ -64,6 +65,16 @@ def posted_place(ring, count):
     for i in gl.static_range(PLACE):
         place += (gl.sum(ring.places.index(count % QUEUE * PLACE + i).load(lanes(1).type.layout), 0),)
     return place
+
+
+@gluon.jit
+def hand_over(ring, count):
+    mbarrier.arrive(ring.multiplied.index(count % QUEUE))
+
+
+@gluon.jit
+def wait_for_hand_over(ring, count, wanted):
+    mbarrier.wait(ring.multiplied.index(count % QUEUE), count // QUEUE & 1, wanted)
 
 
 @gluon.jit

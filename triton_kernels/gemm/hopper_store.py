@@ -36,7 +36,7 @@ def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, FIRST: 
     dst, saved, staging = outputs
     group, start, size, row, column = place
     row += BLOCK * EDGE
-    column += FIRST * EDGE // C.strips
+    column = column // C.columns * C.columns + FIRST * EDGE // C.strips  # So Triton knows it for a multiple.
     indices = (row if C.cuts_k else start + row) + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
     rows = (indices, indices < (s.whole if C.cuts_k else start + size))
     lanes = gl.arange(0, EDGE, gl.SliceLayout(0, STRIP_LAYOUT))[None, :]

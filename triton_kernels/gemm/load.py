@@ -6,7 +6,7 @@ A factor is (data, scales, zero_points). Each of the three has strides by group,
 import triton
 import triton.language as tl
 
-from .decode import decode, scale_values
+from .decode import decode, prepare, scale_values
 
 
 @triton.jit
@@ -38,12 +38,13 @@ def load_tile(factor, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr, S
     inner = tl.arange(0, INNER // PER_BYTE)
     pointers = _rows(factor[0], strides[0], group, outer)[:, None] + inner.to(tl.int64)[None, :] * strides[0][2]
     mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // PER_BYTE)[None, :]
-    return decode(
-        tl.load(pointers + tl.cast(first // PER_BYTE, tl.int64) * strides[0][2], mask, 0.0),
+    codes = tl.load(pointers + tl.cast(first // PER_BYTE, tl.int64) * strides[0][2], mask, 0.0)
+    entries = prepare(
         _load_runs(factor[1], strides[1], place, INNER, EVEN, SIDE.scale_block) if SIDE.scaled == "decode" else None,
         None if factor[2] is None else _load_runs(factor[2], strides[2], place, INNER, EVEN, SIDE.zero_block),
-        SIDE, C.operand,
-    )  # fmt: skip
+        SIDE,
+    )
+    return decode(codes, entries, SIDE, C.operand)
 
 
 @triton.jit

@@ -15,17 +15,25 @@ from .store import clear_tile, store_tile
 
 
 @triton.jit
+def _by_piece(x, w, PIECE: tl.constexpr):
+    """The rows of w take those of x in turn. A piece is what one thread loads at once, so no other adds to its sum."""
+    products = x[None, :, :] * widen(w).reshape((w.shape[0] // x.shape[0], x.shape[0], w.shape[1]))
+    return tl.sum(products.reshape((w.shape[0], w.shape[1] // PIECE, PIECE)), 2)
+
+
+@triton.jit
 def _dot(t, s, group, rows, row_mask, strips, C: tl.constexpr):
     """The sums for one or two strips, each given as its columns and their mask."""
-    first = tl.zeros((strips[0][0].shape[0], C.depth), tl.float32)
+    PIECE: tl.constexpr = 32 if C.weights.paired else 128 // t.weights[0].dtype.element_ty.primitive_bitwidth
+    first = tl.zeros((strips[0][0].shape[0], C.depth // PIECE), tl.float32)
     second = first
     for k in range(0, s.whole, C.depth):
         x = widen(load_tile(t.src, s.src, (0, rows, row_mask, k, s.whole), C.depth, C.even_k, C.src, C))
         place = (group, strips[0][0], strips[0][1], k, s.whole)
-        first += x * widen(load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C))
+        first += _by_piece(x, load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C), PIECE)
         if C.gated:
             place = (group, strips[1][0], strips[1][1], k, s.whole)
-            second += x * widen(load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C))
+            second += _by_piece(x, load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C), PIECE)
     return (tl.sum(first, 1)[None, :], tl.sum(second, 1)[None, :]) if C.gated else (tl.sum(first, 1)[None, :],)
 
 
@@ -72,15 +80,16 @@ def by_token(t, shares, s, id_strides, share_strides, TOP_K: tl.constexpr, C: tl
     """moe's second product and the sum over a token's experts, of which the block takes C.rows side by side."""
     token, column = _place(s, C)
     lanes = tl.arange(0, C.rows * C.columns)
-    choices, columns = lanes // C.columns, column + lanes % C.columns
+    choices, columns = lanes % C.rows, column + lanes // C.rows
     # The ids are older than the first product, so there is no need to wait for it yet.
     experts = tl.load(t.offsets + token * id_strides[0] + choices * id_strides[1], choices < TOP_K, -1)
     slots, live = token * TOP_K + choices, (experts >= 0) & (experts < s.groups) & (columns < s.columns)
     weights = widen(tl.load(shares + token * share_strides[0] + choices * share_strides[1], live, 0.0))
     take_turn(C.overlap)
-    sums = _dot(t, s, experts, slots, live, ((columns, live),), C)[0].reshape(lanes.shape)
+    rows = tl.arange(0, C.rows)
+    sums = _dot(t, s, experts, token * TOP_K + rows, rows < TOP_K, ((columns, live),), C)[0].reshape(lanes.shape)
     outputs = rescale(sums, t, s, experts, (slots, live), (columns, live), C) * weights
-    total = tl.sum(tl.where(live, outputs, 0.0).reshape((C.rows, C.columns)), 0)
+    total = tl.sum(tl.where(live, outputs, 0.0).reshape((C.columns, C.rows)), 1)
     stored = column + tl.arange(0, C.columns)
     tl.store(t.dst + token * s.dst[1] + stored, total, stored < s.columns)
     if column == 0:

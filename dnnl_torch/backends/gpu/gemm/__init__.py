@@ -6,6 +6,8 @@ import dataclasses
 import warnings
 from collections.abc import Iterator
 
+import torch
+
 from ....core.errors import Reason
 from . import dynamic
 from .persistent import HOPPER, PLAIN
@@ -62,6 +64,8 @@ def _with_understudy(p: Product) -> Multiply:
         try:
             multiply = _plan(p, HOPPER)
             multiply(t)
+        except torch.OutOfMemoryError:  # A RuntimeError, as the compiler's own failures are.
+            raise
         except (TritonError, ImportError, RuntimeError) as error:
             warnings.warn(f"dnnl_torch does without its Gluon kernel: {error}", RuntimeWarning, stacklevel=2)
             multiply = _plan(p, best(p, (PLAIN, TILED)))

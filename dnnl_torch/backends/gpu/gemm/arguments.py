@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -53,18 +53,7 @@ class Sizes(NamedTuple):
     end: None = None
 
 
-@dataclass(frozen=True)
-class GateOptions:
-    alg: str
-    alpha: float
-    beta: float
-    gated: bool
-    interleaved: bool
-    limit: float
-    up_offset: float
-    squared: bool
-    limited: bool
-    fast: bool
+GateOptions = make_dataclass("GateOptions", [*Gate._fields, "limited", "fast"], frozen=True)
 
 
 @dataclass(frozen=True)
@@ -92,7 +81,7 @@ class Options:
     imprecise_depth: int | None
     stepwise: bool  # Each step's product is added to the sums in f32, by the kernel itself.
     exact: bool
-    gate: GateOptions | None
+    gate: Any  # GateOptions, or None.
     steps: tuple[str | int, ...]
     fast: bool
     overlap: bool
@@ -120,7 +109,7 @@ class Options:
         return not self.routed and not self.cuts_k
 
 
-def gate_options(gate: Gate, result: DataType) -> GateOptions:
+def gate_options(gate: Gate, result: DataType) -> Any:
     return GateOptions(*gate, limited=math.isfinite(gate.limit), fast=result.bits <= 16)
 
 
@@ -140,6 +129,7 @@ def _factor_strides(factor: Factor) -> tuple[Strides | None, ...]:
 
 def sizes(p: Product, tile: Tile) -> Sizes:
     groups, m, k, n = p.sizes
+    numbers = chain.arguments(p.chain, p.dst.type).numbers
     return Sizes(
         groups,
         m if p.cuts_k else k,
@@ -153,7 +143,7 @@ def sizes(p: Product, tile: Tile) -> Sizes:
         _factor_strides(p.weights.mT),
         _factor_strides(p.weights),
         chain.tile_strides(p.chain),
-        chain.arguments(p.chain, p.dst.type).numbers,
+        tuple(1 if number == 1 else number for number in numbers),  # Triton compiles the integer in.
         faults.mailbox(),
     )
 

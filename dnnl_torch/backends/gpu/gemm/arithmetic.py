@@ -119,7 +119,7 @@ def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> s
     if has_ptx and operand is BF16:
         if plain and stored is S8:
             return "s8_to_bf16"
-        fits = stored is F4 or (stored is U4 and zero_points and zero_points.type.bits == 8)
+        fits = stored is F4 or (stored is U4 and zero_points and zero_points.type is U8)
         if (
             fits
             and _pairs_share_entries(factor)

@@ -8,20 +8,30 @@ from ....core.types import F32
 from . import arithmetic
 from .product import Kernel, Multiply, Product, Tile
 
+LONG_K = 1024
+
 
 def power_of_two(wanted: float, least: int, most: int) -> int:
     return min(1 << (max(math.ceil(wanted), least) - 1).bit_length(), most)
 
 
+def _decoding(k: int, paired: bool) -> tuple[int, int, int]:
+    """Columns, depth and warps for few rows of decoded weights."""
+    if k <= LONG_K:
+        return 32, 128, 1 if paired else 2
+    return (16, 512, 1) if paired and k % 512 == 0 else (32, 256, 2)
+
+
 def _tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
-    rows, long_k = power_of_two(2 * p.mean_rows, 16, 128), p.sizes[2] > 1024
+    rows, long_k = power_of_two(2 * p.mean_rows, 16, 128), p.sizes[2] > LONG_K
     if how.operand is F32:
         return _fitted(p, Tile(min(rows, 64), 64, 32, 4, 3))
     if how.decodes and rows == 16 and p.gpu.backend == "cuda":
-        # With two warps Triton takes the older instruction, and reads codes from shared memory in wider pieces.
-        depth = min(256 if long_k else 128, how.step_limit)
-        return _fitted(p, Tile(power_of_two(2 * p.mean_rows, 8, 16), 32, depth, 2, 3, swap=True))
+        # With under four warps Triton takes the older instruction, and reads codes from shared memory in wider pieces.
+        columns, depth, warps = _decoding(p.sizes[2], how.weights.paired)
+        depth = min(depth, how.step_limit)
+        return _fitted(p, Tile(power_of_two(2 * p.mean_rows, 8, 16), columns, depth, warps, 3, swap=True))
     if rows <= 64:  # Bound by reading the weights: many narrow, deep tiles.
         depth = min(256 if long_k and how.operand.bits == 8 else 128, how.step_limit)
         return _fitted(p, Tile(rows, 64, depth, 4, 3 if rows == 64 or depth == 256 or how.decodes else 4, swap=True))

@@ -24,13 +24,16 @@ def objections(p: Product) -> Iterator[str]:
         yield f"{Reason.DATATYPE}: it adds in f32, and the result must be exact"
     if m > min(MOST_ROWS, max(groups // 4, 1)):
         yield f"{Reason.HEURISTIC}: {m} rows in {groups} groups share weights"
-    if m * k * n > MOST_DECODED and arithmetic.arithmetic(p).decodes:
+    if m * k * n > MOST_DECODED and p.weights.data.type.bits == 4:
         yield f"{Reason.HEURISTIC}: tensor cores leave more time for decoding {m * k * n} weights"
 
 
 def tile(p: Product) -> Tile:
     """Small blocks, as many of them keep more loads in flight and end more evenly."""
-    k = p.sizes[2]
+    k, bits = p.sizes[2], p.weights.data.type.bits
+    if bits <= 8:  # One warp reads 4 KiB at a step, so that a thread's piece of src serves several columns.
+        depth = power_of_two(k / 2, 256, 4096 // bits)
+        return Tile(1, 32768 // (bits * depth * p.strips), depth, 1, 1)
     if k % 1024 or (p.gate and p.gate.interleaved):  # Neighbours make a pair, so a strip needs two columns.
         return Tile(1, 4 // p.strips, 256, 2, 1)
     return Tile(1, 1, 1024, 4, 1) if p.strips == 2 else Tile(1, 8, 512, 4, 1)
@@ -39,8 +42,9 @@ def tile(p: Product) -> Tile:
 def summing_tile(p: Product, top_k: int) -> Tile:
     """For a block that reads all of a token's experts side by side."""
     k, rows = p.sizes[2], power_of_two(top_k, 1, MOST_ROWS)
-    depth = 1024 if k % 1024 == 0 and rows <= 2 else 256
-    return Tile(rows, 8192 // (rows * depth), depth, 4, 1)
+    if k % 1024 == 0 and rows <= 2:
+        return Tile(rows, 8 // rows, 1024, 2, 1)
+    return Tile(rows, 16 // rows, 256, 2, 1)
 
 
 def bind(kernel: Any, rows: int, p: Product, tile: Tile, **others: Any) -> Any:
