@@ -1,6 +1,5 @@
 """The families and devices that this machine can run."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -8,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from dnnl_torch.backends.cpu.isa import usable_families
+from dnnl_torch.backends.gpu.device import triton_objection
 
 SHARED_DATA = Path(os.environ.get("DNNL_TORCH_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_TRITON = triton_objection() is None
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 

@@ -17,7 +17,7 @@ from tests.layouts import bytes_of
 from tests.targets import DEVICES, HAS_TRITON
 from tools.fuzz.trial import Trial
 
-pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 on_a_gpu = pytest.mark.skipif("cuda" not in DEVICES, reason="there is no GPU")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.targets import HAS_TRITON
 
-pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 NARROWER = {  # The bytes of the widest load and store, where those are not 16.
     "half a vector": [8, 8],

@@ -132,6 +132,8 @@ def require_kernels(name, target):
         pytest.skip("the override uses the best family")
     if name not in opinfo.database():
         pytest.skip("not in this version's database")
+    if torch.__version__ < (2, 9) and COVERED[name] in ("hardswish", "hardtanh", "where"):
+        pytest.skip("this version cannot hand the operator back")
 
 
 @thoroughly

@@ -54,7 +54,7 @@ stand_in: Gpu | None = None
 
 
 @functools.cache
-def _triton_objection() -> str | None:
+def triton_objection() -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     version = importlib.import_module("triton").__version__
@@ -82,7 +82,7 @@ def objections(device: torch.device, types: Iterable[DataType] = ()) -> Iterator
     interpreting = os.environ.get("TRITON_INTERPRET") == "1" and restriction().startswith("triton")
     if device.type != "cuda" and not (device.type == "cpu" and (interpreting or stand_in)):
         yield f"{Reason.ENGINE}: the tensors are on {device}"
-    elif reason := _triton_objection():
+    elif reason := triton_objection():
         yield f"{Reason.ENGINE}: {reason}"
     else:
         gpu, used = gpu_for(device), set(types)
