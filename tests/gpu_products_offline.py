@@ -20,12 +20,12 @@ def product(rows, dtype=torch.bfloat16, groups=8, **options):
     dt.grouped_gemm(empty(rows, 2048, dtype=dtype), weights, offsets, **options)
 
 
-def layer(tokens, scheme=None, trained=False):
-    weights = [torch.zeros(8, 256, 256, dtype=torch.bfloat16).mT, torch.zeros(8, 256, 128, dtype=torch.bfloat16).mT]
+def layer(tokens, scheme=None, trained=False, dtype=torch.bfloat16):
+    weights = [torch.zeros(8, 256, 256, dtype=dtype).mT, torch.zeros(8, 256, 128, dtype=dtype).mT]
     with dt.using("ref"):
         weights = [dt.quantize(one, scheme) if scheme else one.requires_grad_(trained) for one in weights]
     ids = torch.zeros(tokens, 2, dtype=torch.int64)
-    result = dt.moe(empty(tokens, 256).requires_grad_(trained), *weights, ids, empty(tokens, 2))
+    result = dt.moe(empty(tokens, 256, dtype=dtype).requires_grad_(trained), *weights, ids, empty(tokens, 2))
     if trained:
         result.backward(result)
 
@@ -54,6 +54,7 @@ CALLS = {
     "training": lambda: layer(4096, trained=True),
     "int4, few tokens": lambda: layer(8, "int4"),
     "int4": lambda: layer(4096, "int4"),
+    "int4 in f16": lambda: layer(4096, "int4", dtype=torch.float16),
     "w8a8": lambda: layer(4096, "w8a8"),
     "fp8_block": lambda: layer(4096, "fp8_block"),
 }

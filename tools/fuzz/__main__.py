@@ -58,6 +58,7 @@ def main(argv: list[str] | None = None) -> int:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "dnnl_torch runs .* on its slow reference")
+                warnings.filterwarnings("error", "dnnl_torch does without its Gluon kernel")
                 outcomes[operator, trial.run()] += 1
         except Exception as error:
             failures += 1

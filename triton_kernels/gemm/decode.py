@@ -34,6 +34,16 @@ def _interleave(even, odd):
 
 
 @triton.jit
+def _for_each_code(entries, BYTES: tl.constexpr, PAIRED: tl.constexpr):
+    """Made the way that the codes are, where it can be: Gluon insists on equal layouts."""
+    if PAIRED and entries.shape[1] <= BYTES:
+        spread = _interleave(_spread(entries, BYTES), _spread(entries, BYTES))
+    else:
+        spread = _spread(entries, 2 * BYTES if PAIRED else BYTES)
+    return spread
+
+
+@triton.jit
 def _nibble_values(nibbles, TYPE: tl.constexpr):
     if TYPE == "f4_e2m1":  # Its bits, moved into an f16, are the value times 2^-14.
         half = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
@@ -53,9 +63,9 @@ def _in_f32(codes, entries, SIDE: tl.constexpr):
         values = widen(codes)
     SCALED: tl.constexpr = SIDE.scaled == "decode"
     if len(entries) > SCALED:
-        values -= _spread(entries[0], values.shape[1])
+        values -= _for_each_code(entries[0], codes.shape[1], SIDE.paired)
     if SCALED:
-        values *= _spread(entries[len(entries) - 1], values.shape[1])
+        values *= _for_each_code(entries[len(entries) - 1], codes.shape[1], SIDE.paired)
     return values
 
 

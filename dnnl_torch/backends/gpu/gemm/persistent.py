@@ -117,7 +117,7 @@ def _hopper_tile(p: Product) -> Tile:
     groups, _, _, n = p.sizes
     depth, wide_tiles = 1024 // how.operand.bits, groups * n * p.strips / 256
     if not how.decodes and p.mean_rows < 128 and wide_tiles < 2 * p.gpu.processors:  # Their last wave would be thin.
-        return Tile(128, 128 // p.strips, depth, 4, 6)
+        return Tile(128, 128 // p.strips, depth, 4, 5 if how.scales_steps else 6)
     stages = 5 if how.decodes and not how.weights.paired else 4  # What 4-bit stages leave is L1, for their scales.
     return Tile(128, 256 // p.strips, depth, 4, stages)
 
