@@ -135,6 +135,66 @@ def test_4_bit_weights_stay_in_bounds(family, scheme, rows):
     assert_exact(dt.grouped_gemm(src, moved, ends([rows])), true_product(src, values, [rows]))
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("k", [32, 288, 512, 8192 + 96])
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+def test_few_rows_of_every_magnitude_meet_4_bit_weights(family, scheme, k, dtype):
+    """The first and last scales are past what the kernels that rescale a row will take."""
+    sizes = [1, 2, 3] if k < 8192 else [1]
+    packed, values = quantized(scheme, len(sizes), k, 5)
+    for scale in (2.0**-110, 2.0**-60, 1, 2.0**25, 2.0**100):
+        src = small(sum(sizes), k, dtype=dtype) * scale
+        assert_exact(dt.grouped_gemm(src, packed, ends(sizes)), true_product(src, values, sizes))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+def test_infinities_and_nans_pass_through_4_bit_weights(family, scheme, rows, dtype):
+    packed, values = quantized(scheme, 1, 160, 64)
+    for special in (torch.inf, -torch.inf, torch.nan):
+        src = small(rows, 160, dtype=dtype)
+        src[-1, 157] = special
+        assert_exact(dt.grouped_gemm(src, packed, ends([rows])), true_product(src, values, [rows]))
+
+
+@pytest.mark.parametrize(("scheme", "code", "value"), [("int4", 15, 15), ("mxfp4", 7, 6), ("mxfp4", 15, -6)])
+def test_the_largest_products_with_4_bit_weights_do_not_overflow(family, scheme, code, value):
+    """Every mantissa of bfloat16, with either sign, fills a row."""
+    src = (torch.arange(128, 256) * torch.tensor([[1], [-1]])).view(256, 1).expand(256, 32).to(BF16)
+    packed = dt.quantize(torch.zeros(1, 32, 1, dtype=BF16), scheme)
+    packed.buffer.fill_(code * 17)
+    packed.scales.fill_(1 if scheme == "int4" else 127)
+    results = [dt.grouped_gemm(rows, packed, ends([4])) for rows in src.split(4)]
+    assert_exact(torch.cat(results), wide(src[:, :1]) * 32 * value)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+def test_only_a_bf16_result_on_x86_may_round_a_row_to_fixed_point(family, scheme):
+    """The weights pick out each block's elements, but for its largest."""
+    picks = torch.eye(64).index_fill(1, torch.tensor([0, 32]), 0)[None] * (15 if scheme == "int4" else 6)
+    packed = dt.quantize(picks.to(BF16), scheme)
+    src = torch.randn(1, 64) * 2.0 ** torch.randint(-20, -3, (1, 64))
+    src[0, 0], src[0, 32:] = 1, src[0, 32:] / 8
+    src[0, 32] = 1 / 8
+    steps = torch.tensor([2.0**-14, 2.0**-17]).repeat_interleave(32)
+    given = (src / steps).round() * steps if family in ("avx2", "avx512") else src
+    assert_exact(dt.grouped_gemm(src, packed, ends([1]), out_dtype=BF16), true_product(given, picks, [1]).float())
+    assert_exact(dt.grouped_gemm(src, packed, ends([1])), true_product(src, picks, [1]))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("k", [72, 1024 + 8])
+def test_weights_give_the_same_bits_read_in_place_or_copied(family, k, dtype):
+    """Tiles can read dense columns where they lie, and not every other element."""
+    sizes, n = [13, 30] if EMULATED else [13, 30, 48, 70], 48
+    src, weights = torch.randn(sum(sizes), k).to(dtype), torch.randn(len(sizes), n, k).to(dtype)
+    spaced = weights.repeat_interleave(2, 2)[:, :, ::2]
+    result = dt.grouped_gemm(src, guarded(weights).mT, ends(sizes), out_dtype=F32)
+    assert_near(result, true_product(src, weights.mT, sizes))
+    assert torch.equal(result, dt.grouped_gemm(src, spaced.mT, ends(sizes), out_dtype=F32))
+
+
 def test_rows_quantized_on_the_fly_keep_their_own_scales_and_nans(family):
     packed, values = quantized("w8a8", 2, 50, 9)
     src = torch.randn(30, 50) * 10.0 ** torch.randint(-3, 4, (30, 1))

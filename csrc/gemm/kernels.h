@@ -51,11 +51,18 @@ struct Tile {
               Lookahead&) noexcept;
 };
 
+// What the caller needs of the sums.
+enum class Precision {
+  exact,  // s32, from bytes with no tables.
+  f32,
+  bf16,  // f32 too, but they will be rounded, and so what they multiply may be.
+};
+
 inline constexpr int64_t kNibbleBlock = 32;
 
 // A few rows against weights that are read once, as they lie: sums[i * sums_stride + j] += x[i] . column j.
 struct Stream {
-  const Word* x;  // Each row is padded with zeros to a multiple of 8 * StreamKernels::lanes elements.
+  const Word* x;  // Each row is padded with zeros to a multiple of the kernel's elements * lanes.
   int64_t x_stride, rows;
   Lines weights;  // Columns for a dots kernel, and rows for an axpy one.
   int64_t columns, depth;
@@ -64,7 +71,14 @@ struct Stream {
   int64_t sums_stride;
 };
 
-using StreamKernel = void (*)(const Stream&) noexcept;
+struct StreamKernel {
+  void (*run)(const Stream&) noexcept = nullptr;
+
+  // For 4-bit weights, each run of elements * lanes of x is transposed to `elements` vectors. This turns them, in
+  // place, into `parts` vectors. It declines values that it cannot be trusted with, such as infinities.
+  bool (*prepare)(float* run) noexcept = nullptr;
+  int64_t elements = 8, parts = 0;
+};
 
 // Writes `count` elements of each of `lines` lines, `to_stride` bytes apart. 4-bit counts, phases and blocks are even.
 using Decode = void (*)(Lines from, int64_t lines, int64_t count, const BlockScales&, char* to,
@@ -87,9 +101,7 @@ struct TileKernels {
 
 struct StreamKernels {
   // `along_k` asks for dot products with whole columns. Otherwise it adds up scaled rows: an axpy.
-  StreamKernel (*find)(Type weights, Type element, bool along_k, int64_t rows);
-
-  // For 4-bit weights, each run of 8 * lanes elements of x is transposed to 8 runs of `lanes`.
+  StreamKernel (*find)(Type weights, Type element, Precision, bool along_k, int64_t rows);
   int64_t lanes;
 };
 

@@ -1,9 +1,9 @@
 // The kernels for few rows, which read each weight once, where it lies, and widen it in registers.
 #include <algorithm>
-#include <array>
 
 #include "gemm/kernels.h"
-#include "gemm/nibbles.h"
+#include "gemm/nibble_digits.h"
+#include "gemm/nibble_readers.h"
 #include "gemm/products.h"
 #include "gemm/registers.h"
 
@@ -28,60 +28,25 @@ using RowCounts = std::integer_sequence<int, 1, 2, 4>;
 constexpr int kRuns = 4;
 constexpr int64_t kAheadBytes = 2048;
 
-DT_INLINE void prefetch_line(const char* line, int64_t offset, int64_t ahead) {
-  if (kPrefetches && offset % kCacheLine == 0) prefetch(line + offset + ahead);
+// For a step of so many bytes, a power of two, from `offset` on.
+DT_INLINE void prefetch_lines(const char* line, int64_t offset, int64_t bytes, int64_t ahead) {
+  if (!kPrefetches || (bytes < kCacheLine && offset % kCacheLine)) return;
+  for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(line + offset + i + ahead);
 }
 
 // A reader's add() takes a vector of Units from a column, and adds its products to a sum for each row. `at` and `n`
-// count units. x(row, part) is one of the kParts vectors of that row which go with them.
+// count units. x(row, part) is one of the kParts vectors of that row which go with them. Only 4-bit readers,
+// in nibble_readers.h and nibble_digits.h, have more than one.
 template <class T>
 struct Widening {
   using Product = Singles;
   using Unit = T;
-  static constexpr int kElements = 1, kParts = 1, kColumns = kRuns;
+  static constexpr int kElements = 1, kParts = 1;
 
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream&, int64_t, const Unit* units, int64_t, Count n, X x, Sum sum) {
     const V weights = load_or_zeros<V>(units, n);
     unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, 0), sum(row)); });
-  }
-};
-
-// The entries of a 4-bit column's table that go with a vector of its words.
-template <class V, class T, class Count>
-DT_INLINE V entries(const Lines& table, int64_t column, int64_t at, Count n) {
-  const T* first = reinterpret_cast<const T*>(table.data + column * table.stride) + (at >> 2);
-  if (kPrefetches) prefetch(reinterpret_cast<const char*>(first) + kAheadBytes / 4);
-  return load_fourfold<V>(first, n);
-}
-
-template <class Code, class Scale>
-struct Nibbles {
-  using Product = Singles;
-  using Unit = Word;
-  static constexpr int kElements = 8, kParts = 8, kColumns = kSums > 4 ? 2 : 1;
-
-  template <class V, int Rows, class Count, class X, class Sum>
-  static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
-    auto words = load<IntsLike<V>>(units, n);
-    hold_in_register(words);
-    V zeros = splat<V>(0);
-    if constexpr (std::is_same_v<Code, U4>) zeros = entries<V, uint8_t>(s.zero_points, column, at, n);
-    const auto scales = [&]() DT_LAMBDA { return entries<V, Scale>(s.scales, column, at, n); };
-    const V early = Rows > 1 ? scales() : zeros;  // One row scales its sum instead, which frees a register meanwhile.
-    with_registers<V, 1>([&](auto&& unscaled) DT_LAMBDA {
-      unroll<kParts>([&](auto i) DT_LAMBDA {
-        V weights = nibble<Code, i>(words);
-        if constexpr (std::is_same_v<Code, U4>) weights = sub(weights, zeros);
-        if constexpr (Rows == 1) {
-          unscaled[0] = i == 0 ? mul(weights, x(0, 0)) : fma(weights, x(0, i), unscaled[0]);
-        } else {
-          weights = mul(weights, early);
-          unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
-        }
-      });
-      if constexpr (Rows == 1) sum(0) = fma(unscaled[0], scales(), sum(0));
-    });
   }
 };
 
@@ -91,46 +56,12 @@ template <class Dot>
 struct Whole {
   using Product = Dot;
   using Unit = Word;
-  static constexpr int kElements = sizeof(Word) / sizeof(typename Dot::Element), kParts = 1, kColumns = kRuns;
+  static constexpr int kElements = sizeof(Word) / sizeof(typename Dot::Element), kParts = 1;
 
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream&, int64_t, const Unit* units, int64_t, Count n, X x, Sum sum) {
     const V weights = V(load<S32s>(units, n) ^ Word(Dot::kWeightElement == Type::u8 ? 0x80808080 : 0));
     unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = Dot::add_product(sum(row), weights, x(row, 0)); });
-  }
-};
-
-// For an x of bf16 values. Each 16 bits of a word look up a nibble, so nibbles i and i + 4 make a pair.
-template <class Code, class Scale>
-struct NibblePairs : Nibbles<Code, Scale> {
-  static constexpr int kColumns = kRuns;
-
-  static DT_INLINE F32s pair(F32s low, F32s high) { return as_floats(shift_right(as_ints(low), 16) | as_ints(high)); }
-
-  template <class V, int Rows, class Count, class X, class Sum>
-  static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
-    static constexpr auto kTable = [] {
-      std::array<uint16_t, 32> bits{};
-      for (int i = 0; i < 32; ++i) bits[i] = __builtin_bit_cast(uint32_t, kValues<Code>[i % 16]) >> 16;
-      return bits;
-    }();
-    S32s words = load<S32s>(units, n);
-    hold_in_register(words);
-    F32s weights[4];
-    unroll<4>([&](int i) DT_LAMBDA {
-      weights[i] = F32s(_mm512_permutexvar_epi16(__m512i(shift_right(words, 4 * i)), _mm512_loadu_si512(&kTable)));
-    });
-    unroll<Rows>([&](int row) DT_LAMBDA {
-      F32s unscaled{}, total{};
-      unroll<4>([&](int i) DT_LAMBDA {
-        unscaled = BF16Pairs::add_product(unscaled, weights[i], pair(x(row, i), x(row, i + 4)));
-        total += x(row, i) + x(row, i + 4);
-      });
-      if constexpr (std::is_same_v<Code, U4>) {
-        unscaled = _mm512_fnmadd_ps(entries<V, uint8_t>(s.zero_points, column, at, n), total, unscaled);
-      }
-      sum(row) = fma(unscaled, entries<V, Scale>(s.scales, column, at, n), sum(row));
-    });
   }
 };
 
@@ -148,23 +79,23 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
   const int64_t units = s.depth / Reader::kElements;
   const Scalar* rows[Rows];
   unroll<Rows>([&](int r) DT_LAMBDA {
-    rows[r] = reinterpret_cast<const Scalar*>(s.x) + std::min(row + r, s.rows - 1) * s.x_stride;
+    rows[r] = reinterpret_cast<const Scalar*>(s.x) + (Rows > 1 ? std::min(row + r, s.rows - 1) : row) * s.x_stride;
   });
   with_registers<V, Rows * Columns>([&](auto&& sums) DT_LAMBDA {
     for_each_vector<V>(units, [&](int64_t at, auto n) DT_LAMBDA {
       const auto x = [&](int r, int part)
                          DT_LAMBDA { return load<V>(rows[r] + at * Reader::kParts + part * lanes<V>()); };
       unroll<Columns>([&](int c) DT_LAMBDA {
-        const int64_t column = std::min(first + c * apart, s.columns - 1);
+        const int64_t column = Columns > 1 ? std::min(first + c * apart, s.columns - 1) : first;
         const char* line = s.weights.data + column * s.weights.stride;
-        prefetch_line(line, at * sizeof(Unit), kAheadBytes * kRuns / Columns);
+        prefetch_lines(line, at * sizeof(Unit), lanes<V>() * sizeof(Unit), kAheadBytes * kRuns / Columns);
         Reader::template add<V, Rows>(s, column, reinterpret_cast<const Unit*>(line) + at, at, n, x,
                                       [&](int r) DT_LAMBDA -> V& { return sums[r * Columns + c]; });
       });
     });
     unroll<Rows * Columns>([&](int i) DT_LAMBDA {
       const int64_t r = row + i / Columns, column = first + i % Columns * apart;
-      if (r >= s.rows || column >= s.columns) return;
+      if ((Rows > 1 && r >= s.rows) || (Columns > 1 && column >= s.columns)) return;
       reinterpret_cast<Scalar*>(s.sums)[r * s.sums_stride + column] += reduce_add(sums[i]);
     });
   });
@@ -172,11 +103,11 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
 
 template <class Reader, int Rows>
 void dots(const Stream& given) noexcept {
-  constexpr int kColumns = std::clamp(kSums / Rows / (Reader::kParts > 1 ? 2 : 1), 1, Reader::kColumns);
+  constexpr int kColumns = std::clamp(kSums / Rows / (Reader::kParts > 1 ? 4 : 1), 1, kRuns);
   const Stream s = given;
-  const int64_t apart = ceil_div(s.columns, kColumns);
+  const int64_t apart = ceil_div(s.columns, kColumns), rows = Rows > 1 ? s.rows : 1;
   for (int64_t first = 0; first < apart; ++first) {
-    for (int64_t row = 0; row < s.rows; row += Rows) dot_tile<Reader, Rows, kColumns>(s, row, first, apart);
+    for (int64_t row = 0; row < rows; row += Rows) dot_tile<Reader, Rows, kColumns>(s, row, first, apart);
   }
 }
 
@@ -187,7 +118,10 @@ StreamKernel dots_for(int64_t rows, std::integer_sequence<int, Rows, Taller...>)
   if constexpr (sizeof...(Taller) > 0 && Rows < kTallest) {
     if (rows > Rows) return dots_for<Reader>(rows, std::integer_sequence<int, Taller...>{});
   }
-  return rows <= std::max(Rows, 8) ? dots<Reader, Rows> : nullptr;
+  if (rows > std::max(Rows, 8)) return {};
+  if constexpr (Reader::kParts == 1) return {dots<Reader, Rows>};
+  if constexpr (Reader::kParts > 1)
+    return {dots<Reader, Rows>, Reader::template prepare<Floats<kGroup>>, Reader::kElements, Reader::kParts};
 }
 
 // Adds the products of so many words of K, which are `apart` from the k-th on. The next call's are `step` further.
@@ -201,8 +135,9 @@ DT_INLINE void add_lines(const Stream& s, int64_t k, int64_t apart, int64_t step
   });
   const int64_t ahead = round_up(ceil_div(kAheadBytes, s.columns * sizeof(T)), step * kJoined) * s.weights.stride;
   for_each_vector<V>(s.columns, [&](int64_t j, auto n) DT_LAMBDA {
-    unroll<kLines>([&](int p)
-                       DT_LAMBDA { prefetch_line(reinterpret_cast<const char*>(lines[p]), j * sizeof(T), ahead); });
+    unroll<kLines>([&](int p) DT_LAMBDA {
+      prefetch_lines(reinterpret_cast<const char*>(lines[p]), j * sizeof(T), lanes<V>() * sizeof(T), ahead);
+    });
     with_registers<V, Depth>([&](auto&& weights) DT_LAMBDA {
       unroll<Depth>([&](int p) DT_LAMBDA {
         if constexpr (kJoined == 1) weights[p] = load<V>(lines[p] + j, n);
@@ -234,41 +169,52 @@ void axpy(const Stream& given) noexcept {
   for (; k < words; ++k) add_lines<Product, T, 1>(s, k, 1, 1);
 }
 
-StreamKernel find_dots(Type weights, Type element, int64_t rows) {
+template <class Code>
+StreamKernel find_nibbles(Type element, [[maybe_unused]] Precision precision, int64_t rows) {
+#if DT_AVX512
+  if (element == Type::bf16) return dots_for<Pairing<Code>>(rows, RowCounts{});
+#endif
+  if (element != Type::f32) return {};
+#if DT_AVX2 || DT_AVX512
+  if (precision == Precision::bf16) return dots_for<Digits<Code>>(rows, RowCounts{});
+#endif
+  if (rows == 1) return dots_for<Masking<Code>>(rows, std::integer_sequence<int, 1>{});
+  return dots_for<Dequantizing<Code>>(rows, std::integer_sequence<int, 2, 4>{});
+}
+
+StreamKernel find_dots(Type weights, Type element, Precision precision, int64_t rows) {
+  if (weights == Type::u4) return find_nibbles<U4>(element, precision, rows);
+  if (weights == Type::f4) return find_nibbles<F4>(element, precision, rows);
 #if DT_AVX512
   if (weights == Type::bf16 && element == weights) return dots_for<Whole<BF16Pairs>>(rows, RowCounts{});
-  if (weights == Type::u4 && element == Type::bf16) return dots_for<NibblePairs<U4, BF16>>(rows, RowCounts{});
-  if (weights == Type::f4 && element == Type::bf16) return dots_for<NibblePairs<F4, E8M0>>(rows, RowCounts{});
   if (weights == Type::s8 && element == weights) return dots_for<Whole<ByteQuads>>(rows, RowCounts{});
 #endif
-  if (element != Type::f32) return nullptr;
+  if (element != Type::f32) return {};
   // clang-format off
   switch (weights) {
     case Type::f32: return dots_for<Widening<float>>(rows, RowCounts{});
     case Type::bf16: return dots_for<Widening<BF16>>(rows, RowCounts{});
     case Type::f16: return dots_for<Widening<F16>>(rows, RowCounts{});
     case Type::s8: return dots_for<Widening<int8_t>>(rows, RowCounts{});
-    case Type::u4: return dots_for<Nibbles<U4, BF16>>(rows, RowCounts{});
-    case Type::f4: return dots_for<Nibbles<F4, E8M0>>(rows, RowCounts{});
-    default: return nullptr;
+    default: return {};
   }
   // clang-format on
 }
 
-StreamKernel find(Type weights, Type element, bool along_k, int64_t rows) {
-  if (along_k) return find_dots(weights, element, rows);
-  if (rows > kSums) return nullptr;
+StreamKernel find(Type weights, Type element, Precision precision, bool along_k, int64_t rows) {
+  if (along_k) return find_dots(weights, element, precision, rows);
+  if (rows > kSums) return {};
 #if DT_AVX512
-  if (weights == Type::bf16 && element == weights) return axpy<BF16Pairs, BF16>;
+  if (weights == Type::bf16 && element == weights) return {axpy<BF16Pairs, BF16>};
 #endif
-  if (element != Type::f32) return nullptr;
+  if (element != Type::f32) return {};
   // clang-format off
   switch (weights) {
-    case Type::f32: return axpy<Singles, float>;
-    case Type::bf16: return axpy<Singles, BF16>;
-    case Type::f16: return axpy<Singles, F16>;
-    case Type::s8: return axpy<Singles, int8_t>;
-    default: return nullptr;
+    case Type::f32: return {axpy<Singles, float>};
+    case Type::bf16: return {axpy<Singles, BF16>};
+    case Type::f16: return {axpy<Singles, F16>};
+    case Type::s8: return {axpy<Singles, int8_t>};
+    default: return {};
   }
   // clang-format on
 }

@@ -22,7 +22,7 @@ constexpr int64_t kStreamDepth = 8192;
 // What stays in the second-level cache: words of x's panels, or the sides of a panel of weights.
 constexpr int64_t kPanelWords = 64 << 10, kPanelDepth = 128, kPanelWidth = 256;
 
-thread_local struct { Buffer x, dealt, weights, transposed, sums, scales; } scratch;
+thread_local struct { Buffer x, prepared, weights, transposed, sums, scales; } scratch;
 
 bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
 
@@ -177,45 +177,59 @@ bool Multiplier::stream(Job& job, Precision precision) const {
   const Type type = weights.values.type;
   if (weights.values.step != 1) return false;
   if (is_nibble(type) ? !has_scheme_tables(weights) || job.k.count % kNibbleBlock : weights.has_tables()) return false;
-  const auto find = [&](Type element) { return streams_.find(type, element, weights.along_k, job.rows.count); };
+  const auto find = [&](Type element) {
+    return streams_.find(type, element, precision, weights.along_k, job.rows.count);
+  };
   const bool whole_words = job.k.count * size_of(job.format->element) % kWord == 0;
-  StreamKernel kernel = whole_words ? find(job.format->element) : nullptr;
-  const bool widens = is_nibble(type) || !kernel;
-  if (!kernel && precision != Precision::exact) kernel = find(Type::f32);
-  if (kernel && widens) job.format = tiles_.find(Type::f32);
-  if (kernel) stream(job, kernel);
-  return kernel;
+  StreamKernel kernel = whole_words ? find(job.format->element) : StreamKernel{};
+  const Format* format = is_nibble(type) || !kernel.run ? tiles_.find(Type::f32) : job.format;
+  if (!kernel.run && precision != Precision::exact) kernel = find(Type::f32);
+  if (!kernel.run || !stream(job, format->element, kernel)) return false;
+  job.format = format;
+  return true;
 }
 
-void Multiplier::stream(const Job& job, StreamKernel kernel) const {
+bool Multiplier::stream(const Job& job, Type element, const StreamKernel& kernel) const {
   const Operand& weights = job.weights;
-  const bool nibbles = is_nibble(weights.values.type);
-  const int64_t rows = job.rows.count, run = 8 * streams_.lanes, width = size_of(job.format->element);
+  const int64_t rows = job.rows.count;
   std::fill_n(job.sums, rows * job.stride, 0);
-  for_each_part(job.k, kStreamDepth, [&](Span k) {
-    const int64_t words = round_up(k.count, run) * width / kWord, stride = padded_stride(words);
-    Word* x = scratch.x.hold<Word>(rows * stride);
-    packer_.rows(job.x, job.rows, k, job.format->element, x, stride, words);
-    if (nibbles) {
-      Word* dealt = scratch.dealt.hold<Word>(rows * stride);
-      for (int64_t row = 0; row < rows; ++row) {
-        for (int64_t at = row * stride; at < row * stride + words; at += run) {
-          packer_.kernels().transpose({reinterpret_cast<char*>(x + at), 8 * kWord}, streams_.lanes, 8, dealt + at,
-                                      streams_.lanes);
-        }
-      }
-      x = dealt;
-    }
+  for (int64_t at = job.k.first; at < job.k.stop(); at += kStreamDepth) {
+    const Span k{at, std::min(kStreamDepth, job.k.stop() - at)};
+    const int64_t words = round_up(k.count, kernel.elements * streams_.lanes) * size_of(element) / kWord;
+    Word* x = scratch.x.hold<Word>(rows * padded_stride(words));
+    Stream s{x, padded_stride(words), rows, {}, job.columns.count, k.count, {}, {}, nullptr, job.stride};
+    packer_.rows(job.x, job.rows, k, element, x, s.x_stride, words);
+    if (kernel.prepare && !prepare(kernel, s)) return false;
     for (int64_t part = 0; part < job.parts; ++part) {
       const int64_t first = job.columns_of(part).first;
       const auto entries = [&](const Array& table) {
         return table.data ? Operand{table}.lines(first, k.first / kNibbleBlock) : Lines{};
       };
-      kernel({x, stride, rows, weights.along_k ? weights.lines(first, k.first) : weights.lines(k.first, first),
-              job.columns.count, k.count, entries(weights.scales), entries(weights.zero_points),
-              job.sums + part * job.part_stride, job.stride});
+      s.weights = weights.along_k ? weights.lines(first, k.first) : weights.lines(k.first, first);
+      s.scales = entries(weights.scales), s.zero_points = entries(weights.zero_points);
+      s.sums = job.sums + part * job.part_stride;
+      kernel.run(s);
     }
-  });
+  }
+  return true;
+}
+
+// Gives the stream a copy of its x, as a kernel for 4-bit weights wants it.
+bool Multiplier::prepare(const StreamKernel& kernel, Stream& s) const {
+  const int64_t lanes = streams_.lanes, elements = kernel.elements, runs = ceil_div(s.depth, elements * lanes);
+  const int64_t stride = padded_stride((runs * kernel.parts + elements) * lanes);
+  Word* prepared = scratch.prepared.hold<Word>(s.rows * stride);
+  for (int64_t row = 0; row < s.rows; ++row) {
+    for (int64_t run = 0; run < runs; ++run) {
+      const Lines from{reinterpret_cast<const char*>(s.x + row * s.x_stride + run * elements * lanes),
+                       elements * kWord};
+      Word* to = prepared + row * stride + run * kernel.parts * lanes;
+      packer_.kernels().transpose(from, lanes, elements, to, lanes);
+      if (!kernel.prepare(reinterpret_cast<float*>(to))) return false;
+    }
+  }
+  s.x = prepared, s.x_stride = stride;
+  return true;
 }
 
 void Multiplier::tile_with_weights_in_strips(const Job& job) const {

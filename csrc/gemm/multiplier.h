@@ -11,13 +11,6 @@ struct Block {
   Span rows, k, columns;
 };
 
-// What the caller needs of the sums.
-enum class Precision {
-  exact,  // s32, from bytes with no tables.
-  f32,
-  bf16,  // f32 too, but they will be rounded, and so dequantized weights may be.
-};
-
 struct Sums {
   View first, second;  // The second is for the block's twin, if it has one.
 };
@@ -37,7 +30,8 @@ class Multiplier {
 
   const Format& choose_format(const Job& job, Precision precision) const;
   bool stream(Job& job, Precision precision) const;
-  void stream(const Job& job, StreamKernel kernel) const;
+  bool stream(const Job& job, Type element, const StreamKernel& kernel) const;
+  bool prepare(const StreamKernel& kernel, Stream& stream) const;
   void tile_with_weights_in_strips(const Job& job) const;
   void tile_with_weights_in_panels(const Job& job) const;
   void scale(const Job& job, const Array& row_scales, const Array& column_scales) const;

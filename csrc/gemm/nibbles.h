@@ -14,6 +14,16 @@ template <> inline constexpr float kValues<F4>[16] = {0, .5, 1, 1.5, 2, 3, 4, 6,
 template <class Code>
 inline constexpr bool kIsNibble = std::is_same_v<Code, U4> || std::is_same_v<Code, S4> || std::is_same_v<Code, F4>;
 
+#if DT_RVV
+// Each lane's I-th f4 code at the foot of f32's range, where subnormal codes are subnormal too. RISC-V has no mode that
+// flushes those.
+template <int I, class Words>
+DT_INLINE auto lowered_f4(Words words) {
+  const Words spread = shift_right_signed(I == 7 ? words : shift_left(words, 28 - 4 * I), 6);
+  return as_floats(bit_and(spread, int32_t(0x81c00000)));
+}
+#endif
+
 // The value of each lane's I-th nibble.
 template <class Code, int I, class Words>
 DT_INLINE auto nibble(Words words) {
@@ -31,9 +41,7 @@ DT_INLINE auto nibble(Words words) {
     const S32s marked = as_ints(load<F32s>(kValues<F4>)) ^ shift_left(S32s{0, 1, 2, 3, 4, 5, 6, 7}, 28);
     return as_floats(S32s(_mm256_permutevar8x32_epi32(__m256i(marked), __m256i(lowest))) ^ shift_left(lowest, 28));
 #elif DT_RVV
-    // Moved to the foot of f32's range, subnormal codes are subnormal too. RISC-V has no mode that flushes those.
-    const Words spread = shift_right_signed(I == 7 ? words : shift_left(words, 28 - 4 * I), 6);
-    return mul(as_floats(bit_and(spread, int32_t(0x81c00000))), 0x1p126f);
+    return mul(lowered_f4<I>(words), 0x1p126f);
 #else
     // Read as normal numbers, the two subnormal codes give 0.5 and 0.75: 2x - 1 mends them, and exceeds the others.
     const Words highest = shift_left(words, 28 - 4 * I);
@@ -42,6 +50,28 @@ DT_INLINE auto nibble(Words words) {
 #endif
   }
 #endif
+}
+
+// What unshifted_nibble() multiplies a value by.
+template <class Code, int I>
+inline constexpr float kUnshifted = std::is_same_v<Code, U4>&& I < 7 ? 1 << 4 * I : 1;
+#if DT_RVV
+template <int I>
+inline constexpr float kUnshifted<F4, I> = 0x1p-126f;
+#endif
+
+// nibble(), less the steps that only scale it.
+template <class Code, int I, class Words>
+DT_INLINE auto unshifted_nibble(Words words) {
+  if constexpr (kUnshifted<Code, I> == 1) {
+    return nibble<Code, I>(words);
+  } else if constexpr (std::is_same_v<Code, U4>) {
+    return to_floats(bit_and(words, 15 << 4 * I));
+  } else {
+#if DT_RVV
+    return lowered_f4<I>(words);
+#endif
+  }
 }
 
 // Each of the entries at `table` as a float, in four lanes running. So many lanes are wanted, and the rest are finite.
@@ -62,19 +92,17 @@ DT_INLINE V load_fourfold(const T* table, [[maybe_unused]] Count n) {
   }
   if constexpr (!kIsAll<Count>) codes = keep_first(codes, n);
 #elif DT_AVX2 || DT_AVX512
-  // Every 16 bytes of a register get all the entries, and pick their own.
+  // Every 16 bytes of a register get all the entries, and pick their own. A bf16 goes straight to its lane's top.
   using Entries = std::conditional_t<sizeof(T) * kLanes == 32, int64_t, int32_t>;
   Entries entries = 0;
   if constexpr (kIsAll<Count>) std::memcpy(&entries, bits, kLanes / 4 * sizeof(T));
   if constexpr (!kIsAll<Count>) std::memcpy(&entries, bits, n / 4 * sizeof(T));
   S32s picks;
-  unroll<kLanes>([&](int i) DT_LAMBDA { picks[i] = sizeof(T) == 2 ? 0x80800100 + i / 4 * 0x202 : 0x80808000 + i / 4; });
+  unroll<kLanes>([&](int i)
+                     DT_LAMBDA { picks[i] = sizeof(T) == 2 ? 0x01008080 + i / 4 * 0x02020000 : 0x80808000 + i / 4; });
   typedef Entries Everywhere __attribute__((vector_size(sizeof(S32s))));
-#if DT_AVX512
-  codes = S32s(_mm512_shuffle_epi8(__m512i(entries + Everywhere{}), __m512i(picks)));
-#else
-  codes = S32s(_mm256_shuffle_epi8(__m256i(entries + Everywhere{}), __m256i(picks)));
-#endif
+  codes = look_up_bytes(S32s(entries + Everywhere{}), picks);
+  if constexpr (std::is_same_v<T, BF16>) return as_floats(codes);
 #else
   int64_t count = kLanes;
   if constexpr (!kIsAll<Count>) count = n;

@@ -50,6 +50,11 @@ DT_INLINE float reduce_add(F32s a) {
   return sum[0] + sum[1];
 }
 
+// Each byte of `picks` takes one of the 16 bytes of `table` that it lies among, or zero if its top bit is set.
+DT_INLINE S32s look_up_bytes(S32s table, S32s picks) {
+  return S32s(_mm256_shuffle_epi8(__m256i(table), __m256i(picks)));
+}
+
 DT_INLINE __m256i first_lanes(int64_t n) { return __m256i(lt(S32s{0, 1, 2, 3, 4, 5, 6, 7}, n)); }
 
 template <class V, class T, class Count>

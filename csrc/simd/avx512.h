@@ -50,6 +50,11 @@ DT_INLINE F32s round(F32s a) { return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAR
 DT_INLINE S32s nearest_ints(F32s a) { return S32s(_mm512_cvtps_epi32(a)); }
 DT_INLINE float reduce_add(F32s a) { return _mm512_reduce_add_ps(a); }
 
+// Each byte of `picks` takes one of the 16 bytes of `table` that it lies among, or zero if its top bit is set.
+DT_INLINE S32s look_up_bytes(S32s table, S32s picks) {
+  return S32s(_mm512_shuffle_epi8(__m512i(table), __m512i(picks)));
+}
+
 DT_INLINE __mmask16 first_lanes(All) { return 0xffff; }
 DT_INLINE __mmask16 first_lanes(int64_t n) { return _bzhi_u32(0xffff, n); }
 
