@@ -17,7 +17,14 @@ inline constexpr int64_t kDepthStep = 4, kMaxDepth = 256;
 // Words between the lines of a strip. It is no power of two, so that they fall in different cache sets.
 inline constexpr int64_t kStripStride = kMaxDepth + 16;
 
-// Every tile's height divides this.
+// Whether tiles take any other stride too. That costs nothing where an address can be the sum of two registers.
+#if defined(__x86_64__)
+inline constexpr bool kAnyStripStride = true;
+#else
+inline constexpr bool kAnyStripStride = false;
+#endif
+
+// Every tile's height divides this, and is at most half of it.
 inline constexpr int64_t kStripLines = 24;
 
 // Runs of elements that are dense in memory.
@@ -43,12 +50,12 @@ struct Lookahead {
   int64_t lines = 0, stride = 0, bytes = 0, offset = 0, rate = 0;
 };
 
-// sums[i * stride + j] += strip[i * kStripStride + p] . panel[p * width + j], in order of p, for all i < height,
-// j < width and p < depth. With `fresh`, sums start from zero.
+// sums[i * stride + j] += strip[i * strip_stride + p] . panel[p * width + j], in order of p, for all i < height,
+// j < width and p < depth. With `fresh`, sums start from zero. Unless kAnyStripStride, the stride is kStripStride.
 struct Tile {
   int64_t height, width;
-  void (*run)(const Word* strip, const Word* panel, int64_t depth, Word* sums, int64_t stride, bool fresh,
-              Lookahead&) noexcept;
+  void (*run)(const Word* strip, int64_t strip_stride, const Word* panel, int64_t depth, Word* sums, int64_t stride,
+              bool fresh, Lookahead&) noexcept;
 };
 
 // What the caller needs of the sums.

@@ -15,11 +15,12 @@ namespace {
 
 // A row of the tile is Count vectors, each a group of L registers.
 template <class Product, int Height, int Count, int L>
-void multiply(const Word* strip_words, const Word* panel_words, int64_t depth, Word* sum_words, int64_t stride,
-              bool fresh, Lookahead& lookahead) noexcept {
+void multiply(const Word* strip_words, int64_t strip_stride, const Word* panel_words, int64_t depth, Word* sum_words,
+              int64_t stride, bool fresh, Lookahead& lookahead) noexcept {
   using Scalar = typename Product::Scalar;
   using V = typename Product::template Vector<L>;
   const auto *strip = reinterpret_cast<const Scalar*>(strip_words), *end = strip + depth;
+  const int64_t apart = kAnyStripStride ? strip_stride : kStripStride;
   const auto* panel = reinterpret_cast<const Scalar*>(panel_words);
   const auto place = [&](int i) DT_LAMBDA {
     return reinterpret_cast<Scalar*>(sum_words) + i / Count * stride + i % Count * lanes<V>();
@@ -32,7 +33,7 @@ void multiply(const Word* strip_words, const Word* panel_words, int64_t depth, W
         with_registers<V, Count>([&](auto&& line) DT_LAMBDA {
           unroll<Count>([&](int j) DT_LAMBDA { line[j] = load<V>(panel + j * lanes<V>()); });
           unroll<Height * Count>([&](int i) DT_LAMBDA {
-            sums[i] = Product::add_product(sums[i], strip[i / Count * kStripStride + p], line[i % Count]);
+            sums[i] = Product::add_product(sums[i], strip[i / Count * apart + p], line[i % Count]);
           });
         });
         panel += Count * lanes<V>();

@@ -1,7 +1,7 @@
 // There are three ways through a block. The last two are chosen so as to transpose as little as can be.
 //
 //   few rows           stream the weights past them, unpacked
-//   weights along K    decode a strip of them, and broadcast it against a panel of x. The sums come out transposed
+//   weights along K    broadcast a strip of them, decoded if need be, against a panel of x. Sums come out transposed
 //   weights across K   decode a panel of them, and broadcast a strip of x against it. So too if K is short
 #include "gemm/multiplier.h"
 
@@ -28,6 +28,8 @@ bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
 
 // An odd number of cache lines, so that rows fall in different sets.
 int64_t padded_stride(int64_t words) { return round_up(words, kLineWords) | kLineWords; }
+
+Lines lines_of(const Word* strip) { return {reinterpret_cast<const char*>(strip), kStripStride * kWord}; }
 
 // Takes away scales that are the same all along K, to be applied to the sums. They come back as one line.
 Array defer_scales(Operand& operand) {
@@ -116,12 +118,12 @@ struct Multiplier::Job {
     return {from.data, runs.count, from.stride, bytes, 0, rate};
   }
 
-  void add_product(const Word* strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to,
-                   int64_t to_stride, Lookahead& ahead) const {
+  void add_product(Lines strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to, int64_t to_stride,
+                   Lookahead& ahead) const {
     const int64_t depth = depth_of(now, *format);
     for_each_tile(*format, lines, lanes, [&](const Tile& tile, int64_t line, int64_t lane) {
-      tile.run(strip + line * kStripStride, panel + lane * depth, depth, to + line * to_stride + lane, to_stride,
-               now.first == k.first, ahead);
+      tile.run(reinterpret_cast<const Word*>(strip[line]), strip.stride / kWord, panel + lane * depth, depth,
+               to + line * to_stride + lane, to_stride, now.first == k.first, ahead);
     });
   }
 };
@@ -250,8 +252,10 @@ void Multiplier::tile_with_weights_in_strips(const Job& job) const {
       for_each_part(piece.k, panel_k, [&](Span k) {
         Word* panel = x + (k.first - piece.k.first) / panel_k * lanes * kMaxDepth;
         if (piece.offset == 0 && sums == transposed) packer_.panel(job.x, job.rows, k, format, panel);
-        packer_.strip(job.weights, columns, k, format, format.weight_element, strip);
-        job.add_product(strip, columns.count, panel, job.rows.count, k, sums, stride, ahead);
+        const bool in_place = Packer::is_strip(job.weights, columns, k, format);
+        if (!in_place) packer_.strip(job.weights, columns, k, format, format.weight_element, strip);
+        job.add_product(in_place ? job.weights.lines(columns.first, k.first) : lines_of(strip), columns.count, panel,
+                        job.rows.count, k, sums, stride, ahead);
       });
     });
     if (piece.k.stop() < job.k.stop()) return;
@@ -269,7 +273,7 @@ void Multiplier::tile_with_weights_in_panels(const Job& job) const {
     if (offset == 0) packer_.strip(job.x, job.rows, k, format, format.element, strip);
     packer_.panel(job.weights, columns, k, format, panel);
     Lookahead ahead = job.lookahead(job.rows.count, columns.count, k, next);
-    job.add_product(strip, job.rows.count, panel, columns.count, k, job.sums + offset, job.stride, ahead);
+    job.add_product(lines_of(strip), job.rows.count, panel, columns.count, k, job.sums + offset, job.stride, ahead);
   });
 }
 

@@ -1,7 +1,10 @@
 #include "gemm/pack.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "base/isa.h"
 #include "gemm/scratch.h"
@@ -18,6 +21,20 @@ thread_local struct { Buffer restrided, decoded, zipped, entries; } scratch;
 
 // Elements of a line that share an entry.
 int64_t block_of(const Array& table) { return table.data && table.step ? table.block : kWholeLine; }
+
+// Of the first-level data cache. Where the C library cannot tell, what most x86 cores have.
+int64_t first_cache_ways() {
+#if defined(_SC_LEVEL1_DCACHE_ASSOC)
+  static const int64_t ways = sysconf(_SC_LEVEL1_DCACHE_ASSOC);
+  if (ways > 0) return ways;
+#endif
+  return 8;
+}
+
+// Whether its lines are dense runs of `element`, which stand for themselves.
+bool is_plain(const Operand& operand, Type element) {
+  return operand.values.type == element && operand.values.step == 1 && !operand.has_tables();
+}
 
 View view_of(const Array& table, int64_t line, int64_t element) {
   const char* entry = table.at(line / table.line_block, element / table.block);
@@ -48,6 +65,17 @@ bool Packer::fuses_tables(const Operand& operand) {
     return table.line_block == 1 && (block_of(table) == block || block_of(table) == kWholeLine);
   };
   return size_of(operand.values.type) <= 1 && block % 8 == 0 && fits(operand.scales) && fits(operand.zero_points);
+}
+
+bool Packer::is_strip(const Operand& weights, Span outer, Span k, const Format& format) {
+  const Array& values = weights.values;
+  if (!kAnyStripStride || outer.count != kStripLines || weights.picks) return false;
+  if (!is_plain(weights, format.weight_element) || values.bytes(k.count) % (kDepthStep * sizeof(Word))) return false;
+  const Lines lines = weights.lines(outer.first, k.first);
+  if ((reinterpret_cast<uintptr_t>(lines.data) | lines.stride) % sizeof(Word)) return false;
+  // Addresses that are 4 KiB apart share a set of the first-level cache. A tile's lines must not crowd each other out.
+  constexpr int64_t kWayBytes = 4096;
+  return kStripLines / 2 * std::gcd(lines.stride, kWayBytes) <= first_cache_ways() * kWayBytes;
 }
 
 BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elements) const {
@@ -111,8 +139,7 @@ void Packer::apply(const Chain& step, const Array& table, Span lines, Span eleme
 // The lines themselves if they need no change, or else their decoded and padded copy.
 Lines Packer::decoded(const Operand& operand, Span lines, Span elements, Type element, int64_t padded_lines,
                       int64_t padded_bytes) const {
-  const bool as_wanted = operand.values.type == element && operand.values.step == 1 && !operand.has_tables();
-  if (as_wanted && lines.count == padded_lines && elements.count * size_of(element) == padded_bytes) {
+  if (is_plain(operand, element) && lines.count == padded_lines && elements.count * size_of(element) == padded_bytes) {
     return operand.lines(lines.first, elements.first);
   }
   const int64_t stride = round_up(padded_bytes, kCacheLine) | kCacheLine;

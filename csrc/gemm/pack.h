@@ -18,6 +18,9 @@ class Packer {
   // Whether decoding applies the operand's tables as it goes. If not, it can only decode to f32.
   static bool fuses_tables(const Operand& operand);
 
+  // Whether these weights already lie as a whole strip, which tiles would read as fast as a copy.
+  static bool is_strip(const Operand& weights, Span outer, Span k, const Format& format);
+
   // A line for each of a few outer indices, padded with zeros to so many words.
   void rows(const Operand& operand, Span outer, Span k, Type element, Word* to, int64_t to_stride, int64_t words) const;
 

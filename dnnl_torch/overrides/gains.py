@@ -35,6 +35,7 @@ class Region(NamedTuple):
 OVER_SCALAR_CODE = Region(1 << 14, least_depth=1)
 OVER_DOT_PRODUCTS = Region(1 << 17)  # How PyTorch multiplies 16-bit types on x86 without oneDNN.
 OVER_ONEDNN = Region(1 << 14, 64, 1, most_rows_as_linear=8, most_rows_batched=1)  # It repacks weights at every call.
+OVER_ONEDNN_ON_AMD = OVER_ONEDNN._replace(most_rows_as_linear=128)  # With no AMX. At more rows, it is a tie.
 OVER_MKL_ON_AMD = Region(1 << 22, least_depth=64, most_rows_batched=0)  # It leaves AVX-512 unused there.
 
 
@@ -46,8 +47,9 @@ def _regions(family: str) -> dict[torch.dtype, Region]:
     if family not in ("avx512", "avx2"):
         return {}
     regions = {dtype: OVER_DOT_PRODUCTS for dtype in halves if not originals.multiplies_in_onednn(dtype)}
-    regions.setdefault(torch.bfloat16, OVER_ONEDNN)
-    if family == "avx512" and "amd" in isa.FEATURES and torch.backends.mkl.is_available():
+    is_zen = family == "avx512" and "amd" in isa.FEATURES
+    regions.setdefault(torch.bfloat16, OVER_ONEDNN_ON_AMD if is_zen else OVER_ONEDNN)
+    if is_zen and torch.backends.mkl.is_available():
         regions[torch.float32] = OVER_MKL_ON_AMD
     return regions
 
