@@ -35,9 +35,10 @@ def _require_factors(a: Tensor, b: Tensor, *ranks: int) -> None:
 
 
 def _even_groups(groups: int, rows: int, device: torch.device) -> tuple[Spec, Callable[[], Tensor]]:
-    """The offsets, and how to make them. Kept in a plan, they would be tied to one stream or graph."""
+    """The offsets, and how to make them. Kept in a GPU's plan, they would be tied to one stream or graph."""
     make = functools.partial(torch.arange, rows, (groups + 1) * rows, rows, dtype=torch.int32, device=device)
-    return Spec.dense((groups,), S32, device), make
+    kept = make() if device.type == "cpu" else None
+    return Spec.dense((groups,), S32, device), make if kept is None else lambda: kept
 
 
 def _one_group(a: Tensor, b: Tensor, bias: Tensor | None = None, chain: Any = ()) -> Run:

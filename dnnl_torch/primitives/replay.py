@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from ..core import dispatch, faults, torch_internals, verbose
 from ..core.dispatch import Run
-from ..core.spec import ALIGNMENT, FAR_ADDRESS, has_memory, specify
+from ..core.spec import ALIGNMENT, FAR_ADDRESS, specify
 
 _CALLS_WITH_ONE_KEY = 8
 
@@ -23,14 +23,14 @@ _CALLS_WITH_ONE_KEY = 8
 class _Operand(NamedTuple):
     is_alike: Callable[[Any], bool]
     misalignment: int
-    span: int  # In bytes.
+    width: int  # Of an element, in bytes, like the span.
+    span: int
     may_be_out: bool
 
 
 class _Call(NamedTuple):
     served: Any
-    out: _Operand | None
-    inputs: tuple[_Operand, ...]
+    operands: tuple[_Operand, ...]  # `out` is the first, if there is one.
 
 
 def is_eager() -> bool:
@@ -67,11 +67,12 @@ def keep(
         return tensor.shape, tensor.stride(), tensor.element_size()
 
     def operand(tensor: Tensor) -> _Operand:
-        span = 0 if out is None else specify(tensor).span * tensor.element_size()
+        width = tensor.element_size()
+        span = 0 if out is None else specify(tensor).span * width
         may_be_out = elementwise and out is not None and layout(tensor) == layout(out)
-        return _Operand(torch_internals.matcher(tensor), tensor.data_ptr() % ALIGNMENT, span, may_be_out)
+        return _Operand(torch_internals.matcher(tensor), tensor.data_ptr() % ALIGNMENT, width, span, may_be_out)
 
-    call = _Call(served, None if out is None else operand(out), tuple(map(operand, inputs)))
+    call = _Call(served, tuple(map(operand, inputs if out is None else (out, *inputs))))
     if _fits(call, out, inputs) and not verbose.TOPICS:
         dispatch.keep(key, (call, *(dispatch.recall(key) or ()))[:_CALLS_WITH_ONE_KEY])
 
@@ -94,17 +95,18 @@ def remember(
 
 
 def _fits(call: _Call, out: Tensor | None, inputs: Sequence[Tensor]) -> bool:
+    """`has_memory` is spelled out, since it is no rare question where the heap lies low, as on riscv64."""
+    tensors = inputs if out is None else (out, *inputs)
     start = stop = 0
-    if out is not None:
-        is_alike, misalignment, span, _ = call.out  # type: ignore[misc]
-        if not (is_alike(out) and ((start := out.data_ptr()) > FAR_ADDRESS or has_memory(out))):
+    for tensor, (is_alike, misalignment, width, span, may_be_out) in zip(tensors, call.operands):  # noqa: B905
+        if not is_alike(tensor) or (at := tensor.data_ptr()) % ALIGNMENT != misalignment:
             return False
-        if start % ALIGNMENT != misalignment:
+        if at <= FAR_ADDRESS and at <= tensor.storage_offset() * width:
             return False
-        stop = start + span
-    for tensor, (is_alike, misalignment, span, may_be_out) in zip(inputs, call.inputs):  # noqa: B905
-        if not (is_alike(tensor) and ((at := tensor.data_ptr()) > FAR_ADDRESS or has_memory(tensor))):
-            return False
-        if at % ALIGNMENT != misalignment or (at < stop and start < at + span and not (may_be_out and at == start)):
+        if out is None:
+            continue
+        if not start:
+            start, stop = at, at + span
+        elif at < stop and start < at + span and not (may_be_out and at == start):
             return False
     return True
