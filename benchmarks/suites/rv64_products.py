@@ -63,7 +63,7 @@ def cube(machine: str, name: str, order: str) -> Figures:
     ours, (core,) = counts[f"{name} {order}"], riscv.CORES[MACHINES[machine][0]]
     theirs = counts[f"{name} torch"].instructions / (SIDE if name == "f32" else SCALAR_SIDE) ** 3
     return ours.figures(SIDE**3, "a multiply-add") | {
-        FMA_RATE: ours.cycles(core, only="vfmacc") / ours.cycles(core),
+        FMA_RATE: ours.cycles(core, only="vfm(acc|add)") / ours.cycles(core),
         "PyTorch's instructions": theirs,
         "over PyTorch's": ours.instructions / SIDE**3 / theirs,
         "over our f32's": ours.instructions / counts[f"f32 {order}"].instructions,
