@@ -35,7 +35,7 @@ class Region(NamedTuple):
 OVER_SCALAR_CODE = Region(1 << 14, least_depth=1)
 OVER_DOT_PRODUCTS = Region(1 << 17)  # How PyTorch multiplies 16-bit types on x86 without oneDNN.
 OVER_ONEDNN = Region(1 << 14, 64, 1, most_rows_as_linear=8, most_rows_batched=1)  # It repacks weights at every call.
-OVER_ONEDNN_ON_AMD = OVER_ONEDNN._replace(most_rows_as_linear=128)  # With no AMX. At more rows, it is a tie.
+OVER_ONEDNN_ON_AMD = OVER_ONEDNN._replace(most_rows_as_linear=64)  # No AMX there. More rows tie or lose.
 OVER_MKL_ON_AMD = Region(1 << 22, least_depth=64, most_rows_batched=0)  # It leaves AVX-512 unused there.
 
 
