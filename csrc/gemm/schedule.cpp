@@ -13,7 +13,7 @@ constexpr int64_t kBlockSums = 64 << 10, kBlockColumns = 4096;
 // Reading a weight from memory takes about as long as multiplying it by this many rows.
 constexpr int64_t kMemoryRows = 12;
 
-// Multiply-adds that repay waking the threads.
+// Multiply-adds that repay waking the threads, or starting a task with nothing fetched ahead.
 constexpr int64_t kSharedWork = 1 << 21;
 
 int64_t column_cost(const Block& block) { return std::max(block.rows.count, kMemoryRows) * (block.k.count + 16); }
@@ -35,9 +35,10 @@ Schedule::Schedule(const std::vector<Block>& blocks, const Operand& weights, int
   int64_t work = 0;
   for (const Block& block : blocks) work += column_cost(block) * columns;
   threads = work * weight < kSharedWork ? 1 : most_threads;
-  const int64_t least = std::min(narrowest, round_up(ceil_div(columns * blocks.size(), threads), grain));
+  const int64_t share = round_up(ceil_div(columns * blocks.size(), threads), grain);
 
   for (Block block : blocks) {
+    const int64_t least = std::min(share, std::max(narrowest, kSharedWork / column_cost(block) / weight));
     const int64_t widest = std::min(kBlockColumns, kBlockSums / block.rows.count) / weight;
     for (int64_t first = 0; first < columns; first += block.columns.count) {
       const int64_t left = columns - first, even = ceil_div(left, ceil_div(left, widest));
