@@ -75,6 +75,12 @@ def names(gpu):
     return {name: kernels and sorted({kernel.name for kernel in kernels}) for name, kernels in compiled.items()}
 
 
+def barriers(gpu):
+    """How many Hopper's kernel starts and ends, with a product that leaves some of them unused."""
+    ptx = kernels_of(gpu, CALLS["w8a8"])[-2].asm["ptx"]
+    return ptx.count("mbarrier.init"), ptx.count("mbarrier.inval")
+
+
 def variants(gpu):
     """How many kernels a series of token counts takes, beyond those of its first."""
     found = [{kernel.hash for kernel in kernels_of(gpu, lambda n=n: layer(n))} for n in (4096, 1025, 2047, 70001)]
@@ -84,4 +90,4 @@ def variants(gpu):
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)  # Gluon's kernel must not fall back.
     gpu, *parts = sys.argv[1:]
-    print(json.dumps({part.__name__: part(gpu) for part in (names, variants) if part.__name__ in parts}))
+    print(json.dumps({part.__name__: part(gpu) for part in (names, barriers, variants) if part.__name__ in parts}))

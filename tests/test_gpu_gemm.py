@@ -1,5 +1,7 @@
 """Each Triton GEMM kernel by name, against float64. Without a GPU they run in the interpreter, which lacks Gluon."""
 
+import subprocess
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -190,6 +192,24 @@ def test_scales_that_differ_within_a_byte():
     with dt.using("ref"):
         expected = dt.grouped_gemm(src, weights, offsets, **scales)
     assert_near(run(TILED, (8, 64), HALF, src, weights, offsets, **scales), expected.double(), 1e-2)
+
+
+@on_hopper
+@pytest.mark.slow
+def test_results_hold_while_another_process_uses_the_gpu():
+    busy = "import torch; x = torch.ones(4096, 4096, device='cuda'); print(flush=True)\nwhile True: x @ x"
+    offsets, m, spans = groups(TILED)
+    src = torch.randint(-128, 128, (m, 400), dtype=torch.int8, device=DEVICE)
+    weights = torch.randint(-128, 128, (len(spans), WIDTH, 400), dtype=torch.int8, device=DEVICE).mT
+    expected = by_group(spans, src, weights).int()
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            results = (dt.grouped_gemm(src, weights, offsets, out_dtype=torch.int32) for _ in range(20_000))
+            wrong = int(sum((result != expected).any() for result in results))
+        finally:
+            other.kill()
+    assert wrong == 0
 
 
 @on_hopper

@@ -73,6 +73,15 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     return barriers
 
 
+@gluon.jit
+def _retire(barriers):
+    """Without this, Triton lends an unused barrier's memory to a buffer. The hardware caches barriers, and writes them
+    back over that buffer when another process takes its turn on the GPU.
+    """
+    for i in gl.static_range(gl.constexpr(barriers.shape[0])):
+        mbarrier.invalidate(barriers.index(i))
+
+
 @gluon.jit(do_not_specialize=["cut"])
 def specialized(t, dst, saved, src, weights, taken, s, cut, C: gl.constexpr):
     STRIPS: gl.constexpr = C.width // EDGE
@@ -101,3 +110,7 @@ def specialized(t, dst, saved, src, weights, taken, s, cut, C: gl.constexpr):
         [4, LOADERS],
         [(504 - LOADER_REGISTERS) // 2, LOADER_REGISTERS],  # The first team has as many as the second.
     )
+    _retire(ring.full)
+    _retire(ring.empty)
+    _retire(ring.posted)
+    _retire(ring.multiplied)

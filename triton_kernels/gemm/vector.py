@@ -28,12 +28,14 @@ def _dot(t, s, group, rows, row_mask, strips, C: tl.constexpr):
     first = tl.zeros((strips[0][0].shape[0], C.depth // PIECE), tl.float32)
     second = first
     for k in range(0, s.whole, C.depth):
+        tiles = ()
+        for i in tl.static_range(len(strips)):  # First, or they would wait until src has been handed round.
+            place = (group, strips[i][0], strips[i][1], k, s.whole)
+            tiles += (load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C),)
         x = widen(load_tile(t.src, s.src, (0, rows, row_mask, k, s.whole), C.depth, C.even_k, C.src, C))
-        place = (group, strips[0][0], strips[0][1], k, s.whole)
-        first += _by_piece(x, load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C), PIECE)
+        first += _by_piece(x, tiles[0], PIECE)
         if C.gated:
-            place = (group, strips[1][0], strips[1][1], k, s.whole)
-            second += _by_piece(x, load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C), PIECE)
+            second += _by_piece(x, tiles[1], PIECE)
     return (tl.sum(first, 1)[None, :], tl.sum(second, 1)[None, :]) if C.gated else (tl.sum(first, 1)[None, :],)
 
 
