@@ -234,6 +234,8 @@ DAMAGE = {
     "header cut": (lambda f: truncate(f / "model.safetensors", 100), "model.safetensors is truncated"),
     "empty": (lambda f: truncate(f / "model.safetensors", 0), "model.safetensors is truncated"),
     "config cut": (lambda f: truncate(f / "config.json", 100), "not a valid JSON"),
+    "config marked": (lambda f: (f / "config.json").write_text("{}", "utf-8-sig"), "config.json.* UTF-8 BOM"),
+    "generation config cut": (lambda f: truncate(f / "generation_config.json", 20), "generation_config.json.* line"),
     "no config": (lambda f: (f / "config.json").unlink(), "not a folder with a config.json"),
     "no weights": (lambda f: (f / "model.safetensors").unlink(), "model.safetensors"),
     "no scales": (lambda f: edit_tensors(f, lambda t: t.pop(f"{FIRST}.down_proj_scales")), "lacks .*down_proj_scales"),
@@ -258,6 +260,16 @@ def test_a_save_that_fails_loses_nothing(stored):
     with pytest.raises(dt.InvalidArguments, match="down_proj is not in the scheme of the model, int4"):
         hf.save(model, stored)
     assert {file.name: file.read_bytes() for file in stored.iterdir()} == before
+
+
+def test_save_goes_by_the_experts_whichever_model_was_quantized(tmp_path):
+    model, tokens = tiny_pair("mixtral", num_hidden_layers=1)[0], some_tokens()
+    twin = type(model)(model.config)
+    hf.quantize(model.model, "int4")
+    hf.save(model, tmp_path)
+    with pytest.raises(dt.InvalidArguments, match="the experts are not quantized"):
+        hf.save(twin, tmp_path)
+    assert torch.equal(logits(hf.load(tmp_path), tokens), logits(model, tokens))
 
 
 def write_block_fp8(model, folder):

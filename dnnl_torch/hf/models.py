@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from .. import quantization
 from ..core.errors import InvalidArguments
 from ..core.packed import Packed, form_of
 from ..core.schemes import SCHEMES, scheme_name
-from .projections import Projection, layers_of
+from .projections import Projection, layers_of, projections_of
 from .quantizer import METHOD, VERSION, Config, Quantizer
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -63,6 +64,8 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
     path = Path(folder).expanduser()
     if path.exists() and not path.is_dir():
         raise InvalidArguments(f"save: {path} is a file; expected a folder")
+    if getattr(model, "hf_quantizer", None) is None:
+        _describe_experts(model)
     path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path, prefix=".saving-") as scratch:
         model.save_pretrained(scratch)
@@ -72,6 +75,18 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
             file.unlink()
 
 
+def _describe_experts(model: Any) -> None:
+    """`quantize` may have been given a part of this model, the whole of which it is a part, or one with its config."""
+    forms = [form_of(weights) for each in projections_of(model) if isinstance(weights := each.get(), Packed)]
+    if forms and forms[0].scheme:
+        Quantizer(Config(VERSION, forms[0].scheme, forms[0].block)).adopt(model)
+    elif isinstance(getattr(model.config, "quantization_config", None), Config):
+        raise InvalidArguments(
+            "save: the experts are not quantized, and the model's config, which it took from another, says that they "
+            "are; quantize it, or give it a config without quantization_config"
+        )
+
+
 def load(folder: str | os.PathLike[str], **options: Any) -> Any:
     """The model that `save` wrote, or a block-fp8 or MXFP4 checkpoint. `options` go to `from_pretrained`."""
     path = Path(folder).expanduser()
@@ -79,13 +94,16 @@ def load(folder: str | os.PathLike[str], **options: Any) -> Any:
         raise InvalidArguments(f"load: {path} is not a folder with a config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        if (path / "generation_config.json").exists():  # from_pretrained would put defaults in a damaged one's place.
+            transformers.GenerationConfig.from_pretrained(path)
         options = {"experts_implementation": METHOD, "use_safetensors": True} | options
         reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # The faults are worded below.
         model, report = _model_class(config).from_pretrained(path, **reporting, **options)
     except KeyError as error:
         raise InvalidArguments(f"load: {path} names {error}, which transformers does not know") from error
     except (OSError, SafetensorError, StrictDataclassError, TypeError, ValueError) as error:
-        raise InvalidArguments(f"load: {path}: {error}") from error
+        cause = f" {error.__context__}" if isinstance(error.__context__, JSONDecodeError | UnicodeError) else ""
+        raise InvalidArguments(f"load: {path}: {error}{cause}") from error
     for name, found, expected in sorted(report["mismatched_keys"]):
         raise InvalidArguments(
             f"load: {path} has {name} of shape {list(found)}; config.json calls for {list(expected)}"
