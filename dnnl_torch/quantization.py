@@ -9,14 +9,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .core.describe_gemm import require_factor
 from .core.errors import InvalidArguments
 from .core.form import Form
-from .core.packed import Packed, form_of
+from .core.packed import Packed, form_of, tensors_of
 from .core.schemes import SCHEMES, Scheme, scheme_name
+from .core.spec import specify
 from .core.types import E8M0, F32, F64, FLOATS
+from .primitives.operator import LIBRARY, define
 from .primitives.reorder import reorder
 
 K_FASTEST = "acb"
+_ARGUMENT = "quantize: weights"
 _DTYPES = [type.dtype for type in (*FLOATS, F64)]
 
 
@@ -26,13 +30,56 @@ def quantize(weights: Tensor, scheme: str) -> Packed:
     The result stands for `weights` in their own dtype, and is frozen. Pass stacked `nn.Linear` weights as `w.mT`.
     """
     name = scheme_name(scheme)
-    check_weights(weights, "quantize: weights")
-    recipe, weights = SCHEMES[name], weights.detach()
-    result = allocate(name, weights.shape, weights.dtype, weights.device, recipe.block)
-    groups, rows, columns = weights.shape
-    if weights.is_meta or not weights.numel():
-        result.scales.fill_(1)  # type: ignore[union-attr]
-        return result
+    _check_kind(weights, _ARGUMENT)
+    join = torch.ops.dnnl_torch._quantize if torch.compiler.is_compiling() else _join
+    return join(weights.detach(), name)
+
+
+def check_weights(weights: Tensor, argument: str) -> None:
+    """Refuse whatever `quantize` cannot take, without a temporary."""
+    _check_kind(weights, argument)
+    try:
+        require_factor(specify(weights), "it", len(weights) or 1)
+    except InvalidArguments as error:
+        raise InvalidArguments(f"{argument}: {error}") from None
+    if weights.numel():
+        extremes = torch.stack((weights.detach().amin((1, 2)), weights.detach().amax((1, 2))))
+        for expert in (~extremes.float().isfinite()).any(0).nonzero().flatten().tolist():
+            value = "NaN" if extremes[:, expert].isnan().any() else "a value that is infinite in f32"
+            raise InvalidArguments(f"{argument} holds {value} in expert {expert}; expected finite weights")
+
+
+def _check_kind(weights: Tensor, argument: str) -> None:
+    if not isinstance(weights, Tensor) or hasattr(type(weights), "__tensor_flatten__"):  # A Packed or a DTensor, say.
+        raise InvalidArguments(f"{argument} is a {type(weights).__name__}; expected an ordinary tensor")
+    if weights.layout is not torch.strided or weights.is_nested:
+        raise InvalidArguments(f"{argument} is sparse or nested; expected a dense tensor")
+    if weights.ndim != 3 or weights.dtype not in _DTYPES:
+        raise InvalidArguments(
+            f"{argument} is {weights.dtype} of shape {list(weights.shape)}; "
+            "expected dense [G, K, N] in f32, bf16, f16 or f64"
+        )
+
+
+def _join(weights: Tensor, scheme: str) -> Packed:
+    """torch.compile meets this as a composite operator, and so need not trace a `Form`."""
+    buffer, *tables = _PARTS(weights, scheme)
+    form = _form(scheme, weights.shape, SCHEMES[scheme].block)
+    return Packed(buffer, str(form), weights.dtype, *tables)
+
+
+def _result(weights: Tensor, scheme: str) -> Packed:
+    name = scheme_name(scheme)
+    _check_kind(weights, _ARGUMENT)
+    return allocate(name, weights.shape, weights.dtype, weights.device, SCHEMES[name].block)
+
+
+def _kernel(weights: Tensor, scheme: str) -> list[Tensor]:
+    result = _result(weights, scheme)  # First, so that a size past the memory fails before anything is read.
+    check_weights(weights, _ARGUMENT)
+    recipe, (groups, rows, columns) = SCHEMES[scheme_name(scheme)], weights.shape
+    if not weights.numel():
+        return [part.fill_(1) for part in tensors_of(result)]
     step = 1 + (rows * columns * recipe.type.bits % 8 != 0)  # A 4-bit expert of odd size shares a byte with the next.
     for first in range(0, groups, step):
         experts, out = weights[first : first + step], _slice(result, first, min(first + step, groups))
@@ -41,31 +88,19 @@ def quantize(weights: Tensor, scheme: str) -> Packed:
             if part is not None and values is not None:
                 part.copy_(values)
         reorder(experts, out=out)
-    return result
+    return tensors_of(result)
 
 
-def check_weights(weights: Tensor, argument: str) -> None:
-    """Refuse whatever `quantize` cannot take, without a temporary."""
-    if not isinstance(weights, Tensor) or hasattr(weights, "__tensor_flatten__"):  # A Packed or a DTensor, say.
-        raise InvalidArguments(f"{argument} is a {type(weights).__name__}; expected an ordinary tensor")
-    if weights.ndim != 3 or weights.dtype not in _DTYPES or weights.layout is not torch.strided:
-        raise InvalidArguments(
-            f"{argument} is {weights.dtype} of shape {list(weights.shape)}; "
-            "expected dense [G, K, N] in f32, bf16, f16 or f64"
-        )
-    if weights.numel() and not weights.is_meta:
-        extremes = torch.stack((weights.detach().amin((1, 2)), weights.detach().amax((1, 2))))
-        for expert in (~extremes.float().isfinite()).any(0).nonzero().flatten().tolist():
-            value = "NaN" if extremes[:, expert].isnan().any() else "a value that is infinite in f32"
-            raise InvalidArguments(f"{argument} holds {value} in expert {expert}; expected finite weights")
+def _form(scheme: str, shape: torch.Size, block: Sequence[int] | None) -> Form:
+    return Form.checked([int(size) for size in shape], SCHEMES[scheme].type, K_FASTEST, block, scheme=scheme)
 
 
 def allocate(
     scheme: str, shape: torch.Size, dtype: torch.dtype, device: torch.device, block: Sequence[int] | None
 ) -> Packed:
     """Quantized weights that are yet to be written. K is fastest in the codes, the scales and the zero points."""
-    recipe, (groups, rows, columns) = SCHEMES[scheme], shape
-    form = Form.checked(shape, recipe.type, K_FASTEST, block, scheme=scheme)
+    recipe, form = SCHEMES[scheme], _form(scheme, shape, block)
+    groups, rows, columns = form.shape
     down, across = (math.ceil(rows / block[0]), math.ceil(columns / block[1])) if block else (1, columns)
 
     def table(dtype: torch.dtype) -> Tensor:
@@ -105,3 +140,12 @@ def _choose(low: Tensor, high: Tensor, recipe: Scheme) -> tuple[Tensor, Tensor |
     scales = high / top - low / top if recipe.zero_points else torch.maximum(-low, high) / top
     scales = scales.clamp(min=torch.finfo(F32.storage).tiny).where(high > low, 1.0).to(recipe.scale_type.storage)
     return scales, (-low / scales).round().clamp(max=top) if recipe.zero_points else None
+
+
+_PARTS = define(
+    "_quantize_parts(Tensor weights, str scheme) -> Tensor[]",
+    _kernel,
+    lambda weights, scheme: tensors_of(_result(weights, scheme)),
+)
+LIBRARY.define("_quantize(Tensor weights, str scheme) -> Tensor")
+LIBRARY.impl("_quantize", _join, "CompositeImplicitAutograd")

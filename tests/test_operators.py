@@ -31,10 +31,16 @@ def test_opcheck(device, call):
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
+def test_opcheck_of_quantize(device):
+    weights = torch.randn(2, 40, 3, device=device)
+    assert set(torch.library.opcheck(torch.ops.dnnl_torch._quantize_parts, (weights, "int4")).values()) == {"SUCCESS"}
+
+
 def test_opcheck_meets_every_operator():
     met = {op.name() for call in CALLS.values() for op in operator_calls(call)}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("dnnl_torch::")}
-    assert registered - met == {"dnnl_torch::_pack"}  # It is composite, so the dispatcher sees only its parts.
+    composite = {"dnnl_torch::_pack", "dnnl_torch::_quantize"}  # The dispatcher sees only their parts.
+    assert registered - met == composite | {"dnnl_torch::_quantize_parts"}
 
 
 @each_call(but=["out"])

@@ -184,6 +184,7 @@ UNSUPPORTED = {
     "tolist": lambda p: p.tolist(),
     "DLPack": torch.from_dlpack,
     "numpy": lambda p: p.numpy(),
+    "apply_": lambda p: p.apply_(abs),
 }
 
 
@@ -238,6 +239,7 @@ def test_version_1_opens():
         ('"shape": [2,', '"shape": [3,', "buffer has 96 bytes; expected 144"),
         ('"tag"', '"gat"', "damaged"),
         ("}", "", "damaged"),
+        ('"version": 1', '"version": 1, "scheme": "int3"', "the schemes are"),
     ],
 )
 def test_a_newer_or_damaged_file_is_refused(old, new, message):
@@ -245,3 +247,15 @@ def test_a_newer_or_damaged_file_is_refused(old, new, message):
     packed._form = packed._form.replace(old, new)
     with pytest.raises(dt.InvalidArguments, match=message):
         torch.load(saved(packed), weights_only=True)
+
+
+@pytest.mark.parametrize("form", [[1], "[1]", '"ab"', None])
+def test_a_form_that_is_no_description_is_refused(form):
+    with pytest.raises(dt.InvalidArguments, match="damaged"):
+        dt.Packed(BYTES, form)
+
+
+def test_a_scheme_needs_its_scales():
+    packed = dt.quantize(torch.ones(1, 4, 4), "w8a8")
+    with pytest.raises(dt.InvalidArguments, match="scheme w8a8 has them"):
+        dt.Packed(packed.buffer, packed._form)

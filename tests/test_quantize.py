@@ -7,6 +7,7 @@ import torch
 
 import dnnl_torch as dt
 from tests.layouts import spread
+from tests.products import EMULATED
 
 # The stored type, the block, and the worst error as a share of the block's largest magnitude.
 SCHEMES = {
@@ -87,6 +88,31 @@ def test_no_weights(shape, scheme):
     assert values(dt.quantize(torch.empty(shape), scheme)).shape == shape
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_it_compiles_to_one_graph_and_still_checks_the_values(backend, device):
+    def product(src, weights, offsets):
+        packed = dt.quantize(weights.mT, "int4")
+        return dt.grouped_gemm(src, packed, offsets), packed
+
+    if EMULATED and backend == "inductor":
+        pytest.skip("no g++")
+    torch.compiler.reset()
+    compiled = torch.compile(product, backend=backend, fullgraph=True)
+    inputs = [tensor.to(device) for tensor in (torch.randn(5, 40), torch.randn(2, 8, 40), torch.tensor([2, 5]))]
+    (result, packed), (expected, eager) = compiled(*inputs), product(*inputs)
+    assert torch.equal(result, expected) and torch.equal(values(packed), values(eager))
+    inputs[1][1, 0, 0] = math.nan
+    with pytest.raises(dt.InvalidArguments, match="NaN in expert 1"):
+        compiled(*inputs)
+
+
+def test_weights_without_memory_are_refused():
+    weights = torch.ones(2, 4, 4)
+    weights.untyped_storage().resize_(0)
+    with pytest.raises(dt.InvalidArguments, match="its storage was freed"):
+        dt.quantize(weights, "int8")
+
+
 def test_the_result_is_frozen():
     packed = dt.quantize(torch.randn(1, 4, 4, requires_grad=True), " Int8\n")
     assert not packed.requires_grad
@@ -109,6 +135,8 @@ def test_a_weight_that_is_not_finite_names_its_expert(value, word, scheme, devic
         (torch.ones(1, 2, 2), torch.int8, "the schemes are"),
         (torch.ones(2, 2), "int8", r"shape \[2, 2\]; expected dense \[G, K, N\]"),
         (torch.ones(1, 2, 2, dtype=torch.int8), "int8", "in f32, bf16, f16 or f64"),
+        (torch.ones(1, 2, 2).to_sparse(), "int8", "sparse or nested"),
+        (torch.ones(2**16, 1, 1), "int8", "the limit of 65535"),
         ([[[1.0]]], "int8", "is a list"),
         (dt.quantize(torch.ones(1, 2, 2, device="meta"), "int8"), "int4", "is a Packed"),
     ],

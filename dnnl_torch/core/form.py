@@ -82,7 +82,7 @@ class Form:
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> Form:
         try:
-            fields = dict(json.loads(text))
+            fields = {**json.loads(text)}
             if (version := fields.pop("version")) != VERSION:
                 raise InvalidArguments(
                     f"a Packed is stored in version {version!r} of its format, and this dnnl_torch reads "

@@ -65,7 +65,7 @@ class Packed(Tensor):
         zero_points: Tensor | None = None,
     ) -> Packed:
         """The stored form, whose version is in the text `form`. It may come from a file, so all of it is checked."""
-        parsed = Form.parse(form)
+        parsed = Form.parse(str(form))
         _check_parts(parsed, buffer, scales, zero_points)
         dtype = _meaning(parsed, dtype, scaled=scales is not None or zero_points is not None)
         return _wrap(parsed, dtype, *_each(Tensor.detach, (buffer, scales, zero_points)))
@@ -114,22 +114,25 @@ class Packed(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """Of the buffer, the scales and the zero points together."""
-        return sum(part.nbytes for part in _tensors(self))
+        return sum(part.nbytes for part in tensors_of(self))
 
     def share_memory_(self) -> Packed:
         """PyTorch's own would copy from the wrapper's storage, which has no memory."""
-        for part in _tensors(self):
+        for part in tensors_of(self):
             part.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return all(part.is_shared() for part in _tensors(self))
+        return all(part.is_shared() for part in tensors_of(self))
 
     def tolist(self) -> NoReturn:
         _unsupported("tolist")
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         _unsupported("numpy")
+
+    def apply_(self, callable: Any) -> NoReturn:
+        _unsupported("apply_")
 
     def __dlpack__(self, *arguments: Any, **options: Any) -> NoReturn:
         _unsupported("DLPack")
@@ -240,6 +243,8 @@ def _check_parts(form: Form, buffer: Tensor, scales: Tensor | None, zero_points:
         spread_scales(specify(scales, has_data=False), data, form.block, "scales")
     if zero_points is not None:
         spread_zero_points(specify(zero_points, has_data=False), data, form.block, "zero_points")
+    if form.scheme and scales is None:
+        raise InvalidArguments(f"scales is None; scheme {form.scheme} has them")
     if form.block and scales is None and zero_points is None:
         raise InvalidArguments(f"block is {form.block}; there are no scales or zero points for it to describe")
 
@@ -265,7 +270,7 @@ def _wrap(form: Form, dtype: torch.dtype, *tensors: Any, geometry: tuple[Any, An
     return packed
 
 
-def _tensors(packed: Tensor) -> list[Tensor]:
+def tensors_of(packed: Tensor) -> list[Tensor]:
     return [part for part in parts(packed)[:3] if part is not None]
 
 
@@ -314,7 +319,7 @@ def _copy(packed: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
         sides = (repr(side) if isinstance(side, Packed) else "an ordinary tensor" for side in (other, packed))
         _unsupported("a copy from {} to {}".format(*sides))
     with tracking_versions():
-        for part, new in zip(_tensors(packed), _tensors(other), strict=True):
+        for part, new in zip(tensors_of(packed), tensors_of(other), strict=True):
             part.copy_(new, non_blocking)
     return packed
 
