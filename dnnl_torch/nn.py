@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from . import post
 from .core.activation import PRESETS, Activation
+from .core.describe_gemm import require_groups
 from .core.errors import InvalidArguments
 from .primitives.eltwise import eltwise
 from .primitives.grouped_gemm import grouped_gemm
@@ -55,6 +56,7 @@ class GroupedLinear(nn.Module):
     ) -> None:
         super().__init__()
         _require_counts(1, groups=groups, in_features=in_features, out_features=out_features)
+        require_groups(int(groups))
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
         self.weight, self.bias = _stacked(groups, out_features, in_features, bias, device=device, dtype=dtype)
         self.reset_parameters()
@@ -157,6 +159,7 @@ class MoE(nn.Module):
             activation = PRESETS[_known("activation", activation, PRESETS)]
         self.top_k, self.scoring, self.normalize = int(top_k), _known("scoring", scoring, _SCORINGS), normalize
         where: dict[str, Any] = {"device": device, "dtype": dtype}
+        require_groups(int(experts))
         self.gate = nn.Linear(hidden, experts, bias=False, **where)
         self.experts = _Experts(experts, hidden, intermediate, activation, bias, **where)
         self.shared_experts = (
@@ -165,6 +168,8 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, return_aux_loss: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """`x` is [..., hidden]. The auxiliary loss balances the load: it is `top_k` when that is even, and grows."""
+        if not isinstance(x, Tensor):
+            raise InvalidArguments(f"x is a {type(x).__name__}; expected a tensor")
         if x.shape[-1:] != (self.gate.in_features,):
             raise InvalidArguments(f"x has shape {list(x.shape)}; expected [..., {self.gate.in_features}]")
         tokens = x.reshape(-1, x.shape[-1])

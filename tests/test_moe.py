@@ -248,3 +248,19 @@ def test_a_fused_optimizer_step_is_seen(device):
     before.sum().backward()
     optimizer.step()
     assert not torch.allclose(check_forward(tensors), before)
+
+
+def test_experts_more_than_32_bits_apart(target):
+    if is_slow(target):
+        pytest.skip("the emulator and the interpreter would touch all 4 GiB")
+    tensors = layer(5, 2, 3, 32, 32, dtype=F16, device=target.device)
+    tensors["expert_ids"][0, 0] = 2
+    memory = torch.empty(2**31 + 3 * 32 * 32, dtype=F16, device=target.device)
+    for name, start in (("down", 0), ("gate_up", 32 * 32)):
+        tensors[name] = memory.as_strided(tensors[name].shape, (2**30, 1, 32), start).copy_(tensors[name])
+    hidden = wide(tensors["hidden"]).requires_grad_()
+    expected = true_layer(tensors | {"hidden": hidden})
+    assert_near(dt.moe(**tensors), expected)
+    tensors["hidden"].requires_grad_()
+    dt.moe(**tensors).sum().backward(), expected.sum().backward()
+    assert_near(tensors["hidden"].grad, hidden.grad)

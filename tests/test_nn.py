@@ -107,6 +107,9 @@ REFUSED = {
     "scoring is 'max'; expected one of softmax, sigmoid": lambda: dt.nn.MoE(8, 8, 4, 2, scoring="max"),
     "activation is 'glu'; expected one of swiglu": lambda: dt.nn.MoE(8, 8, 4, 2, activation="glu"),
     r"x has shape \[2, 16\]": lambda: dt.nn.MoE(8, 8, 4, 2)(torch.ones(2, 16)),
+    "x is a list": lambda: dt.nn.MoE(8, 8, 4, 2)([1.0] * 8),
+    "65536 groups; expected from 1 to the limit": lambda: dt.nn.MoE(8, 8, 2**16, 2),
+    "70000 groups; expected from 1 to the limit": lambda: dt.nn.GroupedLinear(70_000, 8, 8),
     "groups is 0": lambda: dt.nn.GroupedLinear(0, 8, 8),
 }
 

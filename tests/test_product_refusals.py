@@ -58,8 +58,8 @@ GEMM = [  # What replaces a valid call's arguments, and part of the message.
     ({"src_scales": small(5)}, "src_scales has shape [5]; expected [], [6], or a count of blocks"),
     ({"src_scales": small(6, 2)}, "along with src_block, as sizes are never guessed"),
     ({"src_scales": small(6, 2), "src_block": (1, 3)}, "[6, 3] for src_block=(1, 3)"),
-    ({"src_scales": small(6, 2), "src_block": (1, 0)}, "src_block is (1, 0); expected two positive integers"),
-    ({"src_scales": small(6, 2), "src_block": 4}, "src_block is 4; expected two positive integers"),
+    ({"src_scales": small(6, 2), "src_block": (1, 0)}, "src_block is (1, 0); expected two positive sizes"),
+    ({"src_scales": small(6, 2), "src_block": 4}, "src_block is 4; expected two positive sizes"),
     ({"src_scales": small(6, 1), "src_block": (1, 2**70)}, "the limit"),
     ({"weight_block": (4, 1)}, "expected weight_scales or weight_zero_points with it"),
     ({"weight_scales": small(2, 4, dtype=S8)}, "weight_scales has type s8; expected a float type"),
@@ -187,8 +187,17 @@ def test_names_in_any_letter_case_and_blocks_in_lists():
     assert torch.equal(*results)
 
 
-def test_an_activation_takes_numpy_s_numbers_and_is_saved_by_its_public_name():
+def test_blocks_may_hold_numpy_s_integers():
+    arguments, scales, block = gemm(), small(6, 2), tuple(np.array([1, 4]))
+    scaled = dt.reorder(arguments["src"], src_scales=scales, block=block)
+    result = dt.grouped_gemm(**arguments, src_scales=scales, src_block=block)
+    assert torch.equal(result, dt.grouped_gemm(**arguments | {"src": scaled}))
+
+
+def test_an_activation_takes_numpy_s_numbers_and_is_saved_by_its_public_name(tmp_path):
     activation = dt.Activation("swish", np.float32(1.5), limit=np.int64(7), up_offset=np.float32(1))
     saved = pickle.dumps(activation)
     assert pickle.loads(saved) == dt.Activation("swish", 1.5, limit=7.0, up_offset=1.0)
     assert b"core" not in saved and b"numpy" not in saved
+    torch.save(activation, tmp_path / "settings.pt")
+    assert torch.load(tmp_path / "settings.pt", weights_only=True) == activation

@@ -6,6 +6,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
+import torch
 
 from .algorithms import eltwise_algorithm, number
 from .errors import InvalidArguments
@@ -34,6 +35,7 @@ class Activation:
 
 
 Activation.__module__ = "dnnl_torch"  # Saved files name the class by this path.
+torch.serialization.add_safe_globals([Activation])
 
 
 def describe_gate(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from .errors import InvalidArguments
 from .form import Form
 from .products import Dynamic, Factor
-from .scales import scale_type
+from .scales import check_block, scale_type
 from .spec import Spec
 from .tags import Tag
 
@@ -40,13 +40,9 @@ def describe_factor(
     name: str, data: Spec, scales: Spec | None, zero_points: Spec | None, block: Sequence[int] | None
 ) -> Factor:
     """`name` is the prefix of the arguments that errors speak of."""
-    if block is not None:
-        if not (isinstance(block, tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
-            raise InvalidArguments(f"{name}_block is {block!r}; expected two positive integers")
-        if max(block) > MAX_SIZE:
-            raise InvalidArguments(f"{name}_block is {block}; the limit is {MAX_SIZE} in each dimension")
-        if scales is None and zero_points is None:
-            raise InvalidArguments(f"{name}_block is {block}; expected {name}_scales or {name}_zero_points with it")
+    block = check_block(block, data.ndim, f"{name}_block", MAX_SIZE)
+    if block and scales is None and zero_points is None:
+        raise InvalidArguments(f"{name}_block is {block}; expected {name}_scales or {name}_zero_points with it")
     factor = Factor(data)
     if scales is not None:
         if not (scales := scale_type(scales)).type.is_float:

@@ -97,12 +97,16 @@ def require_indices(spec: Spec, argument: str) -> None:
         raise InvalidArguments(f"{argument} has type {spec.type}; expected int32 or int64")
 
 
+def require_groups(groups: int) -> None:
+    if isinstance(groups, int) and not 0 < groups <= MAX_GROUPS:
+        raise InvalidArguments(f"there are {groups} groups; expected from 1 to the limit of {MAX_GROUPS}")
+
+
 def require_factor(spec: Spec, argument: str, groups: int) -> None:
     """Of a type that products take, and within the limits. A symbolic size is checked when the call runs."""
     if spec.type in (BOOL, E8M0):
         raise InvalidArguments(f"{argument} has type {spec.type}; expected a type that can be multiplied and summed")
-    if isinstance(groups, int) and not 0 < groups <= MAX_GROUPS:
-        raise InvalidArguments(f"there are {groups} groups; expected from 1 to the limit of {MAX_GROUPS}")
+    require_groups(groups)
     if any(isinstance(size, int) and size > MAX_SIZE for size in spec.shape):
         raise InvalidArguments(f"{argument} has shape {list(spec.shape)}; the limit is {MAX_SIZE} in each dimension")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 
 from .blocks import Block, Blocks
 from .errors import InvalidArguments
@@ -15,15 +16,19 @@ def scale_type(scales: Spec) -> Spec:
     return scales._replace(type=E8M0) if scales.type is U8 else scales
 
 
-def check_block(block: Sequence[int] | None, ndim: int) -> tuple[int, int] | None:
+def check_block(
+    block: Sequence[int] | None, ndim: int, argument: str = "block", limit: int = 1 << 61
+) -> tuple[int, int] | None:
     if block is None:
         return None
     sizes = block if isinstance(block, (tuple, list)) else ()
-    if len(sizes) != 2 or not all(type(size) is int and 0 < size < 1 << 62 for size in sizes):
-        raise InvalidArguments(f"block is {block!r}; expected two positive sizes, for the last two dimensions")
+    if len(sizes) != 2 or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
+        raise InvalidArguments(f"{argument} is {block!r}; expected two positive sizes, for the last two dimensions")
+    if max(sizes) > limit:
+        raise InvalidArguments(f"{argument} is {tuple(block)}; the limit is {limit} in each dimension")
     if ndim < 2:
-        raise InvalidArguments(f"block is {tuple(block)}; it needs two dimensions, and the tensor has {ndim}")
-    return block[0], block[1]
+        raise InvalidArguments(f"{argument} is {tuple(block)}; it needs two dimensions, and the tensor has {ndim}")
+    return int(block[0]), int(block[1])
 
 
 def spread_scales(scales: Spec, data: Spec, block: tuple[int, int] | None, argument: str) -> tuple[Spec, Blocks]:
