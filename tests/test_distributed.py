@@ -115,6 +115,18 @@ def experts_match(mesh):
         assert_close([full(p.grad) for p in sharded.parameters()], gradients[2:])
 
 
+def a_copy_has_its_own_experts(mesh):
+    whole, sharded = (layer.experts for layer in whole_and_sharded(mesh))
+    hidden, ids, weights = torch.randn(5, H), torch.randint(G, (5, K)), torch.rand(5, K)
+    twin = copy.deepcopy(sharded)
+    sharded.down_proj.detach().zero_()
+    assert_close(twin(hidden, expert_ids=ids, expert_weights=weights), whole(hidden, ids, weights))
+
+
+def test_a_copy_has_its_own_experts(run):
+    run(a_copy_has_its_own_experts, 2)
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_expert_parallel_matches_one_process(run, ranks):
     run(experts_match, ranks)

@@ -34,7 +34,7 @@ class ExpertParallel(ParallelStyle):
             experts.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))
         experts.num_experts = share  # type: ignore[assignment]
         local = partial(_on_shards, experts, experts.forward)
-        experts.forward = torch.compiler.disable(partial(exchange, local, share, device_mesh.get_group()))
+        experts.forward = partial(_forward, local, share, device_mesh)  # deepcopy looks into a partial, not a closure.
         return module
 
 
@@ -57,6 +57,18 @@ def _share(experts: nn.Module, parameters: dict[str, nn.Parameter], mesh: Device
     if rest:
         raise InvalidArguments(f"ExpertParallel: there are {count} experts; expected a multiple of {mesh.size()} ranks")
     return share
+
+
+@torch.compiler.disable
+def _forward(
+    local: Callable[..., Tensor],
+    share: int,
+    mesh: DeviceMesh,
+    hidden: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+) -> Tensor:
+    return exchange(local, share, mesh.get_group(), hidden, expert_ids, expert_weights)
 
 
 def _on_shards(experts: nn.Module, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
