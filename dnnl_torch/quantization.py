@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from .core.packed import Packed, form_of, tensors_of
 from .core.schemes import SCHEMES, Scheme, scheme_name
 from .core.spec import specify
 from .core.types import E8M0, F32, F64, FLOATS
-from .primitives.operator import LIBRARY, define
+from .primitives.operator import define, define_packing
 from .primitives.reorder import reorder
 
 K_FASTEST = "acb"
@@ -31,8 +32,7 @@ def quantize(weights: Tensor, scheme: str) -> Packed:
     """
     name = scheme_name(scheme)
     _check_kind(weights, _ARGUMENT)
-    join = torch.ops.dnnl_torch._quantize if torch.compiler.is_compiling() else _join
-    return join(weights.detach(), name)
+    return cast(Packed, _QUANTIZE(weights.detach(), name))
 
 
 def check_weights(weights: Tensor, argument: str) -> None:
@@ -62,7 +62,6 @@ def _check_kind(weights: Tensor, argument: str) -> None:
 
 
 def _join(weights: Tensor, scheme: str) -> Packed:
-    """torch.compile meets this as a composite operator, and so need not trace a `Form`."""
     buffer, *tables = _PARTS(weights, scheme)
     form = _form(scheme, weights.shape, SCHEMES[scheme].block)
     return Packed(buffer, str(form), weights.dtype, *tables)
@@ -147,5 +146,4 @@ _PARTS = define(
     _kernel,
     lambda weights, scheme: tensors_of(_result(weights, scheme)),
 )
-LIBRARY.define("_quantize(Tensor weights, str scheme) -> Tensor")
-LIBRARY.impl("_quantize", _join, "CompositeImplicitAutograd")
+_QUANTIZE = define_packing("_quantize(Tensor weights, str scheme) -> Tensor", _join)

@@ -111,6 +111,20 @@ def test_export_is_saved_and_reloaded(device, call, strict):
     assert_close(torch.export.load(file).module()(longer), model(longer))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 exports no tensor subclass")
+@pytest.mark.parametrize("pack", [lambda w: dt.quantize(w, "int4"), lambda w: dt.reorder(w, "aCB4b4c")])
+def test_a_packed_made_within_an_export_follows_its_input_or_is_refused(pack):
+    class Packing(torch.nn.Module):
+        def forward(self, src, weights, offsets):
+            return dt.grouped_gemm(src, pack(weights), offsets)
+
+    first, second = (tuple(PUBLIC["grouped_gemm"].inputs()[:3]) for _ in range(2))
+    second[1].mul_(3)
+    assert torch.equal(torch.export.export(Packing(), first, strict=False).module()(*second), Packing()(*second))
+    with pytest.raises(Exception, match=r"a strict torch\.export cannot make a Packed"):
+        torch.export.export(Packing(), first, strict=True)
+
+
 def other_values(inputs):
     """New values, and a new routing, in the same memory."""
     for tensor in inputs:

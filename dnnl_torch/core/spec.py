@@ -103,7 +103,10 @@ def specify(value: Any, *, has_data: bool = True) -> Any:
         if value.layout is not torch.strided or value.is_nested:
             raise InvalidArguments("an operand is sparse or nested; expected a dense tensor")
         if has_data and value.numel() and not value.is_meta and not has_memory(value):
-            raise InvalidArguments(f"an operand of shape {list(value.shape)} has no memory; its storage was freed")
+            raise InvalidArguments(
+                f"an operand of shape {list(value.shape)} has no memory; its storage was freed, "
+                "or a Packed was assigned to its .data"
+            )
         aligned = not has_data or value.data_ptr() % ALIGNMENT == 0
         return Spec(
             tuple(value.shape), value.stride(), data_type(value.dtype, "an operand's dtype"), value.device, aligned

@@ -57,6 +57,10 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
+def is_exporting() -> bool:
+    return getattr(torch.compiler, "_is_exporting_flag", False)  # Since 2.7.
+
+
 def in_forward_ad() -> bool:
     return bool(forward_ad._current_level >= 0)
 

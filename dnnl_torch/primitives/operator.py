@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core import torch_internals
 from ..core.errors import Unimplemented
+from ..core.packed import Packed
 from . import flops as flop_formulas
 from .autograd import recorder
 
@@ -70,6 +71,21 @@ def define(
     if flops:
         flop_formulas.register(packet, flops)
     return op
+
+
+def define_packing(schema: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, which may make a `Packed`. Dynamo meets a composite operator, and so need not trace a `Form`."""
+
+    def composite(*args: Any) -> Tensor:
+        result = function(*args)
+        if isinstance(result, Packed) and torch_internals.is_exporting():  # Its parts would become empty constants.
+            raise Unimplemented("a strict torch.export cannot make a Packed; make it beforehand, or pass strict=False")
+        return result
+
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, composite, "CompositeImplicitAutograd")
+    op = getattr(torch.ops.dnnl_torch, name)
+    return lambda *args: op(*args) if torch.compiler.is_dynamo_compiling() else function(*args)
 
 
 def _any_requires_grad(values: Sequence[Any]) -> bool:

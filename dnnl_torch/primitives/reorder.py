@@ -20,7 +20,7 @@ from ..core.form import Form
 from ..core.packed import Packed
 from ..core.types import data_type
 from . import reorder_gradients, replay
-from .operator import LIBRARY, can_skip_dispatcher, define
+from .operator import can_skip_dispatcher, define, define_packing
 from .out import check_overlap, define_out, name_operands, refuse_autograd
 
 _REORDER = Primitive("reorder", describe, ordered.REORDER)
@@ -69,8 +69,7 @@ def reorder(
         _remember(key, None, result := _run("", *arguments), "", arguments)
         return result
     sums = compensation or Compensation()
-    pack = torch.ops.dnnl_torch._pack if torch.compiler.is_compiling() else _pack
-    return pack(sums.s8s8, sums.zero_point, sums.scale_adjust, *tuple(call)[:-1], type and type.name)
+    return _PACK(sums.s8s8, sums.zero_point, sums.scale_adjust, *tuple(call)[:-1], type and type.name)
 
 
 class _Call(NamedTuple):
@@ -233,7 +232,7 @@ def _write_into(key: Any, out: Tensor, call: _Call, compensation: Compensation |
 
 
 def _pack(s8s8: int, zero_point: int, scale_adjust: float, *arguments: Any) -> Tensor:
-    """Any call without `out`. torch.compile meets it as a composite operator, and so need not trace a `Form`."""
+    """Any call without `out`."""
     call = _Call(*arguments)
     src, source = call.src, packed.form_of(call.src) if isinstance(call.src, Packed) else None
     try:
@@ -316,5 +315,4 @@ _OPERATOR = define(
 _PRIVATE_ARGUMENTS = f"{_ARGUMENTS}, str? out_dtype=None"
 _BUFFERS = define(f"_reorder_buffers(str forms, {_PRIVATE_ARGUMENTS}) -> Tensor", _run, _fake)
 _WRITE = define_out("reorder", f"str forms, {_PRIVATE_ARGUMENTS}", _run_out, _REORDER.describe)
-LIBRARY.define(f"_pack(int s8s8, int zero_point, float scale_adjust, {_PRIVATE_ARGUMENTS}) -> Tensor")
-LIBRARY.impl("_pack", _pack, "CompositeImplicitAutograd")
+_PACK = define_packing(f"_pack(int s8s8, int zero_point, float scale_adjust, {_PRIVATE_ARGUMENTS}) -> Tensor", _pack)
