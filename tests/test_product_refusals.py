@@ -143,6 +143,10 @@ MOE = [  # T, k, G, H, I are 5, 2, 3, 8, 6.
     ({"expert_ids": small(10, dtype=torch.int64)}, "expert_ids has shape [10]; expected [T, k]"),
     ({"expert_ids": small(4, 2, dtype=torch.int64)}, "expected [T, k] = [5, 2]"),
     ({"expert_ids": huge(5, 2**28, dtype=torch.int64), "expert_weights": huge(5, 2**28)}, "the limit is 1073741823"),
+    (
+        {"hidden": huge(2**31, 8), "expert_ids": huge(2**31, 0, dtype=torch.int64), "expert_weights": huge(2**31, 0)},
+        "hidden has shape [2147483648, 8]; the limit is",
+    ),
     ({"expert_weights": small(5, 3)}, "expert_weights has shape [5, 3]; expected [T, k] = [5, 2]"),
     ({"expert_weights": small(5, 2, device="meta")}, "expert_weights is on meta; expected cpu"),
     ({"gate_up_bias": small(3, 6)}, "gate_up_bias has shape [3, 6]; expected a row for each expert"),

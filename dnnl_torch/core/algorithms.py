@@ -23,28 +23,29 @@ class Eltwise(NamedTuple):
     alpha: float | None = None
     beta: float | None = None
     from_dst: bool = False  # The derivative can be had from the output.
+    keeps_integers: bool = False  # An integer src needs no out_dtype.
 
 
 ELTWISE = {
-    "abs": Eltwise(),
-    "clip": Eltwise(REQUIRED, REQUIRED),
-    "clip_v2": Eltwise(REQUIRED, REQUIRED, from_dst=True),
+    "abs": Eltwise(keeps_integers=True),
+    "clip": Eltwise(REQUIRED, REQUIRED, keeps_integers=True),
+    "clip_v2": Eltwise(REQUIRED, REQUIRED, from_dst=True, keeps_integers=True),
     "elu": Eltwise(1.0, from_dst=True),
     "exp": Eltwise(from_dst=True),
     "gelu_erf": Eltwise(),
     "gelu_tanh": Eltwise(),
     "hardsigmoid": Eltwise(1 / 6, 0.5),
     "hardswish": Eltwise(1 / 6, 0.5),
-    "linear": Eltwise(1.0, 0.0),
+    "linear": Eltwise(1.0, 0.0, keeps_integers=True),
     "log": Eltwise(),
     "logistic": Eltwise(from_dst=True),
     "mish": Eltwise(),
     "pow": Eltwise(REQUIRED, REQUIRED),
-    "relu": Eltwise(0.0, from_dst=True),
-    "round": Eltwise(),
+    "relu": Eltwise(0.0, from_dst=True, keeps_integers=True),
+    "round": Eltwise(keeps_integers=True),
     "soft_relu": Eltwise(1.0),
     "sqrt": Eltwise(from_dst=True),
-    "square": Eltwise(),
+    "square": Eltwise(keeps_integers=True),
     "swish": Eltwise(1.0),
     "tanh": Eltwise(from_dst=True),
 }

@@ -18,8 +18,6 @@ from .tags import Tag
 from .types import DataType, data_type
 from .walk import Walk
 
-_KEEP_INTEGERS = ("abs", "clip", "clip_v2", "linear", "relu", "round", "square")
-
 NUMBER, ZERO_DIM, DIMENSIONED = range(3)
 """How much say an operand has in PyTorch's type promotion."""
 
@@ -59,7 +57,7 @@ def describe_eltwise(
 ) -> Elementwise:
     _require_tensor(src, "src")
     step = Step("eltwise", *eltwise_algorithm(alg, alpha, beta))
-    if not (src.type.is_float or step.alg in _KEEP_INTEGERS or out or out_dtype):
+    if not (src.type.is_float or ELTWISE[step.alg].keeps_integers or out or out_dtype):
         raise InvalidArguments(f"src is {src.type}, and {step.alg} does not give integers; name an out_dtype")
     dst = _result([src.broadcast_to(src.shape, "src")], out, out_dtype, src.type)
     return Elementwise(dst, src, (step, *describe_chain(post_ops, post_operands, post_params, dst)))

@@ -48,6 +48,7 @@ def describe_moe(
             quantized = ", or a Packed" if name in unpacked else ""
             raise InvalidArguments(f"{name} has type {spec.type}; expected f32, bf16, f16 or f64{quantized}")
     _check_shapes(hidden, gate_up, down, expert_ids, expert_weights, gate.gated)
+    require_factor(hidden, "hidden", gate_up.shape[0])
     for (name, bias), weights in zip(biases.items(), (gate_up, down), strict=True):
         require_factor(weights, name.removesuffix("_bias"), weights.shape[0])
         if bias is not None:
