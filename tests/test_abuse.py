@@ -126,6 +126,22 @@ def test_operators_survive_anything(name):
             survive(op, defaults | dict(zip(defaults, args, strict=False)), Exception)
 
 
+MAKERS = {
+    "quantize": (dt.quantize, {"weights": torch.ones(3, 32, 16), "scheme": "int4"}),
+    "from_buffer": (
+        dt.Packed.from_buffer,
+        by_name(dt.Packed.from_buffer, torch.ones(8, dtype=torch.uint8), (4, 4), "u4", "ab", scales=torch.ones(4, 1)),
+    ),
+}
+
+
+@pytest.mark.skipif(EMULATED, reason="the checks are in Python, and the same on every machine")
+@pytest.mark.parametrize("name", MAKERS)
+def test_the_makers_of_a_packed_refuse_in_our_own_words(name):
+    make, arguments = MAKERS[name]
+    survive(lambda **given: dt.reorder(make(**given), out_dtype="f32"), arguments, dt.InvalidArguments)
+
+
 def test_4096_experts(target):
     if target.interpreted or EMULATED:
         pytest.skip("too many programs for an interpreter")
