@@ -164,6 +164,36 @@ def test_4096_experts(target):
         assert tensors["down"].grad.flatten(1).any(1).sum() == len(used)
 
 
+def peak_bytes(device, call):
+    """The call's result, and how far it raised the memory in use."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return call(), torch.cuda.max_memory_allocated() - before
+    before = resident_bytes()
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak.
+    return call(), 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) - before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or EMULATED, reason="reads /proc, and takes hours on an emulator")
+def test_ten_times_the_tokens_take_memory_in_proportion(device):
+    """The benchmark's sweep shows the same of time."""
+    usual = PUBLIC["moe"].inputs(16384, torch.bfloat16, device, train=True, k=256, n=256)
+    expected = outcome(PUBLIC["moe"].function, usual)[0]
+    x, gate_up, down, ids, shares = usual
+    x, ids, shares = (each.detach().repeat(10, 1).requires_grad_(each.requires_grad) for each in (x, ids, shares))
+
+    def step():
+        result = dt.moe(x, gate_up, down, ids, shares)
+        result.backward(result.detach())
+        return result.detach()
+
+    result, peak = peak_bytes(device, step)
+    assert_near(result, expected.detach().double().cpu().repeat(10, 1))
+    assert x.nbytes < peak < 6 * ids.shape[1] * x.nbytes  # A few buffers with a row for each of a token's experts.
+
+
 def resident_bytes():
     gc.collect()
     with open("/proc/self/statm") as pages:

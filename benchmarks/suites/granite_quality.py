@@ -16,7 +16,7 @@ from ..case import Case, Figures, Goal
 from . import _granite
 
 DEVICES = ("cpu", "cuda")
-WINDOWS, WINDOW, TINY_WINDOW = 2, 2048, 16
+WINDOWS, WINDOW, TINY_WINDOW = 8, 2048, 16
 RISE, SIZE = "rise %", "share of bf16's bytes"
 GOALS = [
     Goal("8-bit schemes: the most that perplexity rises, %", "8", RISE, 1, reduce=max, at_most=True),

@@ -80,8 +80,3 @@ def objections(family: str, device: torch.device) -> Iterator[str]:
 def index(family: str) -> int:
     """The `isa` argument of the extension: the richest build of a usable family that this CPU runs."""
     return max(index for index, missing in _builds(family).items() if not missing)
-
-
-def build_name(family: str) -> str:
-    """The name of that build, which tells its optional extensions: rvv_zvfh, say."""
-    return _BUILDS[index(family)][0]
