@@ -54,18 +54,24 @@ def training_beside_peer(layer: Layer) -> Contest:
     return contest
 
 
+def training_in_graph(layer: Layer) -> Contest:
+    """Without the host, which limits small layers where autograd's thread is slow."""
+    return dataclasses.replace(training(layer), clock="graph")
+
+
 def without_graph(layer: Layer) -> Contest:
     return dataclasses.replace(forward(layer), clock="wall")
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
+    trained = {"training": training_beside_peer, "trained in a graph": training_in_graph}
     for name in MODELS:
         for tokens in FORWARD.get(name, (1, 16, 4096)):
             layer = Layer(name, tokens, device, tiny)
             if name in FORWARD:
                 groups = {"forward": forward_beside_peer}
                 groups |= {"one token with no graph": without_graph} if tokens == 1 else {}
-                groups |= {"training": training_beside_peer} if (name, tokens) in TRAINING else {}
+                groups |= trained if (name, tokens) in TRAINING else {}
             else:
                 groups = {"other shapes": forward} | ({"other shapes, trained": training} if tokens == 4096 else {})
             for group, build in groups.items():

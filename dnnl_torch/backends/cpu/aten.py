@@ -18,7 +18,7 @@ from ..reference.grouped_gemm import spans_of
 from . import isa
 
 AMX_ROWS = 32
-"""From about so many rows for each group on, AMX repays PyTorch's copy of the weights."""
+"""From about so many rows for each group on, AMX repays PyTorch's copy of the weights: timed on a Xeon, at 1024²."""
 
 
 def _objections(device: torch.device, specs: Iterable[Spec | None], rows: int, groups: int) -> Iterator[str]:
