@@ -45,7 +45,9 @@ def _finish(draw: Draw, function: Callable[..., Tensor], src: Tensor, *arguments
     shape = torch.broadcast_shapes(*(each.shape for each in (src, *arguments) if isinstance(each, Tensor)))
     chain, dtype = draw.chain(shape), src.dtype if draw.chance(0.5) else draw.dtype()
     smooth = dtype is not torch.bool and draw.chance(0.3)
-    chain += [post.eltwise(*draw.choice(SETTINGS))] if smooth else []
+    if smooth:
+        setting = draw.choice(SETTINGS)
+        chain.append(post.eltwise(*setting._replace(beta=abs(setting.beta))))  # A pole would show the sign of a zero.
     options |= {"out": src} if src.shape == shape and dtype is src.dtype and draw.chance(0.15) else {}
     options |= {} if "out" in options else _destination(draw, shape, dtype)
     return Call(partial(function, src, *arguments, post_ops=chain, **options), 1e-5 * smooth)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import dnnl_torch as dt
 from dnnl_torch.core.chain import PostOp
-from dnnl_torch.core.types import data_type
+from dnnl_torch.core.types import F4, data_type
 
 from .calls import OPERATORS, Call
 from .draw import Draw
@@ -72,6 +72,9 @@ def _results(call: Call, draw: Draw) -> dict[str, Tensor]:
         type = data_type(result.data_type)
         dtype = type.storage if type.is_float and type.triton else torch.uint8
         results["the result"], memory[-1] = result.buffer.view(dtype), torch.cat((memory[-1][:16], memory[-1][-16:]))
+        if type is F4 and call.run.keywords.get("post_ops"):  # A chain's zero may have either sign.
+            codes = torch.stack((result.buffer & 15, result.buffer >> 4))
+            results["the result"] = codes.where(codes != 8, 0)
     if call.leaves:
         draw.tame = True
         gradients = torch.autograd.grad(result, call.leaves, draw.tensor(result.shape, result.dtype))
@@ -108,4 +111,5 @@ def _is_near(got: Tensor, true: Tensor, dtype: torch.dtype, call: Call) -> Tenso
         got, true = got.clamp(limits.min, limits.max), true.clamp(limits.min, limits.max)
         rounding = true.abs().clamp(min=limits.tiny) * limits.eps
     size = true.abs().nan_to_num(0).max() if call.sums else true.abs().clamp(min=1)
-    return (got - true).abs() <= rounding + call.slack * size
+    few = call.sums and true.numel() < 8  # Even the largest may have cancelled.
+    return (got - true).abs() <= rounding + call.slack * size * (8 if few else 1)
