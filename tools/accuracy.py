@@ -26,7 +26,7 @@ FORMULAS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "abs": lambda x, a, b: torch.abs(x),
     "clip": lambda x, a, b: torch.where(x <= a, a, torch.where(x > b, b, x)),
     "clip_v2": lambda x, a, b: torch.where(x <= a, a, torch.where(x >= b, b, x)),
-    "elu": lambda x, a, b: torch.where(x > 0, x, a * _expm1(x.clamp(max=0))),
+    "elu": lambda x, a, b: torch.where(x > 0, x, a * _expm1(torch.where(x > 0, 0, x))),
     "exp": lambda x, a, b: torch.exp(x),
     "gelu_erf": lambda x, a, b: x * torch.special.log_ndtr(x).exp(),
     "gelu_tanh": lambda x, a, b: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
