@@ -17,8 +17,9 @@ from ..core.scales import check_block
 from ..core.schemes import SCHEMES
 from ..primitives.reorder import reorder
 from ..quantization import K_FASTEST
+from .internals import was_loaded
 from .projections import Projection, projections_of
-from .quantizer import METHOD, VERSION, Config, Quantizer, was_loaded
+from .quantizer import METHOD, VERSION, Config, Quantizer
 
 _SCALES = "_scale_inv"
 

@@ -18,6 +18,7 @@ from ..core.scales import check_block
 from ..core.schemes import SCHEMES, scheme_name
 from ..primitives.reorder import reorder
 from ..quantization import K_FASTEST, allocate
+from .internals import was_loaded
 from .projections import Projection, layers_of, projections_of
 
 METHOD = "dnnl"
@@ -153,10 +154,6 @@ class Quantizer(HfQuantizer):
             raise InvalidArguments(f"the checkpoint lacks {path}")
         delattr(projection.module, projection.name + suffix)
         return tensor.detach().to(self.expected[path][1]).contiguous()
-
-
-def was_loaded(parameter: Tensor) -> bool:
-    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def _recognise_stored(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
