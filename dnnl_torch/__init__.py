@@ -1,19 +1,19 @@
 """oneDNN's primitives as PyTorch operators, made for Mixture-of-Experts models."""
 
 from . import distributed, nn, post
-from .core.activation import Activation
-from .core.compensation import Compensation
 from .core.dispatch import explain, using
 from .core.errors import InvalidArguments, Unimplemented
 from .core.faults import synchronize
-from .core.packed import Packed
+from .layout.compensation import Compensation
+from .layout.packed import Packed
+from .ops.binary import binary
+from .ops.eltwise import eltwise
+from .ops.grouped_gemm import grouped_gemm
+from .ops.moe import moe
+from .ops.quantize import quantize
+from .ops.reorder import reorder
 from .overrides import override
-from .primitives.binary import binary
-from .primitives.eltwise import eltwise
-from .primitives.grouped_gemm import grouped_gemm
-from .primitives.moe import moe
-from .primitives.reorder import reorder
-from .quantization import quantize
+from .problems.activation import Activation
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from . import post
-from .core.activation import PRESETS, Activation
-from .core.describe_gemm import require_groups
 from .core.errors import InvalidArguments
-from .primitives.eltwise import eltwise
-from .primitives.grouped_gemm import grouped_gemm
-from .primitives.moe import moe
+from .ops.eltwise import eltwise
+from .ops.grouped_gemm import grouped_gemm
+from .ops.moe import moe
+from .problems.activation import PRESETS, Activation
+from .problems.grouped_gemm import require_groups
 
 __all__ = ["GroupedLinear", "MoE"]
 

@@ -10,7 +10,7 @@ from transformers.generation import BaseStreamer
 
 import dnnl_torch as dt
 import dnnl_torch.hf
-from dnnl_torch.quantization import SCHEMES
+from dnnl_torch.ops.quantize import SCHEMES
 
 
 class Stopwatch(BaseStreamer):

@@ -8,7 +8,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.backends.gpu import tiling
+from dnnl_torch.backends.gpu.walk import tiling
 from dnnl_torch.core.types import TYPES
 from tests.gpu_tiles import CASES, maker
 from tools import offline

@@ -13,7 +13,8 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.backends.cpu import isa, nest
+from dnnl_torch.backends.cpu import isa
+from dnnl_torch.backends.cpu.walk import plan as nest
 from tests.guarded import guarded
 from tests.products import EMULATED
 

@@ -15,7 +15,7 @@ from dnnl_torch.backends.cpu.isa import usable_families
 from dnnl_torch.core import dispatch, faults
 from dnnl_torch.core.dispatch import Implementation
 from dnnl_torch.core.errors import Reason
-from dnnl_torch.primitives import grouped_gemm
+from dnnl_torch.ops import grouped_gemm
 from tests.calls import PUBLIC, each_call, outcome
 from tests.products import EMULATED, assert_exact, ends, small, true_product
 

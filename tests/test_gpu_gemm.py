@@ -214,7 +214,7 @@ def test_results_hold_while_another_process_uses_the_gpu():
 
 @on_hopper
 def test_only_a_failure_to_compile_makes_hopper_do_without_its_kernel(monkeypatch):
-    from dnnl_torch.triton_kernels.gemm.hopper import specialized
+    from dnnl_torch.triton_kernels.gemm.hopper.kernel import specialized
 
     offsets, m, spans = groups(TILED)
     src, weights = randn(m, 80), randn(len(spans), 80, 48)

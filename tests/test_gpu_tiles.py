@@ -9,7 +9,8 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.backends.gpu import device, tiling
+from dnnl_torch.backends.gpu import device
+from dnnl_torch.backends.gpu.walk import tiling
 from dnnl_torch.core import dispatch
 from tests.elementwise import rounded
 from tests.gpu_tiles import CASES, kind_of, maker
@@ -85,7 +86,7 @@ def test_vectors_of_random_calls_are_aligned_neighbours_under_one_mask(seeds, pl
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 49, 641, 50257, 2**16, 2**30 + 1, 2**31 - 1])
 def test_a_reciprocal_divides_every_index_below_2_to_the_31(count):
-    from dnnl_torch.backends.gpu import geometry
+    from dnnl_torch.backends.gpu.walk import geometry
 
     _, reciprocal = geometry.count(count)
     last = (2**31 - 1) // count * count

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dnnl_torch as dt
-from dnnl_torch.core.schemes import SCHEMES
+from dnnl_torch.formats.schemes import SCHEMES
 from tests.layouts import F4_VALUES, spread
 from tests.tiny_models import experts_of, some_tokens, tiny_pair, transformers
 

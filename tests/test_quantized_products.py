@@ -7,8 +7,8 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.core.schemes import SCHEMES
 from dnnl_torch.core.types import data_type
+from dnnl_torch.formats.schemes import SCHEMES
 from tests import layouts
 from tests.elementwise import assert_about
 from tests.products import (

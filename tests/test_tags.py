@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dnnl_torch as dt
-from dnnl_torch.core import nest, tags
-from dnnl_torch.core.nest import Loop
 from dnnl_torch.core.types import S32
+from dnnl_torch.layout import nest, tags
+from dnnl_torch.layout.nest import Loop
 from tests import layouts
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)

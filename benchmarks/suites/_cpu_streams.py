@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.core import tags
+from dnnl_torch.layout import tags
 from tools import onednn_oracle as onednn
 
 from ..case import Case, Contest

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import dnnl_torch as dt
-from dnnl_torch.core import tags
+from dnnl_torch.layout import tags
 
 from ..case import Goal
 from ._gpu_streams import Maker, Stream, Table, stream_cases

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 import dnnl_torch.hf
-from dnnl_torch.core.schemes import SCHEMES
+from dnnl_torch.formats.schemes import SCHEMES
 from dnnl_torch.hf.projections import projections_of
 
 from ..case import Case, Figures, Goal

@@ -3,10 +3,10 @@
 from .cpu import aten
 from .cpu import grouped_gemm as cpu_grouped_gemm
 from .cpu import moe as cpu_moe
-from .cpu import nest as cpu_nest
+from .cpu.walk import plan as cpu_nest
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
-from .gpu import nest as gpu_nest
+from .gpu.walk import plan as gpu_nest
 from .reference import elementwise, grouped_gemm, moe, reorder
 
 GROUPED_GEMM = (

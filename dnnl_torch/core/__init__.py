@@ -1,1 +1,1 @@
-"""Types, descriptors and dispatch. Nothing here imports the rest of the package."""
+"""What every other folder builds on: types, specs, errors, chains and the choice of an implementation."""

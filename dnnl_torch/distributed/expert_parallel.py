@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..core.errors import InvalidArguments
-from ..core.packed import Packed
+from ..layout.packed import Packed
 from .exchange import exchange
 
 

@@ -13,8 +13,8 @@ from transformers.integrations.moe import use_experts_implementation
 
 from ..core import faults
 from ..core.errors import Unimplemented
-from ..primitives.grouped_gemm import grouped_gemm
-from ..primitives.moe import moe
+from ..ops.grouped_gemm import grouped_gemm
+from ..ops.moe import moe
 from .gates import apply_gate, recognise
 
 _OPTIONS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")

@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer
 
 from ..core.errors import InvalidArguments, Unimplemented
-from ..core.packed import Packed, form_of
-from ..core.scales import check_block
-from ..core.schemes import SCHEMES
-from ..primitives.reorder import reorder
-from ..quantization import K_FASTEST
+from ..formats.schemes import SCHEMES
+from ..layout.packed import Packed, form_of
+from ..layout.scales import check_block
+from ..ops.quantize import K_FASTEST
+from ..ops.reorder import reorder
 from .internals import was_loaded
 from .projections import Projection, projections_of
 from .quantizer import METHOD, VERSION, Config, Quantizer

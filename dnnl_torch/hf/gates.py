@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..backends.reference.algorithms import FORWARD
-from ..core.activation import Activation
 from ..core.algorithms import eltwise_algorithm
+from ..problems.activation import Activation
 
 _Fit = tuple[str, float | None, bool, float | None, float]
 """An Activation's fields, as constants that torch.compile can carry."""

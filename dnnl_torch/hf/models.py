@@ -14,10 +14,10 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.utils.logging import tqdm
 
-from .. import quantization
 from ..core.errors import InvalidArguments
-from ..core.packed import Packed, form_of
-from ..core.schemes import SCHEMES, scheme_name
+from ..formats.schemes import SCHEMES, scheme_name
+from ..layout.packed import Packed, form_of
+from ..ops import quantize as quantization
 from .projections import Projection, layers_of, projections_of
 from .quantizer import METHOD, VERSION, Config, Quantizer
 

@@ -13,11 +13,11 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..core.errors import InvalidArguments, Unimplemented
-from ..core.packed import Packed, form_of
-from ..core.scales import check_block
-from ..core.schemes import SCHEMES, scheme_name
-from ..primitives.reorder import reorder
-from ..quantization import K_FASTEST, allocate
+from ..formats.schemes import SCHEMES, scheme_name
+from ..layout.packed import Packed, form_of
+from ..layout.scales import check_block
+from ..ops.quantize import K_FASTEST, allocate
+from ..ops.reorder import reorder
 from .internals import was_loaded
 from .projections import Projection, layers_of, projections_of
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ..backends import ordered
 from ..core.algorithms import COMPARISONS
-from ..core.describe_elementwise import Elementwise, describe_binary, describe_eltwise, describe_eltwise_backward
 from ..core.dispatch import Run
 from ..core.spec import Spec, specify
 from ..core.types import F32, data_type
-from ..primitives.out import check_overlap
+from ..problems.elementwise import Elementwise, describe_binary, describe_eltwise, describe_eltwise_backward
+from ..runtime.out import check_overlap
 from .interception import Rule, planner, require
 from .operands import FLOATS, is_dense, number, require_floats, result_of
 

@@ -14,7 +14,7 @@ from ..core import dispatch, faults, torch_internals, verbose
 from ..core.dispatch import Implementation, Primitive, Run
 from ..core.errors import InvalidArguments, Unimplemented
 from ..core.spec import signature
-from ..primitives.operator import allows_tf32
+from ..runtime.operator import allows_tf32
 from . import originals
 
 Rule = Callable[..., Run]

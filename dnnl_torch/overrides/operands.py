@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.describe_elementwise import broadcast_shape, memory_order
 from ..core.spec import Spec, specify
 from ..core.types import DataType, data_type
+from ..problems.elementwise import broadcast_shape, memory_order
 from .interception import require
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)

@@ -12,11 +12,11 @@ from torch import Tensor
 from .. import post
 from ..backends import ordered
 from ..core.chain import encode
-from ..core.describe_gemm import describe_grouped_gemm
 from ..core.dispatch import Run
 from ..core.spec import ALIGNMENT, Spec, specify
 from ..core.types import F32, S32
-from ..primitives.operator import allows_tf32
+from ..problems.grouped_gemm import describe_grouped_gemm
+from ..runtime.operator import allows_tf32
 from .interception import Rule, planner, require
 from .operands import number, require_floats
 

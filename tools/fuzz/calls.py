@@ -13,7 +13,7 @@ from torch import Tensor
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.core import tags
+from dnnl_torch.layout import tags
 
 from ..accuracy import SETTINGS
 from .draw import FLOATS, FP8, POWERS, Draw

@@ -7,7 +7,7 @@ for one of `runs` equal stretches of `inner`.
 import triton
 import triton.language as tl
 
-from ..convert import widen
+from ..common.convert import widen
 
 
 @triton.jit

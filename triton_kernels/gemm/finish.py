@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
-from ..chain import apply_to_tile
-from ..convert import narrow, widen
-from ..gate import gated, ungated
+from ..common.chain import apply_to_tile
+from ..common.convert import narrow, widen
+from ..common.gate import gated, ungated
 from .load import load_scales
 from .schedule import source_rows
 

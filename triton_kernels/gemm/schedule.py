@@ -7,7 +7,7 @@ the tensors `t`, their strides and sizes `s`, the size `cut` that the offsets di
 import triton
 import triton.language as tl
 
-from ..signals import BAD_OFFSET, report_first
+from ..common.signals import BAD_OFFSET, report_first
 
 BAND = tl.constexpr(16)  # Row tiles that go through the columns together, sharing weights in L2.
 

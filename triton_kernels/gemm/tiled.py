@@ -6,7 +6,7 @@ With C.swap the weights take the tensor cores' wide side, which suits few rows a
 import triton
 import triton.language as tl
 
-from ..signals import take_turn
+from ..common.signals import take_turn
 from .load import load_scales, load_tile
 from .schedule import check_offsets, count_tiles, locate, source_rows, strip
 from .store import clear_tile, store_tile

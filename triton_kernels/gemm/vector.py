@@ -6,8 +6,8 @@ In moe a row is a slot, and `t.offsets` holds the expert ids, so nothing is sort
 import triton
 import triton.language as tl
 
-from ..convert import widen
-from ..signals import BAD_EXPERT_ID, report_first, take_turn
+from ..common.convert import widen
+from ..common.signals import BAD_EXPERT_ID, report_first, take_turn
 from .finish import rescale
 from .load import load_tile
 from .schedule import check_offsets, span, strip

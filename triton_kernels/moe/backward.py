@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..convert import widen
-from ..gate import gated, gated_gradients, ungated, ungated_gradient
-from ..signals import take_turn
+from ..common.convert import widen
+from ..common.gate import gated, gated_gradients, ungated, ungated_gradient
+from ..common.signals import take_turn
 
 
 @triton.jit

@@ -1,9 +1,9 @@
-"""Slots in stable order of expert, as core/products.py's Moe describes the routing."""
+"""Slots in stable order of expert, as problems/moe.py's Moe describes the routing."""
 
 import triton
 import triton.language as tl
 
-from ..signals import BAD_EXPERT_ID, report_first, take_turn
+from ..common.signals import BAD_EXPERT_ID, report_first, take_turn
 
 
 @triton.jit

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..convert import widen
-from ..signals import take_turn
+from ..common.convert import widen
+from ..common.signals import take_turn
 
 
 @triton.jit

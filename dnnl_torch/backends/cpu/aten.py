@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...core.dispatch import Implementation
 from ...core.errors import Reason
-from ...core.products import GroupedGemm, Moe, MoeBackward
 from ...core.spec import Spec
 from ...core.types import BF16, FLOATS
+from ...problems.products import GroupedGemm, Moe, MoeBackward
 from ..reference import moe
 from ..reference.grouped_gemm import spans_of
 from . import isa

@@ -10,8 +10,8 @@ from ...core import faults
 from ...core.chain import Step
 from ...core.dispatch import Implementation, Run
 from ...core.errors import Reason
-from ...core.products import GroupedGemm
 from ...core.types import F64, S8, S32, U8
+from ...problems.products import GroupedGemm
 from . import chain, isa, operands
 from .operands import Array, Operand
 

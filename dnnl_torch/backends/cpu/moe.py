@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...core import faults
-from ...core.describe_moe import saved_specs
 from ...core.dispatch import Implementation, Run
 from ...core.errors import Reason
-from ...core.products import Gate, Moe, MoeBackward
 from ...core.spec import Spec
 from ...core.types import FLOATS
+from ...problems.moe import saved_specs
+from ...problems.products import Gate, Moe, MoeBackward
 from . import isa, operands
 from .operands import Array, Operand, operand, rows
 

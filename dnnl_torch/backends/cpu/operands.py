@@ -10,9 +10,9 @@ import torch
 
 from ...core import faults
 from ...core.errors import Reason
-from ...core.products import Dynamic, Factor
 from ...core.spec import Spec
 from ...core.types import F64, FLOATS, S8
+from ...problems.products import Dynamic, Factor
 
 
 class Array(NamedTuple):

@@ -1,4 +1,4 @@
-"""A chain as the arguments of triton_kernels/chain.py."""
+"""A chain as the arguments of triton_kernels/common/chain.py."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from ...core.dispatch import Implementation, Run
-from ...core.products import GroupedGemm
+from ...problems.products import GroupedGemm
 from . import device, gemm
 from .gemm.product import Kernel, Product, Tensors
 

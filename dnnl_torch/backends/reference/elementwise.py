@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...core.dispatch import Implementation, Run
 from ...core.types import S64
-from ...core.walk import Walk
+from ...problems.walk import Walk
 from .chain import apply_chain
 from .conversion import convert, widen
 from .integers import exact_binary

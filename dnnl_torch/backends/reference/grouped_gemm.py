@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...core import faults
 from ...core.dispatch import Implementation
-from ...core.products import Dynamic, Factor, GroupedGemm
 from ...core.spec import Spec
 from ...core.types import F64
+from ...problems.products import Dynamic, Factor, GroupedGemm
 from .chain import apply_chain
 from .conversion import convert, widen
 

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from ...core.blocks import Blocks, digits, padded_shape
 from ...core.spec import Spec
+from ...layout.blocks import Blocks, digits, padded_shape
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

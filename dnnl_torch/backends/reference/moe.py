@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core import faults
 from ...core.dispatch import Implementation
-from ...core.products import Gate, Moe, MoeBackward
+from ...problems.products import Gate, Moe, MoeBackward
 from .algorithms import DERIVATIVE
 from .algorithms import FORWARD as ALGORITHMS
 from .grouped_gemm import Stored, dequantize, requantize

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ...core.dispatch import Implementation, Run
 from ...core.types import S64
-from ...core.walk import Table, Walk
+from ...layout.compensation import Table
+from ...problems.walk import Walk
 from .chain import apply_chain
 from .conversion import convert, widen
 from .layout import load, store

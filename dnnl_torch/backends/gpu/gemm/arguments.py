@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ....core import faults
-from ....core.products import Factor, Gate
 from ....core.spec import Spec
 from ....core.types import E8M0, F32, S8, DataType
+from ....problems.products import Factor, Gate
 from .. import chain
 from ..launch import Launch, constants, triton_type
 from .arithmetic import FP8, Arithmetic, Side, is_exact

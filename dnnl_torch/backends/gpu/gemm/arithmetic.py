@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ....core.errors import Reason
-from ....core.products import Factor
 from ....core.spec import Spec
 from ....core.types import BF16, E4M3, E5M2, E8M0, F4, F32, FLOATS, S4, S8, S32, U4, U8, DataType
+from ....problems.products import Factor
 from .. import device
 from .product import Product
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from ....core.products import Factor
 from ....core.spec import Spec
 from ....core.types import F32
+from ....problems.products import Factor
 from .product import Multiply, Product, Tensors
 from .tiled import power_of_two
 

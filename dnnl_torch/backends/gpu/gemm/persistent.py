@@ -73,7 +73,7 @@ def _plain_tile(p: Product) -> Tile:
 
 
 def _plain_plan(p: Product, tile: Tile) -> Multiply:
-    from ....triton_kernels.gemm.persistent import persistent
+    from ....triton_kernels.gemm.tma import persistent
     from ..launch import Window
     from .arguments import bind, options, sizes
 
@@ -123,8 +123,8 @@ def _hopper_tile(p: Product) -> Tile:
 
 
 def _hopper_plan(p: Product, tile: Tile) -> Multiply:
-    from ....triton_kernels.gemm.hopper import specialized
-    from ....triton_kernels.signals import clear
+    from ....triton_kernels.common.signals import clear
+    from ....triton_kernels.gemm.hopper.kernel import specialized
     from ..launch import Launch, Window
     from .arguments import bind, options, sizes
 

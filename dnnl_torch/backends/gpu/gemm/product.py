@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ....core.products import Gate, GroupedGemm
 from ....core.spec import Spec
+from ....problems.products import Gate, GroupedGemm
 from ..device import Gpu, gpu_for
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ....core.dispatch import Run
-from ....core.products import Factor, MoeBackward
 from ....core.spec import Spec
+from ....problems.products import Factor, MoeBackward
 from .. import gemm
 from ..gemm.product import Product, Tensors
 from ..gemm.tiled import power_of_two

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ....core.describe_moe import saved_specs
 from ....core.dispatch import Run
 from ....core.errors import Reason
-from ....core.products import Factor, Moe
 from ....core.spec import Spec
 from ....core.types import S32
+from ....problems.moe import saved_specs
+from ....problems.products import Factor, Moe
 from .. import device, gemm
 from ..gemm.product import Product, Tensors
 

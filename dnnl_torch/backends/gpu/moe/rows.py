@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ....core import faults
-from ....core.products import Moe
 from ....core.spec import Spec
 from ....core.types import S32
+from ....problems.products import Moe
 from ....triton_kernels.moe import route, rows
 from ..device import gpu_for
 from ..gemm.tiled import power_of_two

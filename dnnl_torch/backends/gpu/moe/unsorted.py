@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....core.dispatch import Run
 from ....core.errors import Reason
-from ....core.products import Moe
+from ....problems.products import Moe
 from ..gemm import vector
 from ..gemm.product import Tensors
 from . import forward

@@ -1,0 +1,1 @@
+"""Eltwise, binary and reorder on Triton."""

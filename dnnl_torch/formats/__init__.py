@@ -1,0 +1,1 @@
+"""What quantized data means: its named tables, and the schemes that choose them."""

@@ -1,0 +1,1 @@
+"""How data lies in memory: oneDNN's tags, loop nests over them, and `Packed`."""

@@ -1,1 +1,0 @@
-"""Public functions, with their operators, fake kernels and gradients."""

@@ -1,0 +1,33 @@
+"""The vectors that a tile's epilogue will read, fetched while it is multiplied. Memory is slow to answer under load."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..load import entry_pointers
+from ..schedule import strip
+from .ring import EDGE, lanes
+
+
+@gluon.jit
+def _prefetch(pointers):
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_epilogue(t, s, place, C: gl.constexpr):
+    group, start, size, row, column = place
+    rows = (start + gl.minimum(row + lanes(C.rows), size - 1)).to(gl.int64)
+    first, bound = strip(s, column, lanes(C.width) // EDGE, EDGE, C)
+    columns = gl.minimum(first + lanes(C.width) % EDGE, bound - 1).to(gl.int64)
+    if t.bias is not None:
+        _prefetch(t.bias + group.to(gl.int64) * s.bias[1] + columns * s.bias[2])
+    if C.weights.scaled == "finish":
+        _prefetch(entry_pointers(t.weights[1], s.weights[1], group, columns, C.weights.scale_block))
+    if C.src.scaled == "finish" and not C.gather:
+        _prefetch(entry_pointers(t.src[1], s.src[1], 0, rows, C.src.scale_block))
+    for i in gl.static_range(len(t.operands)):
+        pointer = t.operands[i] if s.operands[3 * i] is None else t.operands[i] + group.to(gl.int64) * s.operands[3 * i]
+        if s.operands[3 * i + 1] is not None:
+            _prefetch(pointer + rows * s.operands[3 * i + 1])
+        elif s.operands[3 * i + 2] is not None:
+            _prefetch(pointer + columns * s.operands[3 * i + 2])

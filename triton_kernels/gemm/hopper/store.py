@@ -1,0 +1,81 @@
+"""A Hopper team's results to memory, a strip at a time, through staging buffers and TMA.
+
+outputs   the descriptors of dst and of the saved pre-activation, and the team's staging buffers
+stored    how many strips the team has stored, which picks the next buffer
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.tools.ragged_tma import to_ragged_indices
+
+from ..finish import finish, finish_pair, rescale
+from ..schedule import span, strip
+from .ring import EDGE, STRIP_LAYOUT
+
+NOWHERE = gl.constexpr(1 << 30)  # A column that TMA clips.
+
+
+@gluon.jit
+def _store_strip(values, descriptor, staging, stored, group, start, size, row, column, C: gl.constexpr):
+    buffer = staging.index(stored % staging.shape[0])
+    tma.store_wait(staging.shape[0] - 1)
+    buffer.store(values.reshape(buffer.shape))
+    fence_async_shared()
+    if C.cuts_k:
+        tma.async_copy_shared_to_global(descriptor, [group, row, column], buffer)
+    else:
+        a, b, c = to_ragged_indices(start, size, row)
+        tma.async_copy_shared_to_global(descriptor, [a, b, c, column], buffer)
+    return stored + 1
+
+
+@gluon.jit
+def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, FIRST: gl.constexpr, C: gl.constexpr):
+    """`sums` are the strips of a block of rows, from the tile's FIRST on."""
+    dst, saved, staging = outputs
+    group, start, size, row, column = place
+    row += BLOCK * EDGE
+    column = column // C.columns * C.columns + FIRST * EDGE // C.strips  # So Triton knows it for a multiple.
+    indices = (row if C.cuts_k else start + row) + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
+    rows = (indices, indices < (s.whole if C.cuts_k else start + size))
+    lanes = gl.arange(0, EDGE, gl.SliceLayout(0, STRIP_LAYOUT))[None, :]
+    # All loads come before the first store, whose barriers would make each wait on its own.
+    values, results = (), ()
+    for i in gl.static_range(len(sums)):
+        first, bound = strip(s, column, i, EDGE, C)
+        columns = (first + lanes, first + lanes < bound)
+        values += (rescale(sums[i], t, s, group, rows, columns, C),)
+        if not C.gated:
+            results += (finish(values[i], t, s, group, rows, columns, dst.dtype, C),)
+    for i in gl.static_range(len(sums)):
+        if saved is not None:
+            first, bound = strip(s, column, i, EDGE, C)
+            at = gl.where(first < bound, first, NOWHERE)
+            stored = _store_strip(values[i].to(dst.dtype), saved, staging, stored, group, start, size, row, at, C)
+        if not C.gated:
+            stored = _store_strip(results[i], dst, staging, stored, group, start, size, row, column + i * EDGE, C)
+        elif i % 2 == 1:
+            result = finish_pair(values[i - 1], values[i], dst.dtype, C.gate)
+            stored = _store_strip(result, dst, staging, stored, group, start, size, row, column + i // 2 * EDGE, C)
+    return stored
+
+
+@gluon.jit
+def _clear(descriptor, staging, start, size, width, C: gl.constexpr):
+    strips = (width + EDGE - 1) // EDGE
+    zeros = gl.zeros((EDGE, EDGE), gl.float32, STRIP_LAYOUT).to(descriptor.dtype)
+    for i in range(gl.program_id(0), gl.cdiv(size, EDGE) * strips, gl.num_programs(0)):
+        tma.store_wait(0)
+        _store_strip(zeros, descriptor, staging, i, 0, start, size, i // strips * EDGE, i % strips * EDGE, C)
+
+
+@gluon.jit
+def clear_tail(t, s, cut, outputs, C: gl.constexpr):
+    """Zeros for the rows of no group."""
+    dst, saved, staging = outputs
+    tail, _ = span(t, s, cut, s.groups + gl.program_id(0) * 0, C)
+    if C.clears_tail:
+        _clear(dst, staging, tail, cut - tail, s.columns, C)
+    if saved is not None:
+        _clear(saved, staging, tail, cut - tail, s.columns * C.strips, C)
