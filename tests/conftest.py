@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import dnnl_torch as dt
+from dnnl_torch.backends.cpu import isa
 from tests.targets import DEVICES, HAS_TRITON, TARGETS
 
 
@@ -42,6 +43,13 @@ def target(request):
     with dt.using(request.param.family):
         yield request.param
     dt.synchronize()
+
+
+@pytest.fixture(params=isa.usable_families(), ids="{}-cpu".format)
+def family(request):
+    """Runs the test once for each family of C++ kernels. A call that the family declines fails it."""
+    with dt.using(request.param):
+        yield request.param
 
 
 @pytest.fixture(params=DEVICES)

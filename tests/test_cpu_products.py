@@ -1,12 +1,10 @@
 """Each path through the C++ products, on each family. Data are small integers, so that most sums are exact."""
 
-import contextlib
-
 import pytest
 import torch
 
 import dnnl_torch as dt
-from dnnl_torch.backends.cpu import isa
+from tests.cpu_products import SCHEMES, quantized, threads, with_parts
 from tests.guarded import guarded
 from tests.products import (
     BF16,
@@ -29,44 +27,7 @@ from tests.products import (
 # Every kernel for few rows, every tile's height and width, and a group that is cut into blocks.
 ROWS = [1, 2, 3, 4, 0, 5, 8, 9, 12, 13, 25, 28, 33, 49, 65] + ([] if EMULATED else [129, 257])
 FEW_ROWS = [1, 2, 4, 7, 27]
-SCHEMES = ("int8", "w8a8", "int4", "mxfp4")
-F4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 TAGS = ("abc", "acb")
-
-
-@pytest.fixture(params=isa.usable_families(), ids="{}-cpu".format)
-def family(request):
-    """Unlike `target`, it fails a test whose call the family declines."""
-    with dt.using(request.param):
-        yield request.param
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def quantized(scheme, groups, k, n):
-    """Weights with every code and exact scales, and their values as worked out here."""
-    packed = dt.quantize(torch.zeros(groups, k, n, dtype=BF16), scheme)
-    codes = packed.buffer.random_(256)
-    if scheme in ("int8", "w8a8"):
-        packed.scales.copy_(powers_of_two(*packed.scales.shape))
-        return packed, codes.view(torch.int8).view(groups, n, k).mT * wide(packed.scales).view(groups, 1, n)
-    nibbles = torch.stack((codes & 15, codes >> 4), 1).view(groups, n, k).mT.long()
-
-    def spread(table):
-        return wide(table).repeat_interleave(32, 1)[:, :k]
-
-    if scheme == "mxfp4":
-        return packed, F4_VALUES[nibbles] * 2 ** (spread(packed.scales.random_(125, 129)) - 127)
-    packed.scales.copy_(powers_of_two(*packed.scales.shape))
-    return packed, (nibbles - spread(packed.zero_points.random_(16))) * spread(packed.scales)
 
 
 def test_the_kernels_are_named_for_their_family(family):
@@ -126,11 +87,7 @@ def test_schemes_both_ways(family, scheme, k, dtype):
 @pytest.mark.parametrize("rows", [1, 3, 27])
 def test_4_bit_weights_stay_in_bounds(family, scheme, rows):
     packed, values = quantized(scheme, 1, 160, 5)
-    tables = {name: getattr(packed, name) for name in ("scales", "zero_points")}
-    tables = {name: guarded(table) for name, table in tables.items() if table is not None}
-    moved = dt.Packed.from_buffer(
-        guarded(packed.buffer), packed.shape, packed.data_type, "acb", block=(32, 1), **tables
-    )
+    moved = with_parts(packed, guarded)
     src = small(rows, 160, dtype=BF16)
     assert_exact(dt.grouped_gemm(src, moved, ends([rows])), true_product(src, values, [rows]))
 
@@ -139,7 +96,6 @@ def test_4_bit_weights_stay_in_bounds(family, scheme, rows):
 @pytest.mark.parametrize("k", [32, 288, 512, 8192 + 96])
 @pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
 def test_few_rows_of_every_magnitude_meet_4_bit_weights(family, scheme, k, dtype):
-    """The first and last scales are past what the kernels that rescale a row will take."""
     sizes = [1, 2, 3] if k < 8192 else [1]
     packed, values = quantized(scheme, len(sizes), k, 5)
     for scale in (2.0**-110, 2.0**-60, 1, 2.0**25, 2.0**100):
@@ -169,18 +125,41 @@ def test_the_largest_products_with_4_bit_weights_do_not_overflow(family, scheme,
     assert_exact(torch.cat(results), wide(src[:, :1]) * 32 * value)
 
 
-@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
-def test_only_a_bf16_result_on_x86_may_round_a_row_to_fixed_point(family, scheme):
-    """The weights pick out each block's elements, but for its largest."""
-    picks = torch.eye(64).index_fill(1, torch.tensor([0, 32]), 0)[None] * (15 if scheme == "int4" else 6)
-    packed = dt.quantize(picks.to(BF16), scheme)
-    src = torch.randn(1, 64) * 2.0 ** torch.randint(-20, -3, (1, 64))
-    src[0, 0], src[0, 32:] = 1, src[0, 32:] / 8
-    src[0, 32] = 1 / 8
-    steps = torch.tensor([2.0**-14, 2.0**-17]).repeat_interleave(32)
-    given = (src / steps).round() * steps if family in ("avx2", "avx512") else src
-    assert_exact(dt.grouped_gemm(src, packed, ends([1]), out_dtype=BF16), true_product(given, picks, [1]).float())
-    assert_exact(dt.grouped_gemm(src, packed, ends([1])), true_product(src, picks, [1]))
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("scheme", ["int8", "int4", "mxfp4"])
+def test_an_outlier_that_meets_weights_of_zero_costs_its_neighbours_nothing(family, scheme, dtype):
+    weights = small(len(FEW_ROWS), 96, 5, dtype=BF16)
+    weights[:, 5] = 0
+    packed = dt.quantize(weights, scheme)
+    packed.scales.fill_(127 if scheme == "mxfp4" else 1)
+    src = small(sum(FEW_ROWS), 96, dtype=dtype)
+    expected = true_product(src, dt.reorder(packed, out_dtype=F32), FEW_ROWS)
+    for outlier in (1e5, 1e9, -1e30):
+        src[:, 5] = outlier
+        assert_exact(dt.grouped_gemm(src, packed, ends(FEW_ROWS)), expected)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+def test_no_row_changes_the_bits_of_another(family, scheme, dtype):
+    sizes = [2, 4, 7, 27]
+    weights = torch.randn(len(sizes), 40, 96).to(dtype).mT
+    weights = dt.quantize(weights, scheme) if scheme else weights
+    src, last = torch.randn(sum(sizes), 96).to(dtype), ends(sizes, dtype=torch.int64) - 1
+    before = dt.grouped_gemm(src, weights, ends(sizes)).index_fill(0, last, 0)
+    for special in (torch.nan, torch.inf, 1e35, 1e-35, 0):
+        after = dt.grouped_gemm(src.index_fill(0, last, special), weights, ends(sizes))
+        assert torch.equal(after.index_fill(0, last, 0), before)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)
+def test_zero_points_of_4_bit_codes_may_be_any_byte(family, dtype):
+    packed, values = quantized("int4", len(FEW_ROWS), 416, 5)
+    extra = torch.randint(241, packed.zero_points.shape) * (torch.rand(packed.zero_points.shape) < 0.2)
+    packed.zero_points.add_(extra.to(torch.uint8))
+    values = values - (extra * wide(packed.scales)).repeat_interleave(32, 1)
+    src = small(sum(FEW_ROWS), 416, dtype=dtype)
+    assert_exact(dt.grouped_gemm(src, packed, ends(FEW_ROWS)), true_product(src, values, FEW_ROWS))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=name_of)

@@ -82,8 +82,8 @@ struct StreamKernel {
   void (*run)(const Stream&) noexcept = nullptr;
 
   // For 4-bit weights, each run of elements * lanes of x is transposed to `elements` vectors. This turns them, in
-  // place, into `parts` vectors. It declines values that it cannot be trusted with, such as infinities.
-  bool (*prepare)(float* run) noexcept = nullptr;
+  // place, into `parts` vectors.
+  void (*prepare)(float* run) noexcept = nullptr;
   int64_t elements = 8, parts = 0;
 };
 
@@ -108,7 +108,7 @@ struct TileKernels {
 
 struct StreamKernels {
   // `along_k` asks for dot products with whole columns. Otherwise it adds up scaled rows: an axpy.
-  StreamKernel (*find)(Type weights, Type element, Precision, bool along_k, int64_t rows);
+  StreamKernel (*find)(Type weights, Type element, bool along_k, int64_t rows);
   int64_t lanes;
 };
 

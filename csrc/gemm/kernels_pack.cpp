@@ -63,7 +63,7 @@ void transpose(Lines from, int64_t lines, int64_t count, Word* to, int64_t to_st
 // The lanes of a and b in turn, from their `Half`th half.
 template <int Half, class V, int... I>
 DT_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
-  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + I / 2 + I % 2 * kLanes)...);
+  return pick_lanes<(Half * kLanes / 2 + I / 2 + I % 2 * kLanes)...>(a, b);
 }
 
 template <int Half, class V>

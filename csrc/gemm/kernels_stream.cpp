@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "gemm/kernels.h"
-#include "gemm/nibble_digits.h"
 #include "gemm/nibble_readers.h"
 #include "gemm/products.h"
 #include "gemm/registers.h"
@@ -36,7 +35,7 @@ DT_INLINE void prefetch_lines(const char* line, int64_t offset, int64_t bytes, i
 
 // A reader's add() takes a vector of Units from a column, and adds its products to a sum for each row. `at` and `n`
 // count units. x(row, part) is one of the kParts vectors of that row which go with them. Only 4-bit readers,
-// in nibble_readers.h and nibble_digits.h, have more than one.
+// in nibble_readers.h, have more than one.
 template <class T>
 struct Widening {
   using Product = Singles;
@@ -170,21 +169,16 @@ void axpy(const Stream& given) noexcept {
 }
 
 template <class Code>
-StreamKernel find_nibbles(Type element, [[maybe_unused]] Precision precision, int64_t rows) {
+StreamKernel find_nibbles(Type element, int64_t rows) {
 #if DT_AVX512
   if (element == Type::bf16) return dots_for<Pairing<Code>>(rows, RowCounts{});
 #endif
-  if (element != Type::f32) return {};
-#if DT_AVX2 || DT_AVX512
-  if (precision == Precision::bf16) return dots_for<Digits<Code>>(rows, RowCounts{});
-#endif
-  if (rows == 1) return dots_for<Masking<Code>>(rows, std::integer_sequence<int, 1>{});
-  return dots_for<Dequantizing<Code>>(rows, std::integer_sequence<int, 2, 4>{});
+  return element == Type::f32 ? dots_for<Dequantizing<Code>>(rows, RowCounts{}) : StreamKernel{};
 }
 
-StreamKernel find_dots(Type weights, Type element, Precision precision, int64_t rows) {
-  if (weights == Type::u4) return find_nibbles<U4>(element, precision, rows);
-  if (weights == Type::f4) return find_nibbles<F4>(element, precision, rows);
+StreamKernel find_dots(Type weights, Type element, int64_t rows) {
+  if (weights == Type::u4) return find_nibbles<U4>(element, rows);
+  if (weights == Type::f4) return find_nibbles<F4>(element, rows);
 #if DT_AVX512
   if (weights == Type::bf16 && element == weights) return dots_for<Whole<BF16Pairs>>(rows, RowCounts{});
   if (weights == Type::s8 && element == weights) return dots_for<Whole<ByteQuads>>(rows, RowCounts{});
@@ -201,8 +195,8 @@ StreamKernel find_dots(Type weights, Type element, Precision precision, int64_t 
   // clang-format on
 }
 
-StreamKernel find(Type weights, Type element, Precision precision, bool along_k, int64_t rows) {
-  if (along_k) return find_dots(weights, element, precision, rows);
+StreamKernel find(Type weights, Type element, bool along_k, int64_t rows) {
+  if (along_k) return find_dots(weights, element, rows);
   if (rows > kSums) return {};
 #if DT_AVX512
   if (weights == Type::bf16 && element == weights) return {axpy<BF16Pairs, BF16>};

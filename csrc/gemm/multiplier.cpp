@@ -180,18 +180,19 @@ bool Multiplier::stream(Job& job, Precision precision) const {
   if (weights.values.step != 1) return false;
   if (is_nibble(type) ? !has_scheme_tables(weights) || job.k.count % kNibbleBlock : weights.has_tables()) return false;
   const auto find = [&](Type element) {
-    return streams_.find(type, element, precision, weights.along_k, job.rows.count);
+    return streams_.find(type, element, weights.along_k, job.rows.count);
   };
   const bool whole_words = job.k.count * size_of(job.format->element) % kWord == 0;
   StreamKernel kernel = whole_words ? find(job.format->element) : StreamKernel{};
   const Format* format = is_nibble(type) || !kernel.run ? tiles_.find(Type::f32) : job.format;
   if (!kernel.run && precision != Precision::exact) kernel = find(Type::f32);
-  if (!kernel.run || !stream(job, format->element, kernel)) return false;
+  if (!kernel.run) return false;
+  stream(job, format->element, kernel);
   job.format = format;
   return true;
 }
 
-bool Multiplier::stream(const Job& job, Type element, const StreamKernel& kernel) const {
+void Multiplier::stream(const Job& job, Type element, const StreamKernel& kernel) const {
   const Operand& weights = job.weights;
   const int64_t rows = job.rows.count;
   std::fill_n(job.sums, rows * job.stride, 0);
@@ -201,7 +202,7 @@ bool Multiplier::stream(const Job& job, Type element, const StreamKernel& kernel
     Word* x = scratch.x.hold<Word>(rows * padded_stride(words));
     Stream s{x, padded_stride(words), rows, {}, job.columns.count, k.count, {}, {}, nullptr, job.stride};
     packer_.rows(job.x, job.rows, k, element, x, s.x_stride, words);
-    if (kernel.prepare && !prepare(kernel, s)) return false;
+    if (kernel.prepare) prepare(kernel, s);
     for (int64_t part = 0; part < job.parts; ++part) {
       const int64_t first = job.columns_of(part).first;
       const auto entries = [&](const Array& table) {
@@ -213,11 +214,10 @@ bool Multiplier::stream(const Job& job, Type element, const StreamKernel& kernel
       kernel.run(s);
     }
   }
-  return true;
 }
 
 // Gives the stream a copy of its x, as a kernel for 4-bit weights wants it.
-bool Multiplier::prepare(const StreamKernel& kernel, Stream& s) const {
+void Multiplier::prepare(const StreamKernel& kernel, Stream& s) const {
   const int64_t lanes = streams_.lanes, elements = kernel.elements, runs = ceil_div(s.depth, elements * lanes);
   const int64_t stride = padded_stride((runs * kernel.parts + elements) * lanes);
   Word* prepared = scratch.prepared.hold<Word>(s.rows * stride);
@@ -227,11 +227,10 @@ bool Multiplier::prepare(const StreamKernel& kernel, Stream& s) const {
                        elements * kWord};
       Word* to = prepared + row * stride + run * kernel.parts * lanes;
       packer_.kernels().transpose(from, lanes, elements, to, lanes);
-      if (!kernel.prepare(reinterpret_cast<float*>(to))) return false;
+      kernel.prepare(reinterpret_cast<float*>(to));
     }
   }
   s.x = prepared, s.x_stride = stride;
-  return true;
 }
 
 void Multiplier::tile_with_weights_in_strips(const Job& job) const {

@@ -30,8 +30,8 @@ class Multiplier {
 
   const Format& choose_format(const Job& job, Precision precision) const;
   bool stream(Job& job, Precision precision) const;
-  bool stream(const Job& job, Type element, const StreamKernel& kernel) const;
-  bool prepare(const StreamKernel& kernel, Stream& stream) const;
+  void stream(const Job& job, Type element, const StreamKernel& kernel) const;
+  void prepare(const StreamKernel& kernel, Stream& stream) const;
   void tile_with_weights_in_strips(const Job& job) const;
   void tile_with_weights_in_panels(const Job& job) const;
   void scale(const Job& job, const Array& row_scales, const Array& column_scales) const;

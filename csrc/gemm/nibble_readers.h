@@ -1,8 +1,9 @@
 // How a dot product reads 4-bit columns: see Widening, in kernels_stream.cpp, for what a reader is.
 //
 // A lane holds a word of 8 codes, so x comes in runs of 8 vectors, of which the i-th goes with each word's i-th code.
-// prepare() turns such a run, in place, into the kParts vectors that add() takes. It does for x once what would
-// otherwise be done for every column.
+// prepare() turns such a run, in place, into the kParts vectors that add() takes.
+//
+// No reader rounds x, or looks at its values. A row's sums are thus the same whatever the other rows hold.
 #pragma once
 
 #include <array>
@@ -22,21 +23,6 @@ DT_INLINE const T* entries(const Lines& table, int64_t column, int64_t block) {
   return first;
 }
 
-// The bits of the largest magnitude in each lane of a run. Compared as integers, NaN is the largest of all.
-template <class V>
-DT_INLINE auto largest_of(const float* run, int vectors) {
-  auto largest = splat<IntsLike<V>>(0);
-  for (int i = 0; i < vectors; ++i) largest = max(largest, as_ints(abs(load<V>(run + i * lanes<V>()))));
-  return largest;
-}
-
-// Whether such a run can be rescaled, and zero points taken off its sums, with no overflow, underflow or inf - inf.
-template <class Bits>
-DT_INLINE bool is_moderate(Bits largest) {
-  const auto tiny = both(gt(largest, 0), lt(largest, (127 - 64) << 23));
-  return reduce_add(select(either(tiny, ge(largest, (127 + 30) << 23)), 1.0f, as_floats(splat<Bits>(0)))) == 0;
-}
-
 template <class Code>
 struct NibbleReader {
   using Product = Singles;
@@ -50,116 +36,112 @@ struct NibbleReader {
     return load_fourfold<V>(entries<Scale>(s.scales, column, at >> 2), n);
   }
 
-  template <class V, class Count>
-  static DT_INLINE V zero_points(const Stream& s, int64_t column, int64_t at, Count n) {
-    return load_fourfold<V>(entries<uint8_t>(s.zero_points, column, at >> 2), n);
+  static DT_INLINE const uint8_t* zero_points(const Stream& s, int64_t column, int64_t at) {
+    return kZeroPoints ? entries<uint8_t>(s.zero_points, column, at >> 2) : nullptr;
   }
 };
 
-// For several rows, which share the cost of each weight's true value.
+// Turns codes into f32.
 template <class Code>
 struct Dequantizing : NibbleReader<Code> {
   using Base = NibbleReader<Code>;
   static constexpr int kParts = 8;
 
   template <class V>
-  static bool prepare(float*) noexcept {
-    return true;
+  static void prepare(float* run) noexcept {
+    unroll<kParts>([&](auto i) DT_LAMBDA {
+      constexpr float kInverse = 1 / kWeightFactor<Code, i>;
+      if constexpr (kInverse != 1) store(run + i * lanes<V>(), mul(load<V>(run + i * lanes<V>()), kInverse));
+    });
   }
 
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
-    auto words = load<IntsLike<V>>(units, n);
-    hold_in_register(words);
-    V zeros = splat<V>(0);
-    if constexpr (Base::kZeroPoints) zeros = Base::template zero_points<V>(s, column, at, n);
-    const V scales = Base::template scales<V>(s, column, at, n);
-    unroll<8>([&](auto i) DT_LAMBDA {
-      V weights = nibble<Code, i>(words);
-      if constexpr (Base::kZeroPoints) weights = sub(weights, zeros);
-      weights = mul(weights, scales);
-      unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
-    });
-  }
-};
-
-// For one row. Codes stay where they lie in their word, and x makes up for that. Its last part is minus its total.
-template <class Code>
-struct Masking : NibbleReader<Code> {
-  using Base = NibbleReader<Code>;
-  static constexpr int kParts = 8 + Base::kZeroPoints;
-
-  // What the products are short of, where x cannot make up for all of it.
-  static constexpr float kRest = kUnshifted<Code, 0> < 1 ? 0x1p30f : 1;
-
-  template <class V>
-  static bool prepare(float* run) noexcept {
-    if (!is_moderate(largest_of<V>(run, 8))) return false;
-    V total = splat<V>(0);
-    unroll<8>([&](auto i) DT_LAMBDA {
-      const V x = load<V>(run + i * lanes<V>());
-      store(run + i * lanes<V>(), mul(x, 1 / (kUnshifted<Code, i> * kRest)));
-      total = sub(total, x);
-    });
-    if constexpr (Base::kZeroPoints) store(run + 8 * lanes<V>(), total);
-    return true;
+    const uint8_t* zero_points = Base::zero_points(s, column, at);
+    if constexpr (Rows <= kMostUnscaledRows) {
+      with_registers<V, Rows>([&](auto&& unscaled) DT_LAMBDA {
+        for_each_weight<V, Code>(units, zero_points, n, [&](int i, V weights) DT_LAMBDA {
+          unroll<Rows>([&](int row) DT_LAMBDA {
+            unscaled[row] = i ? fma(weights, x(row, i), unscaled[row]) : mul(weights, x(row, i));
+          });
+        });
+        const V scales = Base::template scales<V>(s, column, at, n);
+        unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(unscaled[row], scales, sum(row)); });
+      });
+    } else {
+      const V scales = Base::template scales<V>(s, column, at, n);
+      for_each_weight<V, Code>(units, zero_points, n, [&](int i, V unscaled) DT_LAMBDA {
+        const V weights = mul(unscaled, scales);
+        unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
+      });
+    }
   }
 
-  template <class V, int Rows, class Count, class X, class Sum>
-  static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
-    static_assert(Rows == 1);
-    auto words = load<IntsLike<V>>(units, n);
-    hold_in_register(words);
-    V unscaled = mul(unshifted_nibble<Code, 0>(words), x(0, 0));
-    unroll<7>([&](auto i) DT_LAMBDA { unscaled = fma(unshifted_nibble<Code, i + 1>(words), x(0, i + 1), unscaled); });
-    if constexpr (Base::kZeroPoints) unscaled = fma(Base::template zero_points<V>(s, column, at, n), x(0, 8), unscaled);
-    if constexpr (kRest != 1) unscaled = mul(unscaled, kRest);
-    sum(0) = fma(unscaled, Base::template scales<V>(s, column, at, n), sum(0));
-  }
+ private:
+  // Scaling a row's eight products together takes a register for each row, and saves scaling each weight.
+#if DT_RVV
+  static constexpr int kMostUnscaledRows = 1;
+#else
+  static constexpr int kMostUnscaledRows = 4;
+#endif
 };
 
 #if DT_AVX512
 
-// For an x of bf16 values. Each 16 bits of a word look up a code. Parts: four pairs of x, and minus its total.
+// Turns codes into pairs of bf16, for an x of bf16 values. The i-th pair of a word is its codes i and i + 4.
 template <class Code>
 struct Pairing : NibbleReader<Code> {
   using Base = NibbleReader<Code>;
-  static constexpr int kParts = 4 + Base::kZeroPoints;
+  static constexpr int kParts = 4;
 
   template <class>
-  static bool prepare(float* run) noexcept {
-    if (!is_moderate(largest_of<F32s>(run, 8))) return false;
-    F32s total{};
-    unroll<4>([&](int i) DT_LAMBDA {
-      const F32s low = load<F32s>(run + i * kLanes), high = load<F32s>(run + (i + 4) * kLanes);
-      store(run + i * kLanes, as_floats(shift_right(as_ints(low), 16) | as_ints(high)));
-      total -= low + high;
+  static void prepare(float* run) noexcept {
+    unroll<kParts>([&](int i) DT_LAMBDA {
+      store(run + i * kLanes, pair_of(load<F32s>(run + i * kLanes), load<F32s>(run + (i + 4) * kLanes)));
     });
-    store(run + 4 * kLanes, total);
-    return true;
   }
 
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
-    static constexpr auto kTable = [] {
-      std::array<uint16_t, 32> bits{};
-      for (int i = 0; i < 32; ++i) bits[i] = __builtin_bit_cast(uint32_t, kValues<Code>[i % 16]) >> 16;
-      return bits;
-    }();
     S32s words = load<S32s>(units, n);
     hold_in_register(words);
-    F32s weights[4], zeros{};
-    unroll<4>([&](int i) DT_LAMBDA {
-      weights[i] = F32s(_mm512_permutexvar_epi16(__m512i(shift_right(words, 4 * i)), _mm512_loadu_si512(&kTable)));
-    });
-    if constexpr (Base::kZeroPoints) zeros = Base::template zero_points<F32s>(s, column, at, n);
+    const uint8_t* zero_points = Base::zero_points(s, column, at);
+    F32s pairs[kParts];
+    if constexpr (!Base::kZeroPoints) {
+      unroll<kParts>([&](int i) DT_LAMBDA { pairs[i] = look_up(shift_right(words, 4 * i)); });
+    } else if (DT_RARELY(!are_nibbles(zero_points, n))) {
+      F32s weights[8];
+      for_each_weight_in_floats<Code>(words, zero_points, n, [&](int i, F32s each) DT_LAMBDA { weights[i] = each; });
+      unroll<kParts>([&](int i) DT_LAMBDA { pairs[i] = pair_of(weights[i], weights[i + 4]); });
+    } else {
+      unroll<kParts>([&](int i) DT_LAMBDA {
+        pairs[i] = look_up(shift_right(signed_bytes<Code>(words, i % 2, zero_points, n), i / 2 * 8));
+      });
+    }
     const F32s scales = Base::template scales<F32s>(s, column, at, n);
     unroll<Rows>([&](int row) DT_LAMBDA {
       F32s unscaled{};
-      unroll<4>([&](int i) DT_LAMBDA { unscaled = BF16Pairs::add_product(unscaled, weights[i], x(row, i)); });
-      if constexpr (Base::kZeroPoints) unscaled = fma(zeros, x(row, 4), unscaled);
+      unroll<kParts>([&](int i) DT_LAMBDA { unscaled = BF16Pairs::add_product(unscaled, pairs[i], x(row, i)); });
       sum(row) = fma(unscaled, scales, sum(row));
     });
+  }
+
+ private:
+  // Of floats that bf16 holds exactly.
+  static DT_INLINE F32s pair_of(F32s low, F32s high) {
+    return as_floats(shift_right(as_ints(low), 16) | as_ints(high));
+  }
+
+  // The bf16 that the five low bits of each 16 stand for.
+  static DT_INLINE F32s look_up(S32s indices) {
+    static constexpr auto kTable = [] {
+      std::array<uint16_t, 32> bits{};
+      for (int i = 0; i < 32; ++i) {
+        bits[i] = __builtin_bit_cast(uint32_t, Base::kZeroPoints ? kSmallNumbers[i] : kValues<Code>[i % 16]) >> 16;
+      }
+      return bits;
+    }();
+    return F32s(_mm512_permutexvar_epi16(__m512i(indices), _mm512_loadu_si512(&kTable)));
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 namespace dt::DT_ISA {
 
@@ -91,6 +92,27 @@ DT_INLINE S32s shift_right_signed(S32s a, int count) { return a >> count; }
 DT_INLINE F32s neg(F32s a) { return -a; }
 DT_INLINE F32s abs(F32s a) { return F32s(S32s(a) & INT32_MAX); }
 DT_INLINE F32s copysign(F32s a, F32s b) { return F32s((S32s(a) & INT32_MAX) | (S32s(b) & INT32_MIN)); }
+
+// value(i) in lane i, worked out by the compiler.
+template <class Value, int... I>
+DT_INLINE S32s constant_lanes(Value value, std::integer_sequence<int, I...>) {
+  return S32s{static_cast<int32_t>(value(I))...};
+}
+
+template <class Value>
+DT_INLINE S32s constant_lanes(Value value) {
+  return constant_lanes(value, std::make_integer_sequence<int, kLanes>{});
+}
+
+// The elements that Picks name, among those of a followed by those of b. GCC has clang's builtin only from 12 on.
+template <int... Picks, class V>
+DT_INLINE V pick_lanes(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Picks...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Picks...});
+#endif
+}
 
 template <class V>
 DT_INLINE V keep_first(V v, int64_t n) {

@@ -27,7 +27,6 @@ template <class T>
 using Register = typename Packed<T, kRegisterBytes>::Vector;
 template <class T>
 using Wide = typename Packed<T, kWideBytes>::Vector;
-using Part = Packed<uint64_t, kPartBytes>::Vector;
 
 // Elements in a part.
 template <class T>
@@ -45,33 +44,33 @@ DT_INLINE void write(char* to, R value, All how = {}) {
   write_bytes(to, value, how);
 }
 
+#if DT_PORTABLE
+
 template <class R>
-DT_INLINE R read_parts(const char* first, [[maybe_unused]] const char* second) {
-  if constexpr (kParts == 1) {
-    return read<R>(first);
-  } else {
-#if defined(__AVX2__)  // GCC would join the parts in registers, which takes a shuffle.
-    return R(_mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(first)), read<__m128i>(second), 1));
-#else
-    return R(__builtin_shufflevector(read<Part>(first), read<Part>(second), 0, 1, 2, 3));
-#endif
-  }
+DT_INLINE R read_parts(const char* first, const char*) {
+  return read<R>(first);
 }
 
 template <class R>
-DT_INLINE void write_parts(char* first, [[maybe_unused]] char* second, R value, All how = {}) {
-  if constexpr (kParts == 1) {
-    write(first, value, how);
-  } else {
-#if defined(__AVX2__)
-    write(first, _mm256_castsi256_si128(__m256i(value)), how);
-    write(second, _mm256_extracti128_si256(__m256i(value), 1), how);
-#else
-    write(first, read<Part>(reinterpret_cast<char*>(&value)), how);
-    write(second, read<Part>(reinterpret_cast<char*>(&value) + kPartBytes), how);
-#endif
-  }
+DT_INLINE void write_parts(char* first, char*, R value, All how = {}) {
+  write(first, value, how);
 }
+
+#else
+
+// GCC would join the parts in registers, which takes a shuffle.
+template <class R>
+DT_INLINE R read_parts(const char* first, const char* second) {
+  return R(_mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(first)), read<__m128i>(second), 1));
+}
+
+template <class R>
+DT_INLINE void write_parts(char* first, char* second, R value, All how = {}) {
+  write(first, _mm256_castsi256_si128(__m256i(value)), how);
+  write(second, _mm256_extracti128_si256(__m256i(value), 1), how);
+}
+
+#endif
 
 enum class Shuffle {
   zip,          // Within each part, the elements of two registers in turn.
@@ -84,11 +83,11 @@ template <Shuffle Kind, int Half, class R, size_t... I>
 DT_INLINE R shuffled(R a, R b, std::index_sequence<I...>) {
   constexpr size_t all = sizeof...(I), n = kPartBytes / sizeof a[0];
   if constexpr (Kind == Shuffle::zip) {
-    return __builtin_shufflevector(a, b, (I / n * n + I % n / 2 + Half * n / 2 + I % 2 * all)...);
+    return pick_lanes<(I / n * n + I % n / 2 + Half * n / 2 + I % 2 * all)...>(a, b);
   } else if constexpr (Kind == Shuffle::unzip) {
-    return __builtin_shufflevector(a, b, (I / n * n + (2 * I + Half) % n + (I % n >= n / 2) * all)...);
+    return pick_lanes<(I / n * n + (2 * I + Half) % n + (I % n >= n / 2) * all)...>(a, b);
   } else {
-    return __builtin_shufflevector(a, b, ((I / n * 2 + Half) * n + I % n)...);
+    return pick_lanes<((I / n * 2 + Half) * n + I % n)...>(a, b);
   }
 }
 
