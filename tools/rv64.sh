@@ -6,7 +6,7 @@
 #   count [CPU] ARGS           the same on one thread, counting instructions as rv64-env.sh describes
 #   wheel FOLDER               cross-build a wheel there, and nothing in place
 #   build                      only set up and build
-# CPU: --vlen 128|256|512|1024 (default 256), --no-v, --ext zvfh,zvfbfmin,zvfbfwma
+# CPU: --vlen 128|256|512|1024 (default 256), --no-v, --ext zvfh,zvfbfmin,zvfbfwma, --aligned
 set -euo pipefail
 checkout=$(dirname "$(dirname "$(realpath "$0")")")
 machine=$checkout/tools/rv64-env.sh
@@ -41,6 +41,7 @@ fi
 cpu=() family=rvv
 while :; do case ${1:-} in
   --vlen | --ext) cpu+=("$1" "${2:-}"); shift; shift || true ;;
+  --aligned) cpu+=("$1"); shift ;;
   --no-v) cpu+=("$1"); family=portable; shift ;;
   *) break ;;
 esac; done

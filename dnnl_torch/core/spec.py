@@ -28,7 +28,7 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     type: DataType
     device: torch.device
-    aligned: bool = True
+    alignment: int = ALIGNMENT  # The largest power of two, up to ALIGNMENT, that divides its address.
 
     @classmethod
     def dense(
@@ -40,6 +40,10 @@ class Spec(NamedTuple):
             strides[dim] = step
             step = step * torch.sym_max(shape[dim], 1)
         return cls(tuple(shape), tuple(strides), type, device)
+
+    @property
+    def aligned(self) -> bool:
+        return self.alignment == ALIGNMENT
 
     @property
     def ndim(self) -> int:
@@ -107,9 +111,9 @@ def specify(value: Any, *, has_data: bool = True) -> Any:
                 f"an operand of shape {list(value.shape)} has no memory; its storage was freed, "
                 "or a Packed was assigned to its .data"
             )
-        aligned = not has_data or value.data_ptr() % ALIGNMENT == 0
+        alignment = math.gcd(value.data_ptr(), ALIGNMENT) if has_data else ALIGNMENT
         return Spec(
-            tuple(value.shape), value.stride(), data_type(value.dtype, "an operand's dtype"), value.device, aligned
+            tuple(value.shape), value.stride(), data_type(value.dtype, "an operand's dtype"), value.device, alignment
         )
     if isinstance(value, list) or type(value) is tuple:
         return tuple(specify(item, has_data=has_data) for item in value)

@@ -161,7 +161,7 @@ class Form:
                 f"{argument} has {buffer.shape[0]} bytes; expected {self.nbytes}, for shape {list(self.shape)} "
                 f"of {self.type} in tag {str(self.tag)!r}" + (" with compensation" if self.tables else "")
             )
-        return self._layout[0]._replace(device=buffer.device, aligned=buffer.aligned)
+        return self._layout[0]._replace(device=buffer.device, alignment=buffer.alignment)
 
     def typed(self, buffer: Tensor) -> Tensor:
         """`buffer` in the type's storage dtype, as plans take it."""

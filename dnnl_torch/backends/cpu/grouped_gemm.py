@@ -32,6 +32,7 @@ class Layout(NamedTuple):
 
 def objections(family: str, p: GroupedGemm) -> Iterator[str]:
     yield from isa.objections(family, p.device)
+    yield from isa.alignment_objections(family, p)
     yield from operands.objections("src", p.src)
     yield from operands.objections("weights", p.weights)
     yield from operands.dynamic_objections(p.dynamic)

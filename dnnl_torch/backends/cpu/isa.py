@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import os
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import torch  # Before the extension, which then shares its OpenMP threads.
 
 from ...core.errors import InvalidArguments, Reason
+from ...core.spec import Spec
 
 CAP_VARIABLE = "DNNL_TORCH_MAX_CPU_ISA"
 
@@ -75,6 +77,23 @@ def objections(family: str, device: torch.device) -> Iterator[str]:
         yield f"{Reason.ENGINE}: the operands are on {device}"
     if reason := why_not(family):
         yield f"{Reason.ISA}: {reason}"
+
+
+def alignment_objections(family: str, problem: object) -> Iterator[str]:
+    """RISC-V boards fault on a vector element whose address is no multiple of its size."""
+    if family == "rvv" and any(spec.alignment * 8 < spec.type.bits for spec in _specs_in(problem)):
+        yield f"{Reason.STRIDES}: the address of an operand is not a multiple of the size of its elements"
+
+
+def _specs_in(descriptor: object) -> Iterator[Spec]:
+    if isinstance(descriptor, Spec):
+        yield descriptor
+    elif isinstance(descriptor, tuple):
+        for field in descriptor:
+            yield from _specs_in(field)
+    elif dataclasses.is_dataclass(descriptor):
+        for field in dataclasses.fields(descriptor):
+            yield from _specs_in(getattr(descriptor, field.name))
 
 
 def index(family: str) -> int:

@@ -45,11 +45,13 @@ def objections(family: str, p: Moe) -> Iterator[str]:
 
 def forward_objections(family: str, p: Moe) -> Iterator[str]:
     yield from objections(family, p)
+    yield from isa.alignment_objections(family, p)
     yield from operands.dynamic_objections(p.dynamic)
 
 
 def backward_objections(family: str, problem: MoeBackward) -> Iterator[str]:
-    return objections(family, problem.forward)
+    yield from objections(family, problem.forward)
+    yield from isa.alignment_objections(family, problem)
 
 
 def plan_forward(family: str, p: Moe) -> Run:

@@ -37,6 +37,7 @@ CACHED_BYTES = 32 << 20
 
 def objections(family: str, walk: Walk) -> Iterator[str]:
     yield from isa.objections(family, walk.device)
+    yield from isa.alignment_objections(family, walk)
     yield from walk.objections()
     for each in nibbles.among(walk.operands):
         if any(nibbles.splits_a_byte(nest, each) for nest in walk.nests):
