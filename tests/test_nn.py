@@ -77,6 +77,30 @@ def test_the_balancing_loss_is_transformers():
     assert_same_with_gradients(layer(x, return_aux_loss=True)[1], expected, [layer.gate.weight])
 
 
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_a_lone_expert_has_weight_one_and_the_router_gets_its_scores_gradient(scoring):
+    layer, x = dt.nn.MoE(8, 8, 4, 1, scoring=scoring), torch.randn(20, 8)
+    logits = functional.linear(x, layer.gate.weight)
+    scores, ids = (logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()).topk(1)
+    unweighted, actual = layer.experts(x, ids, torch.ones(20, 1)).detach(), layer(x)
+    assert torch.equal(actual, unweighted)
+    actual, expected = (torch.autograd.grad(y.sum(), layer.gate.weight) for y in (actual, scores * unweighted))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_logits_are_not_rounded_before_the_choice(autocast, device):
+    dtype, chosen = torch.float32 if autocast else torch.bfloat16, []
+    layer = dt.nn.MoE(32, 32, 4, 1, device=device, dtype=dtype)
+    with torch.no_grad():  # The logits of a row of ones are 256 + [0, 0.25, 0.5, 0], which are all 256 in bfloat16.
+        layer.gate.weight.zero_()[:, :2] = torch.tensor([[256, 0], [256, 0.25], [256, 0.5], [256, 0]])
+    layer.gate.register_forward_hook(lambda _, given, logits: chosen.append(logits.tolist()))
+    layer.experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1].tolist()))
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        result = layer(torch.ones(1, 32, device=device, dtype=dtype))
+    assert chosen == [[[256, 256.25, 256.5, 256]], [[2]]] and result.dtype == torch.bfloat16
+
+
 def test_no_tokens():
     result, loss = dt.nn.MoE(8, 8, 4, 2, shared_intermediate=8)(torch.empty(3, 0, 8), return_aux_loss=True)
     assert result.shape == (3, 0, 8) and loss == 0
@@ -93,7 +117,9 @@ def test_moe_compiles_whole():
 
 
 def test_moe_can_be_built_on_meta_and_filled_later():
-    layer = dt.nn.MoE(16, 16, 4, 2, bias=True, device="meta").to_empty(device="cpu")
+    layer = dt.nn.MoE(16, 16, 4, 2, bias=True, device="meta")
+    assert layer(torch.empty(3, 16, device="meta")).shape == (3, 16)
+    layer.to_empty(device="cpu")
     for child in layer.children():
         child.reset_parameters()
     assert all(0 < parameter.abs().max() <= 0.25 for parameter in layer.parameters())
