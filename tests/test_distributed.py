@@ -92,13 +92,20 @@ TRAFFIC = {  # The tokens of rank r, and the ids to choose from
 
 
 def experts_match(mesh):
-    whole, sharded = (layer.experts for layer in whole_and_sharded(mesh, bias=True))
+    assert_matches(mesh, *(layer.experts for layer in whole_and_sharded(mesh, bias=True)))
+
+
+def assert_matches(mesh, whole, sharded):
     assert all(len(p.to_local()) == G // mesh.size() for p in sharded.parameters())
     for tokens, choices in TRAFFIC.values():
         counts = [tokens(rank) for rank in range(mesh.size())]
         ids = torch.tensor(choices)[torch.randint(len(choices), (sum(counts), K))].to(mesh.device_type)
         hidden, grad, weights = (torch.randn(len(ids), n).to(ids.device).requires_grad_() for n in (H, H, K))
-        expected = whole(hidden, ids, weights)
+        # Not every module takes "no expert", or no tokens, so the whole one gets weights of zero and one more token.
+        used = (ids >= 0) & (ids < G)
+        valid = ids.where(used, (ids.where(used, 0).amax(1, keepdim=True) + 1) % G)
+        padded = (torch.cat((x, x.new_ones(1, x.shape[1]))) for x in (hidden, valid, weights * used))
+        expected = whole(*padded)[:-1]
         gradients = torch.autograd.grad(expected, (hidden, weights, *whole.parameters()), grad)
 
         def mine(tensor, counts=counts):
@@ -115,12 +122,116 @@ def experts_match(mesh):
         assert_close([full(p.grad) for p in sharded.parameters()], gradients[2:])
 
 
+class Gathering(torch.nn.Module):
+    """Indexes its weights by id, so it takes no other id. It has a tied parameter, and state that all experts share."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = self.down = torch.nn.Parameter(torch.randn(G, 16, H) * 0.2)
+        self.scale = torch.nn.Parameter(torch.rand(G))
+        self.register_buffer("smoothing", torch.rand(H))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def rows(self, hidden, ids):
+        inner = torch.einsum("th,tkih->tki", hidden * self.smoothing, self.up[ids]).tanh()
+        return torch.einsum("tki,tkih->tkh", inner, self.down[ids]) * self.scale[ids, None]
+
+    def forward(self, hidden, ids, weights):
+        self.calls += 1
+        return (self.rows(hidden, ids) * weights.view(-1, K, 1)).sum(1)
+
+
+class Scattering(Gathering):
+    """Runs every expert. A token that named an expert twice would lose one of the routing weights."""
+
+    def forward(self, hidden, ids, weights):
+        every = torch.arange(len(self.up)).expand(len(ids), -1)
+        return (self.rows(hidden, every) * weights.new_zeros(every.shape).scatter(1, ids, weights)[..., None]).sum(1)
+
+
+class Normalizing(Gathering):
+    """Needs all of a token's routing weights, and skips the ids that it does not have."""
+
+    def forward(self, hidden, ids, weights):
+        weights = weights.softmax(1) * (ids < len(self.up))
+        return (self.rows(hidden, ids.clamp(max=len(self.up) - 1)) * weights[..., None]).sum(1)
+
+
+class Residual(Normalizing):
+    def forward(self, hidden, ids, weights):
+        return hidden + super().forward(hidden, ids, weights)
+
+
+class ScaledById(Normalizing):
+    def forward(self, hidden, ids, weights):
+        return super().forward(hidden, ids, weights + ids)
+
+
+def sharded_copy(mesh, experts):
+    return parallelize_module(copy.deepcopy(experts), mesh, dt.distributed.ExpertParallel())
+
+
+def other_modules_match(mesh):
+    whole = Gathering()
+    assert_matches(mesh, whole, sharded := sharded_copy(mesh, whole))
+    assert sharded.up is sharded.down and sharded.calls == len(TRAFFIC) and sharded.training
+
+    hidden, ids, weights = torch.randn(9, H), torch.rand(9, G).topk(K).indices, torch.rand(9, K)
+    for kind in (Scattering, Normalizing):
+        whole = kind()
+        sharded = sharded_copy(mesh, whole)
+        sharded.scale.detach().zero_()  # As some weights start, and then any way to shard gives the right result.
+        assert not sharded(hidden, ids, weights).any()
+        sharded.scale.detach().to_local().copy_(whole.scale.detach().chunk(mesh.size())[mesh.get_rank()])
+        assert_close(sharded(hidden, ids, weights), whole(hidden, ids, weights))
+    for kind in (Residual, ScaledById):
+        with pytest.raises(dt.InvalidArguments, match=f"shards of {kind.__name__} do not add up"):
+            sharded_copy(mesh, kind())(hidden, ids, weights)
+
+    child = torch.nn.Module()
+    child.register_buffer("scales", torch.ones(G, 1), persistent=False)
+    activations = torch.nn.ModuleList(torch.nn.ReLU() for _ in range(G))
+    for state in (torch.nn.Buffer(torch.ones(G)), torch.ones(H, G + 1), [1.0] * G, child, activations):
+        experts = Gathering()
+        experts.extra = state
+        with pytest.raises(dt.InvalidArguments, match=r"extra\S* has shape .* is no parameter"):
+            parallelize_module(experts, mesh, dt.distributed.ExpertParallel())
+        assert not isinstance(experts.up, DTensor)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_any_other_module_matches_one_process_or_is_refused(run, ranks):
+    run(other_modules_match, ranks)
+
+
+def each_implementation_matches(mesh):
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    from tests.tiny_models import tiny_config, transformers
+
+    names = {"auto", "batched_mm", "grouped_mm", "dnnl"} & set(transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS)
+    for family, kind in (("mixtral", MixtralExperts), ("gpt_oss", GptOssExperts)):
+        whole = kind(tiny_config(family, experts_implementation="eager"))
+        for parameter in whole.parameters():
+            torch.nn.init.normal_(parameter, std=0.1)
+        sharded = sharded_copy(mesh, whole)
+        for name in ("eager", *sorted(names)):  # `generate` too switches it after the experts have been sharded.
+            sharded.config._experts_implementation = name
+            assert_matches(mesh, whole, sharded)
+
+
+def test_each_of_transformers_implementations_matches_one_process(run):
+    pytest.importorskip("transformers")
+    run(each_implementation_matches, 2)
+
+
 def a_copy_has_its_own_experts(mesh):
     whole, sharded = (layer.experts for layer in whole_and_sharded(mesh))
     hidden, ids, weights = torch.randn(5, H), torch.randint(G, (5, K)), torch.rand(5, K)
-    twin = copy.deepcopy(sharded)
+    duplicate = copy.deepcopy(sharded)
     sharded.down_proj.detach().zero_()
-    assert_close(twin(hidden, expert_ids=ids, expert_weights=weights), whole(hidden, ids, weights))
+    assert_close(duplicate(hidden, expert_ids=ids, expert_weights=weights), whole(hidden, ids, weights))
 
 
 def test_a_copy_has_its_own_experts(run):

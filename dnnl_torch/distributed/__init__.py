@@ -1,6 +1,6 @@
 """Experts spread over the ranks of a DeviceMesh."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["ExpertParallel"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "type[ExpertParallel]":
     """Import on first use: torch.distributed.tensor is slow to load, and some builds of PyTorch lack it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from ..core.errors import InvalidArguments
 
@@ -26,16 +25,16 @@ class Routes:
     sent: list[int]
     received: list[int]
 
-    def _swap(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = rows.new_empty(sum(received), rows.shape[1])
         dist.all_to_all_single(result, rows.contiguous(), received, sent, group=self.group)
         return result
 
     def spread(self, rows: Tensor) -> Tensor:
-        return self._swap(rows[self.sent_tokens], self.sent, self.received)
+        return self._all_to_all(rows[self.sent_tokens], self.sent, self.received)
 
     def collect(self, rows: Tensor) -> Tensor:
-        parts = self._swap(rows, self.received, self.sent).split(self.sent)
+        parts = self._all_to_all(rows, self.received, self.sent).split(self.sent)
         total = rows.new_zeros(self.tokens, rows.shape[1], dtype=torch.promote_types(rows.dtype, torch.float32))
         # A rank at a time: no token repeats within one, so the order of each sum is fixed.
         for tokens, part in zip(self.sent_tokens.split(self.sent), parts, strict=True):
@@ -43,18 +42,24 @@ class Routes:
         return total.to(rows.dtype)
 
 
+class _Context(FunctionCtx):
+    adjoint: Callable[[Tensor], Tensor]
+
+
 class _Move(torch.autograd.Function):
     """One node for all its tensors, so that every rank runs the backward collectives in the same order."""
 
     @staticmethod
-    def forward(ctx: Any, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor], *rows: Tensor) -> Any:
-        ctx.back = back
-        return tuple(map(there, rows))
+    def forward(
+        ctx: _Context, move: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], *rows: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.adjoint = adjoint
+        return tuple(map(move, rows))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, *map(ctx.back, grads)
+    def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *map(ctx.adjoint, grads)
 
 
 def _malformed(hidden: Tensor, ids: Tensor, weights: Tensor) -> str:
@@ -67,19 +72,19 @@ def _malformed(hidden: Tensor, ids: Tensor, weights: Tensor) -> str:
     return ""
 
 
-def _plan(hidden: Tensor, ids: Tensor, weights: Tensor, share: int, group: dist.ProcessGroup) -> tuple[Routes, bool]:
+def _plan(hidden: Tensor, ids: Tensor, weights: Tensor, per_rank: int, group: dist.ProcessGroup) -> tuple[Routes, bool]:
     """The routes, and whether any rank wants its inputs' gradients. What is wrong on one rank raises on all."""
     ranks, device = group.size(), hidden.device
     fault = _malformed(hidden, ids, weights)
-    if not fault and len(bad := ((ids < -1) | (ids > ranks * share)).nonzero()):
+    if not fault and len(bad := ((ids < -1) | (ids > ranks * per_rank)).nonzero()):
         position = bad[0].tolist()
-        fault = f"expert_ids{position} is {int(ids[tuple(position)])}; expected -1 to {ranks * share}"
+        fault = f"expert_ids{position} is {int(ids[tuple(position)])}; expected -1 to {ranks * per_rank}"
     if fault:  # The others still wait for this rank's header.
         hidden = weights = torch.empty(0, 0, device=device)
         ids = hidden.long()
-    wanted = (ids // share == torch.arange(ranks, device=device)[:, None, None]).any(-1)
+    wanted = (ids // per_rank == torch.arange(ranks, device=device)[:, None, None]).any(-1)
     autocast = torch.is_autocast_enabled(device.type)
-    facts: dict[str, Any] = {
+    facts: dict[str, int | torch.dtype] = {
         "the hidden size": hidden.shape[1],
         "top_k": ids.shape[1],
         "hidden's dtype": hidden.dtype,
@@ -105,14 +110,22 @@ def _plan(hidden: Tensor, ids: Tensor, weights: Tensor, share: int, group: dist.
 
 
 def exchange(
-    experts: Callable[..., Tensor], share: int, group: dist.ProcessGroup, hidden: Tensor, ids: Tensor, weights: Tensor
+    experts: Callable[..., Tensor],
+    per_rank: int,
+    group: dist.ProcessGroup,
+    hidden: Tensor,
+    ids: Tensor,
+    weights: Tensor,
 ) -> Tensor:
-    """Run a layer of which `experts` is this rank's `share` consecutive experts."""
-    routes, differentiated = _plan(hidden, ids, weights, share, group)
+    """Run a layer of which `experts` is this rank's `per_rank` consecutive experts.
+
+    They get ids that count from the rank's first expert, with `per_rank` in the slots that are not theirs.
+    """
+    routes, differentiated = _plan(hidden, ids, weights, per_rank, group)
     if differentiated and not (hidden.requires_grad or weights.requires_grad):
         hidden = hidden.detach().requires_grad_()  # This rank must still send the others their gradients.
     hidden, weights = _Move.apply(routes.spread, routes.collect, hidden, weights)
-    ids = routes.spread(ids.int()).long() - group.rank() * share
-    partial_sums = experts(hidden, ids.where((ids >= 0) & (ids < share), share), weights)
+    ids = routes.spread(ids.int()).long() - group.rank() * per_rank
+    partial_sums = experts(hidden, ids.where((ids >= 0) & (ids < per_rank), per_rank), weights)
     result: Tensor = _Move.apply(routes.collect, routes.spread, partial_sums)[0]
     return result

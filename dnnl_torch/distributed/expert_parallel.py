@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..core.errors import InvalidArguments
-from ..layout.packed import Packed
+from ..nn import _Experts
+from . import slots
 from .exchange import exchange
+from .stacking import experts_per_rank, stacked_parameters
+
+_TRIAL_TOLERANCE = 0.02  # Of a token's norm. Sums in bfloat16 that are taken in another order stay below it.
 
 
 class ExpertParallel(ParallelStyle):
@@ -26,57 +30,108 @@ class ExpertParallel(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         experts = getattr(module, "experts", module)
-        parameters = dict(experts.named_parameters(recurse=False))
-        share = _share(experts, parameters, device_mesh)
+        per_rank = experts_per_rank(experts, device_mesh)
         source = {"src_data_rank": self.src_data_rank} if hasattr(self, "src_data_rank") else {}  # From torch 2.7.
-        for name, parameter in parameters.items():
-            shard = distribute_tensor(parameter.detach(), device_mesh, [Shard(0)], **source)
-            experts.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))
-        experts.num_experts = share  # type: ignore[assignment]
-        local = partial(_on_shards, experts, experts.forward)
-        experts.forward = partial(_forward, local, share, device_mesh)  # deepcopy looks into a partial, not a closure.
+        shards: dict[nn.Parameter, nn.Parameter] = {}
+        for name, parameter in stacked_parameters(experts).items():
+            if parameter not in shards:
+                shard = distribute_tensor(parameter.detach(), device_mesh, [Shard(0)], **source)
+                shards[parameter] = nn.Parameter(shard, parameter.requires_grad)
+            experts.register_parameter(name, shards[parameter])
+        experts.num_experts = per_rank  # type: ignore[assignment]
+        experts.forward = _ShardedForward(experts, per_rank, device_mesh).forward
         return module
 
 
-def _share(experts: nn.Module, parameters: dict[str, nn.Parameter], mesh: DeviceMesh) -> int:
-    """Experts for each rank."""
-    layout = {name: (*value.shape, value.dtype, value.requires_grad) for name, value in parameters.items()}
-    layouts = [layout] * mesh.size()
-    dist.all_gather_object(layouts, layout, group=mesh.get_group())
-    if any(other != layout for other in layouts):
-        raise InvalidArguments(f"ExpertParallel: the parameters are {layouts}, rank by rank; expected the same on all")
-    counts = {len(value) if value.ndim else 0 for value in parameters.values()}
-    if len(counts) != 1 or not any(value.ndim == 3 for value in parameters.values()):
-        raise InvalidArguments(f"ExpertParallel: {type(experts).__name__} has no weights stacked by expert")
-    for name, value in experts.named_parameters():
-        if name not in parameters:  # It might be indexed by expert, and a rank's ids are its own.
-            raise InvalidArguments(f"ExpertParallel: {name} belongs to a submodule; expected only stacked parameters")
-        if isinstance(value, (DTensor, Packed)):
-            raise InvalidArguments(f"ExpertParallel: {name} is a {type(value).__name__}; expected a plain tensor")
-    share, rest = divmod(count := counts.pop(), mesh.size())
-    if rest:
-        raise InvalidArguments(f"ExpertParallel: there are {count} experts; expected a multiple of {mesh.size()} ranks")
-    return share
+class _ShardedForward:
+    """Holds the module's own forward, and runs it on this rank's shards between the two exchanges."""
+
+    def __init__(self, experts: nn.Module, per_rank: int, mesh: DeviceMesh) -> None:
+        self.experts, self.per_rank, self.mesh = experts, per_rank, mesh
+        self.own_forward: slots.Forward = experts.forward
+        self.is_patched = "forward" in vars(experts)
+        self.tried: dict[int, slots.Masking] = {}  # By top_k.
+
+    @torch.compiler.disable
+    def forward(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        return exchange(self._partial_sums, self.per_rank, self.mesh.get_group(), hidden, expert_ids, expert_weights)
+
+    def _partial_sums(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        masking = self._masking(hidden, weights)
+        forward = partial(self._forward_with, {name: value.to_local() for name, value in self._parameters().items()})
+        return slots.run(masking, forward, self.per_rank, hidden, ids, weights)
+
+    def _parameters(self) -> dict[str, DTensor]:
+        return stacked_parameters(self.experts)  # type: ignore[return-value]
+
+    def _forward_with(self, parameters: dict[str, Tensor], hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Python finds an instance's attributes before nn.Module's parameters, so these stand in for the DTensors."""
+        attributes = vars(self.experts)
+        attributes.update(parameters, num_experts=len(next(iter(parameters.values()))))
+        try:
+            return self.own_forward(hidden, ids, weights)
+        finally:
+            attributes["num_experts"] = self.per_rank
+            for name in parameters:
+                del attributes[name]
+
+    def _masking(self, hidden: Tensor, weights: Tensor) -> slots.Masking:
+        kind, top_k = type(self.experts), weights.shape[1]
+        if self.mesh.size() == 1 or (kind is _Experts and not self.is_patched):
+            return slots.by_id
+        if kind.__module__.startswith("transformers.") and hasattr(self.experts, "has_gate") and not self.is_patched:
+            from ..hf.internals import implementation_of  # Only a model of transformers' may import it.
+
+            return slots.by_id if implementation_of(self.experts) == "dnnl" else slots.by_row
+        if top_k not in self.tried:
+            with torch.no_grad(), _in_trial(self.experts):
+                self.tried[top_k] = self._find_masking(hidden, weights)
+        return self.tried[top_k]
+
+    def _find_masking(self, like_hidden: Tensor, like_weights: Tensor) -> slots.Masking:
+        """Of a module that we do not know, the first masking with which the shards add up to the whole.
+
+        Every rank gathers the experts and tries the same tokens, which between them use every expert.
+        """
+        count, top_k = self.per_rank * self.mesh.size(), like_weights.shape[1]
+        generator = torch.Generator().manual_seed(0)
+        random = partial(torch.rand, generator=generator, device="cpu")
+        whole = {name: value.full_tensor() for name, value in self._parameters().items()}
+        for name, value in whole.items():
+            if value.is_floating_point() and not value.any():  # Weights that start at zero would pass any trial.
+                whole[name] = ((random(value.shape) - 0.5) / value.shape[-1] ** 0.5).to(value)
+        # Runs of neighbours put several of a token's experts on one rank, and some across two.
+        ids = ((torch.arange(count)[:, None] + torch.arange(top_k)) % count).to(like_hidden.device)
+        hidden = (2 * random(count, like_hidden.shape[1]) - 1).to(like_hidden)
+        weights = (0.5 + random(count, top_k)).to(like_weights)
+        expected = self._forward_with(whole, hidden, ids, weights).float()
+        # In this order, a masking that may make a module fail comes after those that cannot.
+        for masking in (slots.by_weight, slots.by_row, slots.by_id):
+            error = expected.clone()
+            for start in range(0, count, self.per_rank):
+                shards = {name: value[start : start + self.per_rank] for name, value in whole.items()}
+                local = (ids >= start) & (ids < start + self.per_rank)
+                sent, local_ids = local.any(1), (ids - start).where(local, self.per_rank)
+                forward = partial(self._forward_with, shards)
+                error[sent] -= masking(forward, self.per_rank, hidden[sent], local_ids[sent], weights[sent])
+            if (error.norm(dim=1) <= _TRIAL_TOLERANCE * expected.norm(dim=1)).all():
+                return masking
+        raise InvalidArguments(
+            f"ExpertParallel: the shards of {type(self.experts).__name__} do not add up to the whole; expected a sum "
+            "over each token's experts, in which an id only selects from the stacked parameters"
+        )
 
 
-@torch.compiler.disable
-def _forward(
-    local: Callable[..., Tensor],
-    share: int,
-    mesh: DeviceMesh,
-    hidden: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-) -> Tensor:
-    return exchange(local, share, mesh.get_group(), hidden, expert_ids, expert_weights)
-
-
-def _on_shards(experts: nn.Module, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Call `forward` while this rank's shards shadow the parameters."""
-    shards = {name: value.to_local() for name, value in experts.named_parameters(recurse=False)}  # type: ignore[attr-defined]
-    vars(experts).update(shards)
+@contextlib.contextmanager
+def _in_trial(experts: nn.Module) -> Iterator[None]:
+    """Without dropout, and leaving the buffers as they were."""
+    modes = {module: module.training for module in experts.modules()}
+    buffers = {name: buffer.clone() for name, buffer in experts.named_buffers()}
+    experts.eval()
     try:
-        return forward(*inputs)
+        yield
     finally:
-        for name in shards:
-            del vars(experts)[name]
+        for module, training in modes.items():
+            module.training = training
+        for name, saved in buffers.items():
+            experts.get_buffer(name).copy_(saved)
