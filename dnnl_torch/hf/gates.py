@@ -1,109 +1,114 @@
-"""Recognise an experts module's gate by what it computes: show it a probe, fit an Activation, and check the fit."""
+"""Recognise an experts module's gate: trace it to a formula, and find the `Activation` that has the same one."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..backends.reference.algorithms import FORWARD
-from ..core.algorithms import eltwise_algorithm
 from ..problems.activation import Activation
+from .formulas import Formula, Symbol, Unknown, unary
+from .internals import gate_name
+from .recognition import Facts, ask
+from .tracing import trace
 
-_Fit = tuple[str, float | None, bool, float | None, float]
-"""An Activation's fields, as constants that torch.compile can carry."""
-
-_NEAR, _FAR = 0.5, 2**30
-_OUTSIDE_THE_GATE = ("up_proj", "down_proj", "post_expert_norm")
-_WITHOUT_ALPHA = ("gelu_erf", "gelu_tanh", "mish", "hardswish", "logistic", "tanh", "linear")
+_Fields = tuple[str, float | None, bool, float | None, float]
+"""An Activation's alg, alpha, gated, limit and up_offset, as constants that torch.compile can carry."""
 
 
-def apply_gate(module: Any, pre_activation: Tensor) -> Tensor:
-    result: Tensor = module._apply_gate(pre_activation) if module.has_gate else module.act_fn(pre_activation)
+class Experts(nn.Module):
+    """For type checking: what transformers' `use_experts_implementation` expects of a module, or gives it."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    is_concatenated: bool
+    gate_up_proj: Tensor
+    up_proj: Tensor
+    down_proj: Tensor
+    gate_up_proj_bias: Tensor
+    up_proj_bias: Tensor
+    down_proj_bias: Tensor
+
+
+def apply_gate(module: Experts, pre_activation: Tensor) -> Tensor:
+    result: Tensor = getattr(module, gate_name(module.has_gate))(pre_activation)
     return result
 
 
-def recognise(module: Any, intermediate: int) -> Activation | None:
-    """The activation that `module` applies, or None if `moe` has no such thing."""
-    if torch.compiler.is_dynamo_compiling():  # The probe is traced, so that its guards stand, and is then dead code.
-        return _recognise(module, intermediate)
-    attributes = vars(module)
-    names, settings, activation = attributes.get("_dnnl_gate", ((), None, None))
-    if settings != _settings(module, names):
-        # A new thread is free of the caller's modes: fake tensors, autocast, transforms, a default device.
-        with ThreadPoolExecutor(1) as pool:
-            activation = pool.submit(_try_to_recognise, module, intermediate).result()
-        names = ("_apply_gate", *(name for name, value in attributes.items() if isinstance(value, (int, float))))
-        attributes["_dnnl_gate"] = names, _settings(module, names), activation
-    return activation  # type: ignore[no-any-return]
-
-
-def _settings(module: Any, names: tuple[str, ...]) -> list[Any]:
-    """What a gate is made from. If any of it changes, the gate is probed again."""
-    return [getattr(module, "act_fn", None), *map(vars(module).get, names)]
-
-
-def _try_to_recognise(module: Any, intermediate: int) -> Activation | None:
-    try:
-        return _recognise(module, intermediate)
-    except Exception:  # It may run only on a GPU, say. A real fault comes back when it is called in earnest.
+def recognise(module: Experts, intermediate: int) -> Activation | None:
+    """The activation that `module` is known to apply, derivative included, or None if its own gate has to run."""
+    fields = ask(_identify, module, intermediate, module.has_gate, module.is_concatenated)
+    if fields is None:
         return None
+    if not torch.compiler.is_dynamo_compiling():
+        return _cached_activation(*fields)
+    # Dynamo guards the code that it traces. The call has no effect, so it is then removed.
+    apply_gate(module, torch.empty(0, 2 * intermediate, device="cpu"))
+    return _activation(*fields)
 
 
-def _recognise(module: Any, intermediate: int) -> Activation | None:
-    state = (*module.named_parameters(), *module.named_buffers())
-    if any(not any(part in name for part in _OUTSIDE_THE_GATE) for name, _ in state):
-        return None  # The gate has tensors of its own, which may be trained.
-    gate, up = _points(intermediate)
-    probe = torch.stack((gate, up), 1 if module.is_concatenated else 2).flatten(1) if module.has_gate else gate
-    response = apply_gate(module, probe)
-    if response.shape != gate.shape or (fit := _fit(response, module.has_gate)) is None:
-        return None
-    alg, alpha, gated, limit, up_offset = fit
+def _activation(alg: str, alpha: float | None, gated: bool, limit: float | None, up_offset: float) -> Activation:
     return Activation(alg, alpha, gated=gated, limit=limit, up_offset=up_offset)
 
 
-def _points(width: int) -> Tensor:
-    """Gate and up values, [2, rows, width]. Neighbouring columns differ, which exposes a gate that mixes them.
-
-    The first four give the parameters. The rest reach past any clamp, and check them. They are written here because
-    torch.compile would take a global's floats for variables.
-    """
-    gates = (-1e4, -30.0, -6.5, -2.7, -1.1, -0.2, 0.0, 0.3, 0.9, 1.9, 3.4, 6.5, 12.0, 150.0, 1e4)
-    grid = itertools.product(gates, (-1e4, -4.2, -0.6, 1.3, 1e4))
-    pairs = [(_NEAR, 0.0), (_NEAR, _NEAR), (_NEAR, _FAR), (-_NEAR, _NEAR), *grid]
-    points, rows = torch.tensor(pairs, dtype=torch.float64, device="cpu"), len(pairs) // width + 2
-    return points.T.repeat(1, rows * width // len(pairs) + 1)[:, : rows * width].unflatten(1, (rows, width))
+_cached_activation = functools.lru_cache(maxsize=256)(_activation)
 
 
-def _tidy(value: Tensor) -> float:
-    """The short decimal that a measured parameter stands for."""
-    return float(f"{round(float(value), 7):.6g}")
-
-
-@torch.compiler.assume_constant_result
-def _fit(response: Tensor, gated: bool) -> _Fit | None:
-    gate, up = _points(response.shape[1]).flatten(1)
-    response = response.detach().flatten().double()
-    at_zero, at_near, at_far, at_negative = response[:4]
-    limit, up_offset, factor = None, 0.0, torch.ones_like(up)
-    if gated:
-        slope = (at_near - at_zero) / _NEAR
-        up_offset, reach = _tidy(at_zero / slope), _tidy((at_far - at_zero) / slope)
-        if not (math.isfinite(up_offset) and reach > 0):
-            return None
-        if reach < _FAR / 2:
-            limit, gate, up = reach, gate.clamp(max=reach), up.clamp(-reach, reach)
-        factor = up + up_offset
-    alphas = {"relu": at_negative / factor[3] / -_NEAR, "swish": (at_near / factor[1] / _NEAR).logit() / _NEAR}
-    guesses: dict[str, float | None] = {alg: _tidy(alpha) for alg, alpha in alphas.items() if alpha.isfinite()}
-    guesses |= dict.fromkeys(_WITHOUT_ALPHA if gated else (*_WITHOUT_ALPHA, "relu2"))
-    for alg, alpha in guesses.items():
-        values = gate.relu().square() if alg == "relu2" else FORWARD[alg](gate, *eltwise_algorithm(alg, alpha)[1:])
-        if ((response - values * factor).abs() <= 1e-5 * (values.abs() + 0.1) * factor.abs()).all():
-            return alg, alpha, gated, limit, up_offset
+def _identify(facts: Facts, intermediate: int, gated: bool, concatenated: bool) -> _Fields | None:
+    x = Symbol.input(range(2 * intermediate if gated else intermediate))
+    try:
+        result = trace(facts, gate_name(gated), x)
+    except Unknown:
+        return None
+    if not isinstance(result, Symbol):
+        return None
+    for fields, candidate in _candidates(x, gated, concatenated, result.formula):
+        if candidate.formula == result.formula:
+            return fields
     return None
+
+
+def _candidates(x: Symbol, gated: bool, concatenated: bool, formula: Formula) -> Iterator[tuple[_Fields, Symbol]]:
+    """The activations that can be made with the constants in `formula`, each with what it computes from `x`."""
+    alphas = _constants(formula, "product", "leaky_relu")
+    if not gated:
+        yield ("relu2", None, False, None, 0.0), unary("relu", x) ** 2
+        for alg, alpha, value in _spellings(x, alphas):
+            yield (alg, alpha, False, None, 0.0), value
+        return
+    half = x.shape.columns // 2
+    gate, up = (x[:, :half], x[:, half:]) if concatenated else (x[:, ::2], x[:, 1::2])
+    limit = max((bound for bound in _constants(formula, "clamp") if bound > 0), default=None)
+    if limit is not None:
+        gate, up = unary("clamp", gate, None, limit), unary("clamp", up, -limit, limit)
+    for (alg, alpha, value), offset in itertools.product(_spellings(gate, alphas), {0.0, *_constants(formula, "sum")}):
+        yield (alg, alpha, True, limit, offset), value * (up + offset)
+
+
+def _constants(formula: Formula, *operations: str) -> set[float]:
+    values = (value for part in formula.parts() if part.operation in operations for value in part.parameters)
+    return {float(value) for value in values if isinstance(value, (int, float)) and math.isfinite(value)}
+
+
+def _spellings(x: Symbol, alphas: set[float]) -> Iterator[tuple[str, float | None, Symbol]]:
+    """Eltwise algorithms and their alpha, with the ways in which models write them."""
+    yield "swish", 1.0, unary("silu", x)
+    for alpha in {1.0, *alphas}:
+        yield "swish", alpha, x * unary("sigmoid", alpha * x)
+        yield "relu", alpha, unary("leaky_relu", x, alpha)
+    yield "relu", 0.0, unary("relu", x)
+    yield "gelu_erf", None, unary("gelu", x, "none")
+    yield "gelu_erf", None, x / 2 * (1 + unary("erf", x / math.sqrt(2)))
+    yield "gelu_tanh", None, unary("gelu", x, "tanh")
+    for root in (math.sqrt(2 / math.pi), 0.7978845608):  # The second is the first to ten digits.
+        yield "gelu_tanh", None, x / 2 * (1 + unary("tanh", root * (x + 0.044715 * x**3)))
+        yield "gelu_tanh", None, x / 2 * (1 + unary("tanh", root * x * (1 + 0.044715 * x**2)))
+    yield "logistic", None, unary("sigmoid", x)
+    yield "linear", None, x
+    for alg in ("hardswish", "mish", "tanh"):
+        yield alg, None, unary(alg, x)
