@@ -21,4 +21,4 @@ def apply_post_expert_norm(experts: nn.Module, rows: Tensor, expert_ids: Tensor)
 
 def implementation_of(experts: nn.Module) -> str | None:
     """The `experts_implementation` that the module's next call will use. `generate` switches it for a while."""
-    return experts.config._experts_implementation  # type: ignore[union-attr]
+    return experts.config._experts_implementation  # type: ignore[union-attr, return-value]
