@@ -1,4 +1,4 @@
-"""Whole models: quantize, save and load, the stored format, and checkpoints that others quantized."""
+"""Whole models: quantize, and the stored format."""
 
 import copy
 import gc
@@ -13,21 +13,12 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch.formats.schemes import SCHEMES
-from tests.layouts import F4_VALUES, spread
+from tests.checkpoints import FIRST, edit_config, edit_tensors, logits, safetensors, values, weights_of
+from tests.layouts import spread
 from tests.tiny_models import experts_of, some_tokens, tiny_pair, transformers
 
-safetensors = pytest.importorskip("safetensors.torch")
 hf = dt.hf
 STORED = Path(__file__).parent / "data" / "checkpoint_v1"
-FIRST = "model.layers.0.mlp.experts"
-
-
-def weights_of(model):
-    return [weights for module in experts_of(model) for weights in module.parameters() if weights.ndim == 3]
-
-
-def values(weights):
-    return dt.reorder(weights, out_dtype=torch.float32)
 
 
 def with_values_of(quantized, eager):
@@ -39,24 +30,6 @@ def with_values_of(quantized, eager):
 
 def sorted_weights(model):
     return [weights for name, weights in sorted(model.named_parameters()) if re.search(r"experts\.\w+_proj$", name)]
-
-
-def logits(model, tokens):
-    with torch.no_grad():
-        return model(tokens.to(model.device)).logits.cpu()
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    settings = changes.pop("settings", {})
-    config["quantization_config"] = config.get("quantization_config", {}) | settings
-    (folder / "config.json").write_text(json.dumps(config | changes))
-
-
-def edit_tensors(folder, edit):
-    tensors = safetensors.load((folder / "model.safetensors").read_bytes())
-    edit(tensors)
-    safetensors.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.fixture
@@ -110,7 +83,7 @@ def test_each_layer_is_freed_before_the_next_is_begun(monkeypatch, capsys):
         alive.append(sum(original() is not None for original in originals))
         return quantize(weights, scheme)
 
-    monkeypatch.setattr(dt.quantization, "quantize", counting)
+    monkeypatch.setattr(hf.models.quantization, "quantize", counting)
     gc.disable()
     try:
         hf.quantize(model, "int8")
@@ -270,93 +243,3 @@ def test_save_goes_by_the_experts_whichever_model_was_quantized(tmp_path):
     with pytest.raises(dt.InvalidArguments, match="the experts are not quantized"):
         hf.save(twin, tmp_path)
     assert torch.equal(logits(hf.load(tmp_path), tokens), logits(model, tokens))
-
-
-def write_block_fp8(model, folder):
-    """As DeepSeek and Qwen publish it: a tensor for each expert's matrix, and attention in fp8 too."""
-    model.save_pretrained(folder)
-
-    def quantize(tensors):
-        for key in [key for key in tensors if re.search(r"(_proj|\.w\d)\.weight$", key)]:
-            tensors[key] = (tensors[key].float() * 100).to(torch.float8_e4m3fn)
-            tensors[f"{key}_scale_inv"] = (1 + torch.rand([-(-size // 128) for size in tensors[key].shape])) / 400
-
-    def dequantize(tensors):
-        for key in [key for key in tensors if f"{key}_scale_inv" in tensors]:
-            tensors[key] = tensors[key].float() * spread(
-                tensors.pop(f"{key}_scale_inv"), tensors[key].shape, (128, 128)
-            )
-
-    edit_tensors(folder, quantize)
-    plain = shutil.copytree(folder, folder.with_name("plain"))
-    edit_tensors(plain, dequantize)
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
-    edit_config(folder, settings=settings)
-    return transformers.AutoModelForCausalLM.from_pretrained(plain, experts_implementation="eager", dtype=torch.float32)
-
-
-def assert_same_model(ours, expected, tolerance, tmp_path):
-    """The same weights to the bit, now and after a save in our format."""
-    hf.save(ours, tmp_path / "again")
-    tokens = some_tokens()
-    for model in (ours, hf.load(tmp_path / "again")):
-        assert all(isinstance(weights, dt.Packed) for weights in weights_of(model))
-        state = model.state_dict()
-        assert state.keys() == expected.state_dict().keys()
-        assert all(torch.equal(values(state[key]).cpu(), tensor) for key, tensor in expected.state_dict().items())
-    got, wanted = logits(ours, tokens), logits(expected, tokens)
-    assert (got - wanted).norm() < tolerance * wanted.norm()
-
-
-@pytest.mark.parametrize(
-    ("family", "intermediate", "width"),
-    [("qwen3_moe", 256, 128), ("mixtral", 128, 128), ("qwen3_moe", 160, 32), ("qwen3_moe", 96, 32)],
-)
-def test_block_fp8_experts_keep_their_codes_and_scales(family, intermediate, width, device, tmp_path):
-    sizes = {
-        "hidden_size": 192,
-        "moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size": intermediate,
-    }
-    expected = write_block_fp8(tiny_pair(family, num_hidden_layers=1, **sizes)[1].bfloat16(), tmp_path / "fp8")
-    options = {"experts_implementation": "dnnl", "dtype": torch.float32}
-    ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", **options).to(device)
-    assert {(weights.data_type, weights.block) for weights in weights_of(ours)} == {("f8_e4m3", (width, 128))}
-    assert_same_model(ours, expected, 0.1, tmp_path)  # The activations are rounded to e4m3.
-
-
-def test_fp8_checkpoints_that_are_not_ours_to_read(tmp_path):
-    folder, load = tmp_path / "fp8", transformers.AutoModelForCausalLM.from_pretrained
-    write_block_fp8(tiny_pair("qwen3_moe", num_hidden_layers=1)[1], folder)
-    dequantized = load(folder, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
-    assert not any(isinstance(weights, dt.Packed) for weights in weights_of(dequantized))
-    edit_tensors(folder, lambda tensors: tensors.pop("model.layers.0.self_attn.q_proj.weight_scale_inv"))
-    with pytest.raises(dt.InvalidArguments, match=r"lacks .*q_proj\.weight_scale_inv"):
-        hf.load(folder)
-    edit_config(folder, settings={"activation_scheme": "static"})
-    with pytest.raises(dt.Unimplemented, match="static activation scales"):
-        hf.load(folder)
-
-
-def test_gpt_oss_mxfp4_experts_keep_their_codes_and_scales(device, tmp_path):
-    expected, folder = (
-        tiny_pair("gpt_oss", num_hidden_layers=1, hidden_size=64, intermediate_size=96)[1],
-        tmp_path / "a",
-    )
-    expected.save_pretrained(folder)
-
-    def quantize(tensors):
-        for name in (f"{FIRST}.gate_up_proj", f"{FIRST}.down_proj"):
-            groups, rows, columns = tensors.pop(name).shape
-            blocks = torch.randint(256, (groups, columns, rows // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
-            tensors.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
-            numbers = F4_VALUES[torch.stack((blocks & 15, blocks >> 4), -1).flatten(3).long()]
-            expected.get_parameter(name).data = (numbers * 2.0 ** (scales[..., None] - 127.0)).flatten(2).mT
-
-    edit_tensors(folder, quantize)
-    edit_config(folder, settings={"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]})
-    assert_same_model(hf.load(folder).to(device), expected, 0.02, tmp_path)
-    theirs = transformers.GptOssForCausalLM.from_pretrained(
-        folder, quantization_config=transformers.Mxfp4Config(dequantize=True)
-    )
-    assert torch.equal(weights_of(theirs)[0].float(), weights_of(expected)[0])  # The files are in the real format.

@@ -1,7 +1,6 @@
 """Importing this lets transformers' models take `experts_implementation="dnnl"`."""
 
 try:
-    from transformers import modeling_utils
     from transformers.integrations.moe import ExpertsInterface
 except ImportError as error:
     raise ImportError(
@@ -9,10 +8,14 @@ except ImportError as error:
     ) from error
 
 from .experts import experts_forward
-from .foreign import preferring_ours
-from .models import load, quantize, save
+from .foreign import choose_quantizer
+from .internals import patch_from_pretrained
+from .loading import fill, load
+from .models import quantize
+from .quantizer import METHOD
+from .saving import save
 
-ExpertsInterface.register("dnnl", experts_forward)
-modeling_utils.get_hf_quantizer = preferring_ours(modeling_utils.get_hf_quantizer)
+ExpertsInterface.register(METHOD, experts_forward)
+patch_from_pretrained(METHOD, choose_quantizer, fill)
 
 __all__ = ["load", "quantize", "save"]

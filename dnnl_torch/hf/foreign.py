@@ -1,141 +1,190 @@
-"""Checkpoints published in block-fp8 or MXFP4, whose experts keep their codes and scales."""
+"""Loads a format that others publish. The experts keep their codes and scales, and the other weights are decoded."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.quantizers import HfQuantizer
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..core.errors import InvalidArguments, Unimplemented
-from ..formats.schemes import SCHEMES
-from ..layout.packed import Packed, form_of
-from ..layout.scales import check_block
-from ..ops.quantize import K_FASTEST
+from ..core.errors import InvalidArguments
+from ..layout.packed import Packed
 from ..ops.reorder import reorder
-from .internals import was_loaded
-from .projections import Projection, projections_of
-from .quantizer import METHOD, VERSION, Config, Quantizer
-
-_SCALES = "_scale_inv"
-
-
-class _Foreign(Quantizer):
-    """The model's own rules stack the experts, and their scales with them."""
-
-    update_weight_conversions = HfQuantizer.update_weight_conversions
+from .formats import FORMATS, Reader, Rows, Settings, Weight
+from .internals import Entry, Load, Requested, Rules, WeightTransform
+from .projections import Projection, layers_of, projections_of
+from .quantizer import CODES, VERSION, Config, Quantizer, device_of, join, split
 
 
-class _Mxfp4(_Foreign):
-    """gpt-oss: `_blocks` [G, N, K / 32, 16] and `_scales` [G, N, K / 32], which are our bytes under other names."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        super().__init__(Config(VERSION, "mxfp4", SCHEMES["mxfp4"].block))
-
-    def split(self, projection: Projection, weights: Packed) -> dict[str, Tensor]:
-        tensors = super().split(projection, weights)
-        return {"_blocks": tensors[""].view(*tensors["_scales"].shape, -1), "_scales": tensors["_scales"]}
-
-    def join(self, projection: Projection, like: Packed, tensors: dict[str, Tensor]) -> Packed:
-        return super().join(projection, like, {"": tensors["_blocks"].flatten(), "_scales": tensors["_scales"]})
-
-
-class _BlockFp8(_Foreign):
-    """DeepSeek's format: beside each e4m3 `weight`, a `weight_scale_inv` for each block.
-
-    The few weights outside the experts are dequantized, so that they run on any device.
-    """
-
-    serialized_names: ClassVar = {"weight": ("weight", f"weight{_SCALES}")}  # Those rules must cover both.
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        block = check_block(settings.get("weight_block_size", (128, 128)), 2)
-        if block is None or settings.get("activation_scheme", "dynamic") != "dynamic":
-            raise _unsupported("has no blocks, or has static activation scales")
-        super().__init__(Config(VERSION, "fp8_block", block[::-1]))
-        self._block = block  # Along N and K.
-
-    def prepare(self, model: Any) -> None:
-        if getattr(model.config, "expert_dtype", "fp8") != "fp8":
-            raise _unsupported(f"has experts in {model.config.expert_dtype}")
-        for key, dtype in self.dtypes.items():
-            if dtype == "F8_E4M3" and key + _SCALES not in self.dtypes:
-                raise InvalidArguments(f"the checkpoint lacks {key + _SCALES}")
-        self._fused = any("experts.gate_up_proj" in key for key in self.dtypes)
-        # Blocks start afresh where gate and up were joined. Finer ones express that, with each scale repeated.
-        halves = (self._run_length(each, each.get()) for each in projections_of(model) if self._is_joined(each))
-        self.quantization_config.block[1] = math.gcd(self._block[0], *halves)
-
-        self._dense = [module for module in model.modules() if getattr(getattr(module, "weight", 0), "ndim", 0) == 2]
-        for module in self._dense:
-            counts = [math.ceil(size / block) for size, block in zip(module.weight.shape, self._block, strict=True)]
-            module.weight_scale_inv = torch.nn.Parameter(torch.empty(counts, dtype=torch.float32), requires_grad=False)
-        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), f"weight{_SCALES}$"}
-
-    def _is_joined(self, projection: Projection) -> bool:
-        return projection.name == "gate_up_proj" and not self._fused
-
-    def _run_length(self, projection: Projection, weights: Tensor) -> int:
-        """How many columns were one matrix in the checkpoint."""
-        return weights.shape[2] // (1 + self._is_joined(projection))
-
-    def _source_blocks(self, projection: Projection, weights: Tensor) -> list[int]:
-        """For each of our blocks along N, the checkpoint's that holds it."""
-        run, width = self._run_length(projection, weights), self._block[0]
-        starts = range(0, weights.shape[2], self.quantization_config.block[1])
-        return [start // run * math.ceil(run / width) + start % run // width for start in starts]
-
-    def split(self, projection: Projection, weights: Any) -> dict[str, Tensor]:
-        codes = torch.empty(weights.shape, dtype=torch.float8_e4m3fn)
-        scales = weights.scales[..., : self._source_blocks(projection, weights)[-1] + 1]
-        return {"": projection.turned(codes), _SCALES: projection.turned(scales)}
-
-    def join(self, projection: Projection, like: Packed, tensors: dict[str, Tensor]) -> Packed:
-        codes, scales = projection.turned(tensors[""]), projection.turned(tensors[_SCALES])
-        codes = codes if codes.mT.is_contiguous() else reorder(codes, K_FASTEST)
-        scales = scales.mT[:, self._source_blocks(projection, like)].contiguous().mT
-        return Packed(codes.mT.flatten().view(torch.uint8), str(form_of(like)), like.dtype, scales)
-
-    def finish(self, model: Any) -> None:
-        names = {module: name for name, module in model.named_modules()}
-        for module in self._dense:
-            weight, scales = module.weight, module.weight_scale_inv
-            dtype = self.expected.get(f"{names[module]}.weight", (None, weight.dtype))[1]
-            if was_loaded(scales):
-                values = reorder(weight.detach(), src_scales=scales.detach(), block=self._block, out_dtype=dtype)
-                module.weight = torch.nn.Parameter(values)
-            elif weight.dtype != torch.float32:  # A renamed weight comes in the file's type, whatever was asked for.
-                weight.data = weight.data.to(dtype)
-            del module.weight_scale_inv
-        self._dense = []
+def choose_quantizer(config: PreTrainedConfig, requested: Requested) -> Quantizer | None:
+    """Our quantizer for the checkpoint's format, or None for transformers' own choice."""
+    text = config.get_text_config(decoder=True)
+    stored = _as_dict(getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None))
+    if (row := FORMATS.get(str(stored.get("quant_method")))) is None:
+        return None
+    dequantize = bool(stored.get("dequantize") or _as_dict(requested).get("dequantize"))
+    if dequantize and getattr(config, "distributed_config", None):
+        return None  # Only transformers' quantizers shard as they load.
+    reader = row({**stored, "dequantize": dequantize, "expert_dtype": getattr(text, "expert_dtype", "fp8")})
+    if reader is None:
+        return None
+    vars(text).pop("quantization_config", None)  # It would be saved again, and no longer be true.
+    return _ForeignQuantizer(reader, dequantize)
 
 
-def _unsupported(cause: str) -> Unimplemented:
-    return Unimplemented(
-        f"this fp8 checkpoint {cause}; load it with quantization_config=FineGrainedFP8Config(dequantize=True), "
-        "and then use dnnl_torch.hf.quantize"
-    )
+def _as_dict(settings: Requested) -> Settings:
+    if settings is None or isinstance(settings, dict):
+        return settings or {}
+    return settings.to_dict() | {
+        "quant_method": getattr(settings.quant_method, "value", settings.quant_method),
+        "dequantize": getattr(settings, "dequantize", False),
+    }
 
 
-_READERS = {"fp8": _BlockFp8, "mxfp4": _Mxfp4}
+class _Source(NamedTuple):
+    """A quantized weight that has been taken out of a load, and is not yet read."""
+
+    reader: Reader
+    entries: dict[str, Entry]
+    shape: tuple[int, ...]
+    k_first: bool
+
+    def rows(self) -> Rows:
+        return self.reader.read({key: entry.read() for key, entry in self.entries.items()}, self.k_first)
+
+    def turned(self, table: Tensor) -> Tensor:
+        """From a row for each output to the order of a float checkpoint, or back."""
+        return table.mT if self.k_first else table
+
+    def values(self) -> Tensor:
+        """In f32, as a float checkpoint would hold them."""
+        rows = self.rows()
+        *stack, outputs, _ = rows[CODES].shape
+        inputs = math.prod(self.shape[-2:]) // outputs
+        by_row = Config(VERSION, self.reader.scheme, (self.reader.block[0], 1))
+        tables = {end: table.reshape(-1, *table.shape[-2:]) for end, table in rows.items()}
+        weights = _pack(by_row.blank((math.prod(stack), inputs, outputs), torch.float32), tables)
+        return self.turned(reorder(weights.mT, out_dtype=torch.float32).view(*stack, outputs, inputs)).contiguous()
 
 
-def preferring_ours(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers' choice of a quantizer, unless the experts are to be ours and the format is one of the above.
+class _Stack(NamedTuple):
+    """A projection's tables. All but the codes keep one row for each `width` outputs, which share it."""
 
-    Its own would dequantize them or fetch kernels, and it has no way to register a second for a format.
-    """
+    tables: Rows
+    width: int
 
-    @functools.wraps(get_hf_quantizer)
-    def choose(config: Any, requested: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        settings: Any = getattr(config, "quantization_config", None)
-        is_ours = config._experts_implementation == METHOD and requested is None and isinstance(settings, dict)
-        if is_ours and (reader := _READERS.get(settings.get("quant_method"))) and not settings.get("dequantize"):
-            return reader(settings), config, device_map
-        return get_hf_quantizer(config, requested, device_map, *args, **kwargs)
+    @staticmethod
+    def of(rows: Rows, widest: int) -> _Stack:
+        """Blocks start afresh where gate and up were joined, so those of the whole may have to be narrower."""
+        width = widest
+        for end, table in rows.items():
+            if end != CODES and width > 1:
+                differs_from_next = (table[:, :-1] != table[:, 1:]).any(2).any(0)
+                width = math.gcd(width, *(differs_from_next.nonzero().flatten() + 1).tolist())
+        tables = {end: table if end == CODES else table[:, ::width].contiguous() for end, table in rows.items()}
+        return _Stack(tables, width)
 
-    return choose
+    def narrowed(self, width: int) -> Rows:
+        """The tables for blocks of `width` outputs, on the device of the codes."""
+        codes = self.tables[CODES]
+        blocks = torch.arange(0, codes.shape[1], width) // self.width
+        return {end: table if end == CODES else table[:, blocks].to(codes.device) for end, table in self.tables.items()}
+
+
+class _ForeignQuantizer(Quantizer):
+    def __init__(self, reader: Reader, dequantize: bool) -> None:
+        super().__init__(Config(VERSION, reader.scheme, reader.block))
+        self._reader, self._dequantize = reader, dequantize
+
+    def update_weight_conversions(
+        self, transforms: list[WeightTransform], model: PreTrainedModel | None = None
+    ) -> list[WeightTransform]:
+        return transforms
+
+    def find_experts(self, entries: Mapping[str, Entry], rules: Rules) -> Mapping[str, list[str]]:
+        """A layer stays quantized only if all of it is, since `moe` takes its two weights in one scheme."""
+        if self._dequantize:
+            return {}
+        weights, sources = self._reader.find(entries), defaultdict(list)
+        floats = entries.keys() - {key for weight in weights.values() for key in weight.keys}
+        for key in (*weights, *floats):
+            sources[rules.route(key).target].append(key)
+        found: dict[str, list[str]] = {}
+        for layer in layers_of(rules.model):
+            parts = {projection.path: sources[projection.path] for projection in layer}
+            keys = [key for part in parts.values() for key in part]
+            if all(parts.values()) and all(key in weights and rules.route(key).moves_whole_rows for key in keys):
+                found |= parts
+        return found
+
+    def read_experts(self, load: Load) -> dict[Projection, Packed]:
+        projections = {projection.path: projection for projection in projections_of(load.model)}
+        found = self.find_experts(load.entries, load.rules)
+        sources = {
+            key: self._take(load, key, weight, projections.get(load.rules.route(key).target))
+            for key, weight in self._reader.find(load.entries).items()
+            if load.rules.route(key).target in load.rules.targets
+        }
+        stacks: dict[str, _Stack] = {}
+        for path, keys in found.items():
+            stacks |= self._stack(load, path, {key: sources.pop(key) for key in keys})
+        for key, source in sources.items():
+            load.supply(key, source.values)
+
+        # The stored format has one block for the whole model.
+        width = math.gcd(self._reader.block[1], *(stack.width for stack in stacks.values()))
+        config = self.quantization_config = Config(VERSION, self._reader.scheme, (self._reader.block[0], width))
+        experts = {}
+        for path, stack in stacks.items():
+            like = projections[path].get()
+            blank, tables = config.blank(like.shape, like.dtype), stack.narrowed(width)
+            _require_fit(path, tables, blank)
+            experts[projections[path]] = _pack(blank, tables)
+        return experts
+
+    def _take(self, load: Load, key: str, weight: Weight, projection: Projection | None) -> _Source:
+        for part in weight.keys:
+            if part not in load.entries:
+                raise InvalidArguments(f"the checkpoint lacks {part}")
+        route, k_first = load.rules.route(key), False
+        if projection is not None:
+            k_first = projection.is_transposed != route.transposes(weight.shape, load.rules.targets[route.target].shape)
+        return _Source(self._reader, {part: load.take(part) for part in weight.keys}, weight.shape, k_first)
+
+    def _stack(self, load: Load, path: str, sources: Mapping[str, _Source]) -> dict[str, _Stack]:
+        """Put each table through the model's rule for the float weights. One rule may fill several projections."""
+        rows, turned = {key: source.rows() for key, source in sources.items()}, next(iter(sources.values())).turned
+        device = device_of(load, path)
+        stacked: dict[str, Rows] = defaultdict(dict)
+        for end in next(iter(rows.values())):
+            tables = {key: turned(each[end].to(device if end == CODES else "cpu")) for key, each in rows.items()}
+            try:
+                combined = load.rules.combine(tables)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise InvalidArguments(f"the checkpoint's tensors for {path} do not fit together: {error}") from error
+            for name, table in combined.items():
+                if table.ndim != 3:
+                    raise InvalidArguments(f"the checkpoint's {name} has {table.ndim} dimensions; expected 3")
+                stacked[name][end] = turned(table).contiguous()
+        return {name: _Stack.of(tables, self._reader.block[1]) for name, tables in stacked.items()}
+
+
+def _pack(blank: Packed, tables: Rows) -> Packed:
+    return join(blank, {end: table.flatten() if end == CODES else table.contiguous() for end, table in tables.items()})
+
+
+def _require_fit(path: str, tables: Rows, blank: Packed) -> None:
+    groups, _, outputs = blank.shape
+    for end, like in split(blank).items():
+        shape = (groups, outputs, like.numel() // (groups * outputs)) if end == CODES else like.shape
+        if tables[end].shape != shape:
+            raise InvalidArguments(
+                f"the checkpoint's tensors for {path}{end} make up {list(tables[end].shape)}; "
+                f"config.json calls for {list(shape)}"
+            )

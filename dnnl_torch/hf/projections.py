@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
 class Projection(NamedTuple):
-    module: Any
+    module: torch.nn.Module
     name: str
     path: str  # Its key in the model's state_dict.
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the module holds [G, K, N], where `nn.Linear`'s order would be [G, N, K]."""
+        return bool(self.module.is_transposed)
+
     def turned(self, tensor: Tensor) -> Tensor:
         """From the module's order of dimensions to [G, K, N], or back."""
-        return tensor if self.module.is_transposed else tensor.mT
+        return tensor if self.is_transposed else tensor.mT
 
     def get(self) -> Tensor:
         return self.turned(getattr(self.module, self.name))
@@ -26,11 +31,12 @@ class Projection(NamedTuple):
 
 def layers_of(model: torch.nn.Module) -> list[list[Projection]]:
     """The two projections of each module that `experts_implementation` can switch."""
-    return [
-        [Projection(module, name, f"{path}.{name}") for name in ("gate_up_proj" if gated else "up_proj", "down_proj")]
-        for path, module in model.named_modules()
-        if (gated := getattr(module, "has_gate", None)) is not None and hasattr(module, "is_transposed")
-    ]
+    layers = []
+    for path, module in model.named_modules():
+        if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
+            names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+            layers.append([Projection(module, name, f"{path}.{name}") for name in names])
+    return layers
 
 
 def projections_of(model: torch.nn.Module) -> list[Projection]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -18,156 +18,201 @@ from ..layout.packed import Packed, form_of
 from ..layout.scales import check_block
 from ..ops.quantize import K_FASTEST, allocate
 from ..ops.reorder import reorder
-from .internals import was_loaded
+from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held
 from .projections import Projection, layers_of, projections_of
 
 METHOD = "dnnl"
 VERSION = 1
+CODES, SCALES, ZERO_POINTS = "", "_scales", "_zero_points"  # What follows a projection's name in a file.
 
 
 @register_quantization_config(METHOD)
 class Config(QuantizationConfigMixin):
     """`quantization_config` in config.json. It may come from a file, so all of it is checked."""
 
-    def __init__(self, version: int | None = None, scheme: str | None = None, block: Any = None, **_: Any) -> None:
+    def __init__(
+        self, version: int | None = None, scheme: str | None = None, block: Sequence[int] | None = None, **_: object
+    ) -> None:
         if version != VERSION:
+            advice = "; install a newer one" if isinstance(version, int) and version > VERSION else ""
             raise InvalidArguments(
-                f"the checkpoint is in version {version!r} of its format, and this dnnl_torch reads version {VERSION}"
-                + "; install a newer one" * (isinstance(version, int) and version > VERSION)
+                f"the checkpoint is in version {version!r} of its format, "
+                f"and this dnnl_torch reads version {VERSION}{advice}"
             )
         self.quant_method, self.version, self.scheme = METHOD, VERSION, scheme_name(scheme)
         sizes = check_block(block, 3)
         if (sizes is None) != (SCHEMES[self.scheme].block is None):
             raise InvalidArguments(f"block is {block!r}; scheme {self.scheme} has {SCHEMES[self.scheme].block}")
-        self.block = sizes and list(sizes)
+        self.block = None if sizes is None else list(sizes)
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Packed:
+        """Weights [G, K, N] in this scheme, on the meta device."""
+        return allocate(self.scheme, torch.Size(shape), dtype, torch.device("meta"), self.block)
 
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    """Loading gives each projection plain tensors for transformers to fill, and then joins them into a `Packed`.
-
-    A subclass reads another format, and saves in this one.
-    """
+    """Reads and writes our format. A subclass reads another by overriding `find_experts` and `read_experts`."""
 
     requires_calibration = True  # That is, from_pretrained cannot quantize as it loads.
     is_trainable = is_compileable = True
 
+    def __init__(self, quantization_config: Config, **options: object) -> None:
+        super().__init__(quantization_config, **options)
+        self._element_sizes: dict[str, float] = {}  # In bytes, by the projection's path.
+        self._pending: dict[Projection, Packed] = {}
+
     def is_serializable(self) -> bool:
         return True
 
-    def split(self, projection: Projection, weights: Packed) -> dict[str, Tensor]:
-        """The tensors that a file holds, by what follows the projection's name."""
-        return _stored(weights)
+    def find_experts(self, entries: Mapping[str, Entry], rules: Rules) -> Mapping[str, list[str]]:
+        """For each projection that is to be quantized, by its path, the keys of the weights that make it up."""
+        paths = {projection.path for projection in projections_of(rules.model)}
+        keys = [key for key, entry in entries.items() if entry.dtype == torch.uint8 or key + SCALES in entries]
+        return {rules.route(key).target: [key] for key in keys if rules.route(key).target in paths}
 
-    def join(self, projection: Projection, like: Packed, tensors: dict[str, Tensor]) -> Packed:
-        """The reverse of `split`."""
-        zero_points = tensors["_zero_points"].mT if "_zero_points" in tensors else None
-        return Packed(tensors[""], str(form_of(like)), like.dtype, tensors["_scales"].mT, zero_points)
+    def read_experts(self, load: Load) -> dict[Projection, Packed]:
+        """Take the quantized tensors out of `load`, and make the experts' weights [G, K, N] of them."""
+        found, experts = self.find_experts(load.entries, load.rules), {}
+        for projection in projections_of(load.model):
+            if projection.path in found:
+                (key,), device = found[projection.path], device_of(load, projection.path)
+                blank = self.quantization_config.blank(projection.get().shape, projection.get().dtype)
+                tensors = {end: _take(load, key + end, like).to(device) for end, like in split(blank).items()}
+                experts[projection] = join(blank, tensors)
+        return experts
 
-    def inspect(self, file: str, metadata: dict[str, str]) -> None:
-        """Tensors of two schemes can be alike in shape and type, so each file repeats the configuration."""
-        if metadata.get(METHOD, self._description()) != self._description():
-            raise InvalidArguments(f"{file} holds {metadata[METHOD]:.200}, and config.json says {self._description()}")
+    def fill_experts(self, load: Load) -> None:
+        """The modules hold only the codes until the load ends, because accelerate cannot dispatch a `Packed`."""
+        self._pending = self.read_experts(load)
+        for projection, weights in self._pending.items():
+            load.fill(projection.path, weights.buffer)
 
-    def update_weight_conversions(self, conversions: list[Any], model: Any = None) -> list[Any]:
-        """Names may change with transformers' version. The tensors are already as the modules hold them."""
-        return [conversion for conversion in conversions if not getattr(conversion, "operations", None)]
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        state, config = model.state_dict(), self.quantization_config
-        for projection in projections_of(model):
-            weights = projection.get()
-            form = form_of(weights) if isinstance(weights, Packed) else None
-            if not form or form.scheme != config.scheme or (form.block and list(form.block)) != config.block:
-                raise InvalidArguments(f"{projection.path} is not in the scheme of the model, {config.scheme}")
-            tensors = _stored(weights if str(form.tag) == K_FASTEST else reorder(weights, K_FASTEST))
-            state |= {projection.path + suffix: tensor for suffix, tensor in tensors.items()}
-        return state, {METHOD: self._description()}
-
-    def adopt(self, model: Any) -> None:
+    def adopt(self, model: PreTrainedModel) -> None:
         """Have `save_pretrained` write this format."""
         model.hf_quantizer, model.config.quantization_config = self, self.quantization_config
-        model._weight_conversions = []  # It would otherwise split the experts as the first checkpoint had them.
         model.is_quantized = False  # transformers would refuse to cast or train it, and a Packed allows both.
+        save_as_held(model)
         for layer in layers_of(model):
             layer[0].module.register_load_state_dict_pre_hook(_recognise_stored)
+
+    # transformers calls the methods below.
+
+    def update_weight_conversions(
+        self, transforms: list[WeightTransform], model: PreTrainedModel | None = None
+    ) -> list[WeightTransform]:
+        """Names may change with transformers' version. The tensors are already as the modules hold them."""
+        return only_renamings(transforms)
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        """A device map is planned by this."""
+        return self._element_sizes.get(param_name, param.element_size())
+
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: Sequence[str] | None, device_map: object = None, **_: object
+    ) -> None:
+        if getattr(model.config, "distributed_config", None):
+            raise Unimplemented("quantized experts cannot be sharded as they load; leave distributed_config out")
+        entries = {key: entry for file in checkpoint_files or () for key, entry in self._read_header(file).items()}
+        model.set_experts_implementation(METHOD)
+        found = {} if device_map is None else self.find_experts(entries, Rules(model))
+        for projection in projections_of(model):
+            if projection.path in found:
+                blank = self.quantization_config.blank(projection.get().shape, projection.get().dtype)
+                self._element_sizes[projection.path] = blank.nbytes / blank.numel()
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
+        pending = self._pending
+        self._pending = {}
+        for projection, weights in pending.items():
+            codes = getattr(projection.module, projection.name)
+            if codes.is_meta and not weights.is_meta:
+                raise _offloaded(projection.path)
+            projection.freeze(weights.to(codes.device))
+        if pending:
+            Quantizer(self.quantization_config).adopt(model)
+        else:
+            self.remove_quantization_config(model)
+        return model
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
+        state, config = model.state_dict(), self.quantization_config
+        for layer in layers_of(model):
+            if any(isinstance(projection.get(), Packed) for projection in layer):
+                for projection in layer:
+                    tensors = split(_in_stored_layout(projection, config))
+                    state |= {projection.path + end: tensor for end, tensor in tensors.items()}
+        return state, {METHOD: self._description()}
+
+    def _read_header(self, file: str) -> dict[str, Entry]:
+        """Tensors of two schemes can be alike in shape and type, so each of our files repeats the configuration."""
+        try:
+            with safe_open(file, "pt") as opened:
+                described, keys = (opened.metadata() or {}).get(METHOD), opened.keys()
+                entries = {key: Entry.of(opened.get_slice(key)) for key in keys}
+        except SafetensorError as error:
+            raise InvalidArguments(f"{file} is truncated or damaged ({error})") from None
+        if described not in (None, self._description()):
+            raise InvalidArguments(f"{file} holds {described:.200}, and config.json says {self._description()}")
+        return entries
 
     def _description(self) -> str:
         return json.dumps(self.quantization_config.to_dict(), sort_keys=True)
 
-    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Sequence[str], **_: Any) -> None:
-        if getattr(model.config, "distributed_config", None):
-            raise Unimplemented("quantized experts cannot be sharded as they load; leave distributed_config out")
-        self.dtypes: dict[str, str] = {}
-        for file in checkpoint_files or ():
-            self._read_header(file)
-        self.prepare(model)
-        model.set_experts_implementation(METHOD)
-        config, self._pending = self.quantization_config, []
-        for projection in projections_of(model):
-            weights, module = projection.get(), projection.module
-            like = allocate(config.scheme, weights.shape, weights.dtype, weights.device, config.block)
-            delattr(module, projection.name)
-            tensors = self.split(projection, like)
-            for suffix, tensor in tensors.items():
-                setattr(module, projection.name + suffix, torch.nn.Parameter(tensor, requires_grad=False))
-            module._is_hf_initialized = True  # What the files lack is refused, not drawn at random.
-            self._pending.append((projection, like, list(tensors)))
-        self.expected = {name: (tensor.shape, tensor.dtype) for name, tensor in model.named_parameters()}
 
-    def prepare(self, model: Any) -> None:
-        """Runs once the files' `dtypes` are known, on a model without weights."""
-
-    def finish(self, model: Any) -> None:
-        """Runs once the experts are joined."""
-
-    def _read_header(self, file: str) -> None:
-        try:
-            with safe_open(file, "pt") as opened:
-                self.inspect(file, opened.metadata() or {})
-                self.dtypes |= {key: opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise InvalidArguments(f"{file} is truncated or damaged ({error})") from None
-
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for name, parameter in model.named_parameters():  # transformers leaves this check to a quantizer.
-            shape, dtype = self.expected.get(name, (parameter.shape, parameter.dtype))
-            is_castable = parameter.is_floating_point() and dtype.is_floating_point
-            if parameter.shape != shape or not (is_castable or parameter.dtype == dtype):
-                raise InvalidArguments(
-                    f"the checkpoint's {name} is {parameter.dtype} of shape {list(parameter.shape)}; "
-                    f"config.json calls for {dtype} of shape {list(shape)}"
-                )
-        for projection, like, suffixes in self._pending:
-            tensors = {suffix: self._take(projection, suffix) for suffix in suffixes}
-            projection.freeze(self.join(projection, like, tensors))
-        self.finish(model)
-        self._pending, self.expected, self.dtypes = [], {}, {}
-        self.adopt(model)
-        return model
-
-    def _take(self, projection: Projection, suffix: str) -> Tensor:
-        tensor, path = getattr(projection.module, projection.name + suffix), projection.path + suffix
-        if tensor.is_meta:
-            raise Unimplemented(f"{path} is offloaded; quantized experts need a device_map that keeps them in memory")
-        if not was_loaded(tensor):
-            raise InvalidArguments(f"the checkpoint lacks {path}")
-        delattr(projection.module, projection.name + suffix)
-        return tensor.detach().to(self.expected[path][1]).contiguous()
+def split(weights: Packed) -> dict[str, Tensor]:
+    """The tensors that a file holds. The codes are flat, so a reader without this format fails on their shape."""
+    tables = {SCALES: weights.scales, ZERO_POINTS: weights.zero_points}
+    return {CODES: weights.buffer} | {end: table.mT for end, table in tables.items() if table is not None}
 
 
-def _recognise_stored(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Trainer resumes by load_state_dict on a file's tensors. Those do not name their scheme, so they must be ours."""
+def join(blank: Packed, tensors: Mapping[str, Tensor]) -> Packed:
+    """The reverse of `split`, with the shape, scheme and dtype of `blank`."""
+    zero_points = tensors[ZERO_POINTS].mT if ZERO_POINTS in tensors else None
+    return Packed(tensors[CODES], str(form_of(blank)), blank.dtype, tensors[SCALES].mT, zero_points)
+
+
+def device_of(load: Load, path: str) -> torch.device:
+    if (device := load.device(path)) == "disk":
+        raise _offloaded(path)
+    return torch.device(device)
+
+
+def _offloaded(path: str) -> Unimplemented:
+    return Unimplemented(f"{path} is offloaded; quantized experts need a device_map that keeps them in memory")
+
+
+def _take(load: Load, key: str, like: Tensor) -> Tensor:
+    if key not in load.entries:
+        raise InvalidArguments(f"the checkpoint lacks {key}")
+    tensor = load.take(key).read()
+    is_castable = tensor.is_floating_point() and like.is_floating_point()
+    if tensor.shape != like.shape or not (is_castable or tensor.dtype == like.dtype):
+        raise InvalidArguments(
+            f"the checkpoint's {key} is {tensor.dtype} of shape {list(tensor.shape)}; "
+            f"config.json calls for {like.dtype} of shape {list(like.shape)}"
+        )
+    return tensor.to(like.dtype)
+
+
+def _in_stored_layout(projection: Projection, config: Config) -> Packed:
+    weights, block = projection.get(), None if config.block is None else tuple(config.block)
+    if not isinstance(weights, Packed) or form_of(weights).scheme != config.scheme or weights.block != block:
+        raise InvalidArguments(f"{projection.path} is not in the scheme of the model, {config.scheme}")
+    stored = weights if weights.tag == K_FASTEST else reorder(weights, K_FASTEST)
+    assert isinstance(stored, Packed)
+    return stored
+
+
+def _recognise_stored(module: torch.nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Let Trainer resume, which gives `load_state_dict` the tensors of a file.
+
+    Those do not name their scheme, so they are accepted only if they equal the frozen weights that the module holds.
+    """
     for projection in projections_of(module):
         key, weights = prefix + projection.name, projection.get()
-        if f"{key}_scales" in state and isinstance(weights, Packed):
-            for suffix, own in _stored(weights).items():
-                if key + suffix not in state or not torch.equal(state.pop(key + suffix).to(own.device), own):
+        if key + SCALES in state and isinstance(weights, Packed):
+            for end, own in split(weights).items():
+                if key + end not in state or not torch.equal(state.pop(key + end).to(own.device), own):
                     raise InvalidArguments(f"{key} holds other quantized weights; open them with dnnl_torch.hf.load")
             state[key] = projection.turned(weights)
-
-
-def _stored(weights: Any) -> dict[str, Tensor]:
-    """The codes keep the weights' own name. Being flat, they make a reader without this format fail on their shape."""
-    tables = {"_scales": weights.scales, "_zero_points": weights.zero_points}
-    return {"": weights.buffer} | {suffix: table.mT for suffix, table in tables.items() if table is not None}

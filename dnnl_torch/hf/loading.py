@@ -1,0 +1,111 @@
+"""`load`, and our part in `from_pretrained`."""
+
+from __future__ import annotations
+
+import os
+from contextvars import ContextVar
+from json import JSONDecodeError
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import PreTrainedModel
+
+from ..core.errors import InvalidArguments
+from .accounting import FLOATS, check_layers, check_whole, refuse_raw_codes
+from .folders import CONFIG, GENERATION_CONFIG, current_files
+from .internals import Load, Report
+from .quantizer import METHOD, Quantizer
+
+MIXED_TYPES = "dnnl_mixed_dtypes"
+"""`save` sets this in config.json when a float model's tensors were of more than one type."""
+
+_IS_REHEARSAL = ContextVar("is_rehearsal", default=False)
+
+
+def load(folder: str | os.PathLike[str], **options: object) -> PreTrainedModel:
+    """The model that `save` wrote, or another checkpoint in a folder. `options` go to `from_pretrained`."""
+    path = Path(folder).expanduser()
+    if path.suffix == ".gguf" and path.is_file():
+        raise InvalidArguments(f"load: {path} is a GGUF file; open it with from_pretrained(folder, gguf_file=name)")
+    if not (path / CONFIG).is_file():
+        raise InvalidArguments(f"load: {path} is not a folder with a config.json")
+    try:
+        return _open(path, **options)
+    except KeyError as error:
+        raise InvalidArguments(f"load: {path} names {error}, which transformers does not know") from error
+    except (OSError, SafetensorError, StrictDataclassError, TypeError, ValueError) as error:
+        cause = f" {error.__context__}" if isinstance(error.__context__, JSONDecodeError | UnicodeError) else ""
+        raise InvalidArguments(f"load: {path}: {error}{cause}") from error
+
+
+def rehearse(path: Path) -> None:
+    """Fail as `load` would over any name or shape. The weights go to the meta device, so this takes no memory."""
+    token = _IS_REHEARSAL.set(True)
+    try:
+        with torch.device("cpu"):
+            _open(path, use_kernels=False)
+    finally:
+        _IS_REHEARSAL.reset(token)
+
+
+def _open(path: Path, **options: object) -> PreTrainedModel:
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    names = config.architectures
+    if not names or (kind := model_class(str(names[0]))) is None:
+        raise InvalidArguments(f"architectures is {names!r}; expected a model of transformers")
+    defaults = {"experts_implementation": METHOD, "use_safetensors": True}
+    files = current_files(path)
+    if (files / GENERATION_CONFIG).exists():  # from_pretrained would put defaults in a damaged one's place.
+        generation = transformers.GenerationConfig.from_pretrained(files)
+        if files != path:
+            defaults["generation_config"] = generation
+    # We word a mismatch ourselves, below. transformers would only log it, and then raise without the name.
+    model, info = kind.from_pretrained(
+        path, output_loading_info=True, ignore_mismatched_sizes=True, **(defaults | options)
+    )
+    check_whole(model, Report(info["missing_keys"], info["unexpected_keys"], info["mismatched_keys"]))
+    return model
+
+
+def model_class(name: str) -> type[PreTrainedModel] | None:
+    found = getattr(transformers, name, None)
+    return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None
+
+
+def fill(load: Load) -> None:
+    """Load the tensors of a model that asked for our experts, whoever reads their format."""
+    if _IS_REHEARSAL.get():
+        load.onto_meta()
+    quantizer = load.quantizer
+    is_ours = isinstance(quantizer, Quantizer)
+    if isinstance(quantizer, Quantizer):
+        quantizer.fill_experts(load)
+    is_exact = type(quantizer) is Quantizer or getattr(load.model.config, MIXED_TYPES, False)
+    if is_ours or is_exact:
+        _keep_stored_types(load, parameters_too=is_exact)
+    as_floats = is_ours or quantizer is None
+    if as_floats:
+        refuse_raw_codes(load)
+    if report := load.run(as_floats=as_floats):
+        check_layers(load, report)
+
+
+def _keep_stored_types(load: Load, *, parameters_too: bool) -> None:
+    """transformers gives nearly every tensor the model's type. Exempt those that the file sets apart on purpose.
+
+    An f32 buffer among narrower weights stays f32, since a router with a rounded bias chooses other experts. In our own
+    files the parameters keep their types too, unless the caller asks for the model in another type.
+    """
+    targets = load.rules.targets
+    stored = {load.rules.route(key).target: entry.dtype for key, entry in load.entries.items() if entry.dtype in FLOATS}
+    main = next((stored[name] for name, _ in load.model.named_parameters() if name in stored), None)
+    for name, dtype in stored.items():
+        if dtype is None or dtype == main or name not in targets or not targets[name].is_floating_point():
+            continue
+        if parameters_too and main == load.dtype:
+            load.retype(name, dtype)
+        elif dtype == torch.float32 and not isinstance(targets[name], torch.nn.Parameter):
+            load.retype(name, torch.promote_types(dtype, targets[name].dtype))
