@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -60,15 +61,15 @@ class _Source(NamedTuple):
         """From a row for each output to the order of a float checkpoint, or back."""
         return table.mT if self.k_first else table
 
-    def values(self) -> Tensor:
-        """In f32, as a float checkpoint would hold them."""
+    def values(self, dtype: torch.dtype) -> Tensor:
+        """As a float checkpoint would hold them."""
         rows = self.rows()
         *stack, outputs, _ = rows[CODES].shape
         inputs = math.prod(self.shape[-2:]) // outputs
         by_row = Config(VERSION, self.reader.scheme, (self.reader.block[0], 1))
         tables = {end: table.reshape(-1, *table.shape[-2:]) for end, table in rows.items()}
-        weights = _pack(by_row.blank((math.prod(stack), inputs, outputs), torch.float32), tables)
-        return self.turned(reorder(weights.mT, out_dtype=torch.float32).view(*stack, outputs, inputs)).contiguous()
+        weights = _pack(by_row.blank((math.prod(stack), inputs, outputs), dtype), tables)
+        return self.turned(reorder(weights.mT, out_dtype=dtype).view(*stack, outputs, inputs)).contiguous()
 
 
 class _Stack(NamedTuple):
@@ -133,7 +134,7 @@ class _ForeignQuantizer(Quantizer):
         for path, keys in found.items():
             stacks |= self._stack(load, path, {key: sources.pop(key) for key in keys})
         for key, source in sources.items():
-            load.supply(key, source.values)
+            load.supply(key, functools.partial(source.values, load.dtype_of(load.rules.route(key).target)))
 
         # The stored format has one block for the whole model.
         width = math.gcd(self._reader.block[1], *(stack.width for stack in stacks.values()))

@@ -164,6 +164,14 @@ class Load:
         """Where the device map puts one of the model's tensors, which may be "disk"."""
         return get_device(self._settings.device_map, name)
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        """The type that one of the model's tensors will be given. A model's class may ask to keep some in f32."""
+        if plan := self._settings.dtype_plan:
+            kept, *_ = core_model_loading.build_glob_alternation(list(plan))
+            if kept.search(name):
+                return torch.float32
+        return self.rules.targets[name].dtype
+
     def onto_meta(self) -> None:
         """Keep no values. `device_map="meta"` would do the same, but needs accelerate."""
         self._settings = dataclasses.replace(self._settings, device_map={"": "meta"})
