@@ -41,7 +41,7 @@ def experts_forward(module: Experts, hidden_states: Tensor, top_k_index: Tensor,
     projections, hidden = _projections(module), hidden_states
     if hidden.dtype != projections.down.dtype and not torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(projections.down.dtype)  # As transformers' default does.
-    layer = _with_norm if vars(module).get("has_post_expert_norm") else _layer
+    layer = _with_norm if getattr(module, "has_post_expert_norm", False) else _layer
     result = layer(module, projections, hidden, top_k_index, top_k_weights)
     return result if result.dtype == hidden_states.dtype else result.to(hidden_states.dtype)
 

@@ -125,6 +125,8 @@ def ask(question: Callable[..., Answer | None], module: nn.Module, *arguments: H
         return _ask_while_compiling(question, module, arguments)
     attributes = vars(module)
     if (memory := attributes.get(_MEMORY)) is None:
+        if torch.compiler.is_compiling():  # torch.export refuses a module that gains an attribute as it runs.
+            return question(Facts(module), *arguments)
         memory = attributes[_MEMORY] = _Memory()
     if (remembered := memory.get((question, arguments))) is not None:
         answer, notes = remembered
