@@ -1,9 +1,9 @@
 """oneDNN's primitives as PyTorch operators, made for Mixture-of-Experts models."""
 
 from . import distributed, nn, post
-from .core.dispatch import explain, using
 from .core.errors import InvalidArguments, Unimplemented
 from .core.faults import synchronize
+from .core.request import explain, using
 from .layout.compensation import Compensation
 from .layout.packed import Packed
 from .ops.binary import binary

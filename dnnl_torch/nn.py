@@ -17,7 +17,7 @@ from .ops.eltwise import eltwise
 from .ops.grouped_gemm import grouped_gemm
 from .ops.moe import moe
 from .problems.activation import PRESETS, Activation
-from .problems.grouped_gemm import require_groups
+from .problems.checks import require_groups
 
 __all__ = ["GroupedLinear", "MoE"]
 

@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 
 import dnnl_torch as dt
 from dnnl_torch.backends.cpu import isa
+from dnnl_torch.core import cache
 from tests.targets import DEVICES, HAS_TRITON, TARGETS
 
 
@@ -57,6 +58,14 @@ def device(request):
     """Runs the test once for each device, with dispatch left to choose."""
     yield torch.device(request.param)
     dt.synchronize()
+
+
+@pytest.fixture
+def own_plans():
+    """For a test that changes how plans are made: it finds none from before, and leaves none."""
+    cache.clear()
+    yield
+    cache.clear()
 
 
 @pytest.fixture(autouse=True)

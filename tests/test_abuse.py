@@ -14,7 +14,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.core import dispatch
+from dnnl_torch.core import cache, dispatch
 from tests.calls import CALLS, PUBLIC, Recorder, outcome
 from tests.products import EMULATED, F16, assert_exact, assert_near, ends, layer, small, true_layer, true_product
 
@@ -202,8 +202,9 @@ def resident_bytes():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or EMULATED, reason="reads /proc, and takes hours on an emulator")
-def test_memory_is_flat_over_100_000_calls_of_changing_shapes():
+def test_memory_is_flat_over_100_000_calls_of_changing_shapes(monkeypatch):
     """Each call has another shape than the last, and the cache turns over some twenty times."""
+    monkeypatch.setattr(cache, "CAPACITY", 1024)
     x, w, down, ids, shares = PUBLIC["moe"].inputs(60, k=60, n=16)
     offsets, sizes = ends([1, 0, 1]), []
     for step in range(20_000):
@@ -214,7 +215,7 @@ def test_memory_is_flat_over_100_000_calls_of_changing_shapes():
         dt.moe(src.requires_grad_(step % 7 == 0), weights, down[..., :k], ids[:rows], shares[:rows])
         if step in (4_000, 19_999):
             sizes.append(resident_bytes())
-    assert len(dispatch._plans) <= dispatch.CACHE_CAPACITY
+    assert len(dispatch._plans) <= cache.CAPACITY
     assert sizes[1] - sizes[0] < 4 << 20
 
 

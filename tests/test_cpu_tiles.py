@@ -15,6 +15,7 @@ import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.backends.cpu import isa
 from dnnl_torch.backends.cpu.walk import plan as nest
+from dnnl_torch.core import cache
 from tests.guarded import guarded
 from tests.products import EMULATED
 
@@ -38,9 +39,8 @@ def threads():
 
 
 @pytest.fixture(params=["cached"] if EMULATED else ["cached", "uncached"])
-def caches(request, monkeypatch):
+def caches(request, monkeypatch, own_plans):
     """Small calls also take the way of those that outgrow the caches."""
-    monkeypatch.setattr("dnnl_torch.core.dispatch._plans", {})
     if request.param == "uncached":
         monkeypatch.setattr(nest, "CACHED_BYTES", 0)
 
@@ -63,7 +63,7 @@ def first_tiling(monkeypatch, call):
     planned, plan = [], nest.tilings
     with monkeypatch.context() as patch:
         patch.setattr(nest, "tilings", lambda walk: planned.extend(plan(walk)) or planned)
-        patch.setattr("dnnl_torch.core.dispatch._plans", {})
+        cache.clear()
         call()
     return planned[0]
 

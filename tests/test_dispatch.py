@@ -12,8 +12,8 @@ import torch
 import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.backends.cpu.isa import usable_families
-from dnnl_torch.core import dispatch, faults
-from dnnl_torch.core.dispatch import Implementation
+from dnnl_torch.core import cache, dispatch, faults, request
+from dnnl_torch.core.dispatch import Implementation, Program
 from dnnl_torch.core.errors import Reason
 from dnnl_torch.ops import grouped_gemm
 from tests.calls import PUBLIC, each_call, outcome
@@ -23,21 +23,23 @@ REASONS = tuple(text for name, text in vars(Reason).items() if name.isupper())
 
 
 @pytest.fixture
-def offer(monkeypatch):
+def offer(monkeypatch, own_plans):
     """Gives grouped_gemm implementations that always raise these objections, and logs each plan and run."""
     log = []
 
     def implementation(name, objections):
         def plan(problem):
             log.append(f"plan {name}")
-            return lambda *tensors: log.append(f"run {name}")
+            return Program(lambda *tensors: log.append(f"run {name}"), (request.Kernel("product", "inner", "8x8"),))
 
         return Implementation(name, lambda problem: objections, plan)
 
     def install(objections):
-        monkeypatch.setattr(dispatch, "_plans", {}), monkeypatch.setattr(dispatch, "_warned", set())
+        monkeypatch.setattr(dispatch, "_warned", set())
         monkeypatch.setattr(
-            grouped_gemm._PRIMITIVE, "implementations", [implementation(*item) for item in objections.items()]
+            grouped_gemm.GROUPED_GEMM.primitive,
+            "implementations",
+            [implementation(*item) for item in objections.items()],
         )
         return log
 
@@ -62,19 +64,24 @@ def test_explain_lists_every_objection_and_runs_nothing(offer):
     log = offer(OFFERED)
     dt.grouped_gemm(*product()), log.clear()
     explanation = dt.explain(dt.grouped_gemm, *product())
-    assert (explanation.impl, explanation.declined, log) == ("aten:c", {"rvv:a": TWO, "avx2:b": OFFERED["avx2:b"]}, [])
+    assert (explanation.impl, explanation.declined, log) == (
+        "aten:c",
+        {"rvv:a": TWO, "avx2:b": OFFERED["avx2:b"]},
+        ["plan aten:c"],
+    )
     assert str(explanation).splitlines()[1:] == [
         "  rvv:a   unsupported isa: no such unit",
         "          unsupported memory stride: too far apart",
         "  avx2:b  heuristic fail: slower",
         "  aten:c  chosen",
+        "          product: inner 8x8",
     ]
 
 
 @each_call()
 def test_explain_takes_any_call_and_gives_onednn_s_reasons(device, call):
     explanation = dt.explain(call.function, *call.inputs(dtype=torch.float64, device=device, train=True))
-    assert explanation.impl.partition(":")[0] in dispatch.FAMILIES and explanation.impl not in explanation.declined
+    assert explanation.impl.partition(":")[0] in request.FAMILIES and explanation.impl not in explanation.declined
     assert all(reason.startswith(REASONS) for reasons in explanation.declined.values() for reason in reasons)
 
 
@@ -138,7 +145,7 @@ def test_a_large_call_on_the_reference_warns_once(offer):
 
 def test_the_cache_is_bounded(offer, monkeypatch):
     log = offer(OFFERED)
-    monkeypatch.setattr(dispatch, "CACHE_CAPACITY", 8)
+    monkeypatch.setattr(cache, "CAPACITY", 8)
     for m in (*range(1, 20), 19, 1):
         dt.grouped_gemm(*product(m))
     assert len(dispatch._plans) == 8 and log.count("plan aten:c") == 20

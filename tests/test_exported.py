@@ -22,7 +22,7 @@ def test_a_saved_program_gives_what_it_gave(name):
 def test_a_schema_only_gains_trailing_arguments_with_defaults(text):
     old = torch._C.parse_schema(text)
     new = getattr(torch.ops.dnnl_torch, old.name.removeprefix("dnnl_torch::")).default._schema
-    assert new.returns == old.returns
+    assert [str(result.type) for result in new.returns] == [str(result.type) for result in old.returns]
     for was, now in zip(old.arguments, new.arguments, strict=False):
         assert (now.name, str(now.real_type), now.is_write) == (was.name, str(was.real_type), was.is_write)
         assert not was.has_default_value() or (now.has_default_value() and now.default_value == was.default_value)

@@ -49,7 +49,7 @@ def test_a_fault_is_reported_with_the_command_that_repeats_it(operator, fault, m
 
     def faulty(*arguments, **options):
         result = right(*arguments, **options)
-        if dt.core.dispatch.restriction() != "ref":
+        if dt.core.request.restriction() != "ref":
             fault(result)
         return result
 

@@ -214,11 +214,13 @@ def test_results_hold_while_another_process_uses_the_gpu():
 
 @on_hopper
 def test_only_a_failure_to_compile_makes_hopper_do_without_its_kernel(monkeypatch):
-    from dnnl_torch.triton_kernels.gemm.hopper.kernel import specialized
+    from dnnl_torch.triton_kernels.gemm.hopper.kernel import warp_specialized
 
     offsets, m, spans = groups(TILED)
     src, weights = randn(m, 80), randn(len(spans), 80, 48)
-    monkeypatch.setattr(specialized, "run", Mock(side_effect=[torch.OutOfMemoryError, RuntimeError("a pass failed")]))
+    monkeypatch.setattr(
+        warp_specialized, "run", Mock(side_effect=[torch.OutOfMemoryError, RuntimeError("a pass failed")])
+    )
     with pytest.raises(torch.OutOfMemoryError):
         dt.grouped_gemm(src, weights, offsets)
     with pytest.warns(RuntimeWarning, match="without its Gluon kernel: a pass failed"):

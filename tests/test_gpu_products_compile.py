@@ -13,7 +13,7 @@ MODULE = "tests.gpu_products_offline"
 def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count():
     report = compiled("sm_90", "names", "barriers", "variants", module=MODULE)
     for name in ("few tiles", "many rows", "chain", "training", "int4", "int4 in f16", "w8a8", "fp8_block"):
-        assert {"specialized", "tiled"} & {*report["names"][name]} == {"specialized"}, name
+        assert {"warp_specialized", "tiled"} & {*report["names"][name]} == {"warp_specialized"}, name
     assert report["names"]["one token"] == ["by_slot", "by_token"]
     assert report["variants"] == 0
     started, ended = report["barriers"]

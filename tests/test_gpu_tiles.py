@@ -11,7 +11,6 @@ import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.backends.gpu import device
 from dnnl_torch.backends.gpu.walk import tiling
-from dnnl_torch.core import dispatch
 from tests.elementwise import rounded
 from tests.gpu_tiles import CASES, kind_of, maker
 from tests.layouts import bytes_of
@@ -23,13 +22,12 @@ on_a_gpu = pytest.mark.skipif("cuda" not in DEVICES, reason="there is no GPU")
 
 
 @pytest.fixture
-def planned(monkeypatch):
+def planned(monkeypatch, own_plans):
     """Small tensors get the tiles of large ones on a GPU, even in the interpreter. Yields each tiling and its ways."""
     found, for_nest = [], tiling.for_nest
     monkeypatch.setattr(tiling, "for_nest", lambda *arguments: found.append(for_nest(*arguments)) or found[-1])
     monkeypatch.setattr(tiling, "TUNING", tiling.TUNING._replace(small=0))
     monkeypatch.setattr(device, "INTERPRETER", device.Gpu("cuda", 90, 132, 232448))
-    monkeypatch.setattr(dispatch, "_plans", {})
     with dt.using("triton"):
         yield found
 

@@ -156,7 +156,13 @@ def test_func_grad(device, call):
     assert_close(list(gradients.values()), torch.autograd.grad(loss(leaves), list(leaves.values())))
 
 
-@each_call(among=["reorder blocked", "grouped_gemm packed", "moe packed"])
+def test_func_grad_passes_through_the_packed_weights_of_a_product():
+    function, (x, *others) = CALLS["grouped_gemm packed"].function, CALLS["grouped_gemm packed"].inputs(train=True)
+    gradient = torch.func.grad(lambda *given: function(*given).sin().sum())(x.detach(), *others)
+    assert_close(gradient, torch.autograd.grad(function(x, *others).sin().sum(), x)[0])
+
+
+@each_call(among=["reorder blocked", "moe packed"])
 def test_func_grad_refuses_a_packed_that_it_has_wrapped(call):
     with pytest.raises(dt.Unimplemented, match="a Packed does not support"):
         torch.func.grad(lambda *given: call.function(*given).sum())(*call.inputs())

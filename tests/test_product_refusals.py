@@ -63,7 +63,7 @@ GEMM = [  # What replaces a valid call's arguments, and part of the message.
     ({"src_scales": small(6, 1), "src_block": (1, 2**70)}, "the limit"),
     ({"weight_block": (4, 1)}, "expected weight_scales or weight_zero_points with it"),
     ({"weight_scales": small(2, 4, dtype=S8)}, "weight_scales has type s8; expected a float type"),
-    ({"weight_zero_points": small(2, 4, dtype=S8)}, "is given for f32 data; only integers take them"),
+    ({"weight_zero_points": small(2, 4, dtype=S8)}, "is given for f32 data; only integers have zero points"),
     ({"weights": small(2, 8, 4, dtype=S8), "weight_zero_points": small(2, 4)}, "expected an integer type"),
     ({"weights": dt.quantize(small(2, 8, 4), "int8"), "weight_scales": small(2, 4)}, "a Packed that has its own"),
     ({"weights": small(8, 4), "bias": small(2, 4)}, "bias is given; with 2-D weights the offsets cut K"),

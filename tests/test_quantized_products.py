@@ -179,7 +179,7 @@ def values(packed):
 
 def assert_within_scheme(actual, expected, scheme):
     """Activations that are quantized on the fly lose more than the result's own rounding."""
-    if dynamic := SCHEMES[scheme].dynamic:
+    if dynamic := SCHEMES[scheme].activations:
         loss = 0.08 if dynamic.type.is_float else 0.03
         assert (wide(actual) - expected).norm() <= loss * expected.norm()
     else:
@@ -219,12 +219,12 @@ def test_quantized_weights_and_the_gradient_through_them(target, scheme, shape, 
     assert_near(torch.autograd.grad(result, src, grad)[0], true_product(grad, true.mT, sizes))
 
 
-@pytest.mark.parametrize("scheme", [name for name, scheme in SCHEMES.items() if scheme.dynamic])
+@pytest.mark.parametrize("scheme", [name for name, scheme in SCHEMES.items() if scheme.activations])
 def test_activations_are_rounded_to_the_scheme_s_codes(scheme):
-    codes, (type, block) = small(4, 256, limit=7), SCHEMES[scheme].dynamic
-    scales = layouts.spread(powers_of_two(4, 2), codes.shape, (1, block or 256))
+    codes, (type, block) = small(4, 256, limit=7), SCHEMES[scheme].activations
+    scales = layouts.spread(powers_of_two(4, 8), codes.shape, (1, block or 256))
     src = codes * 1.01
-    src[:, ::128] = codes[:, ::128] = type.max
+    src[:, :: block or 256] = codes[:, :: block or 256] = type.max
     src[3] = codes[3] = 0
     weights = dt.quantize(torch.randn(1, 256, 8), scheme)
     with dt.using("ref"):

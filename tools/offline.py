@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 import dnnl_torch as dt
 from dnnl_torch.backends.gpu import device
-from dnnl_torch.core import dispatch
+from dnnl_torch.core import cache
 
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), device.Gpu("cuda", 80, 108, 166912)),
@@ -52,10 +52,13 @@ def compiling_for(name: str) -> Iterator[list[Any]]:
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(device, "stand_in", gpu),
-        mock.patch.object(dispatch, "_plans", {}),
         dt.using("triton"),
     ):
-        yield kernels
+        cache.clear()
+        try:
+            yield kernels
+        finally:
+            cache.clear()
 
 
 def cuobjdump(kernel: Any, option: str) -> str:

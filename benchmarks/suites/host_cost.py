@@ -19,7 +19,7 @@ from ..case import Case, Figures, Goal
 
 DEVICES = ("cpu", "cuda")
 GOALS = [Goal("the dearest dt.* call with no gradient, us", "inference: ", "us", 10, reduce=max, at_most=True)]
-IDLE = dispatch.Implementation[Any]("ref:idle", lambda p: (), lambda p: lambda *tensors: None)
+IDLE = dispatch.Implementation[Any]("ref:idle", lambda p: (), lambda p: dispatch.Program(lambda *operands: None))
 
 
 def _calls(device: torch.device) -> dict[str, dict[str, Callable[[], Any]]]:

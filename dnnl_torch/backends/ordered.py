@@ -3,11 +3,11 @@
 from .cpu import aten
 from .cpu import grouped_gemm as cpu_grouped_gemm
 from .cpu import moe as cpu_moe
-from .cpu.walk import plan as cpu_nest
+from .cpu.walk import plan as cpu_walk
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
-from .gpu.walk import plan as gpu_nest
-from .reference import elementwise, grouped_gemm, moe, reorder
+from .gpu.walk import plan as gpu_walk
+from .reference import grouped_gemm, moe, walk
 
 GROUPED_GEMM = (
     *gpu_grouped_gemm.IMPLEMENTATIONS,
@@ -17,5 +17,4 @@ GROUPED_GEMM = (
 )
 MOE = (*gpu_moe.FORWARD, *aten.MOE, *cpu_moe.FORWARD, *moe.FORWARD)
 MOE_BACKWARD = (*gpu_moe.BACKWARD, *aten.MOE_BACKWARD, *cpu_moe.BACKWARD, *moe.BACKWARD)
-ELEMENTWISE = (*gpu_nest.IMPLEMENTATIONS, *cpu_nest.IMPLEMENTATIONS, *elementwise.IMPLEMENTATIONS)
-REORDER = (*gpu_nest.IMPLEMENTATIONS, *cpu_nest.IMPLEMENTATIONS, *reorder.IMPLEMENTATIONS)
+WALK = (*gpu_walk.IMPLEMENTATIONS, *cpu_walk.IMPLEMENTATIONS, *walk.IMPLEMENTATIONS)

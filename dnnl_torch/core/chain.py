@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Generic, Literal
 
 from torch import Tensor
+from typing_extensions import NamedTuple
 
 from .algorithms import BINARY, binary_algorithm, eltwise_algorithm
 from .errors import InvalidArguments
-from .spec import Spec
+from .spec import Spec, T
 
 MAX_STEPS = 32
 
@@ -24,16 +24,11 @@ class PostOp:
     params: tuple[float, float] = (0.0, 0.0)
     operands: tuple[Tensor, ...] = ()
 
-    @functools.cached_property
-    def signature(self) -> str:
-        """All but the tensors."""
-        return f"{self.word}{self.params}"
 
+class EncodedChain(NamedTuple, Generic[T]):
+    """A chain as the operators take it.
 
-def encode(post_ops: Sequence[PostOp] | PostOp) -> tuple[str, list[Tensor] | None, list[float] | None]:
-    """A chain as the operators' arguments `post_ops`, `post_operands` and `post_params`.
-
-    Words are joined by "+". Each has two params, and takes its tensors in turn:
+    `post_ops` is words joined by "+". Each word has two of `post_params`, and takes its `post_operands` in turn:
 
         an eltwise algorithm    alpha, beta          none
         a binary algorithm      unused               other, then select's cond
@@ -42,14 +37,33 @@ def encode(post_ops: Sequence[PostOp] | PostOp) -> tuple[str, list[Tensor] | Non
         sum                     scale, zero point    old
         prelu                   unused               weights
     """
-    if isinstance(post_ops, PostOp):
-        post_ops = (post_ops,)
-    if not isinstance(post_ops, (list, tuple)) or not all(isinstance(op, PostOp) for op in post_ops):
-        raise InvalidArguments(f"post_ops is {post_ops!r:.60}; expected a list of entries made by dnnl_torch.post")
-    if not post_ops:
-        return "", None, None
-    operands = [operand for op in post_ops for operand in op.operands]
-    return "+".join([op.word for op in post_ops]), operands or None, [param for op in post_ops for param in op.params]
+
+    post_ops: str = ""
+    post_operands: Sequence[T] | None = None
+    post_params: Sequence[float] | None = None
+
+
+NO_CHAIN: EncodedChain[Any] = EncodedChain()
+
+
+def operand_name(index: int) -> str:
+    """What errors and gradients call one of `post_operands`."""
+    return f"tensor {index} of post_ops"
+
+
+def encode(post_ops: Sequence[PostOp] | PostOp) -> EncodedChain[Tensor]:
+    if type(post_ops) is tuple and not post_ops:
+        return NO_CHAIN
+    words: list[str] = []
+    operands: list[Tensor] = []
+    params: list[float] = []
+    for op in post_ops if isinstance(post_ops, (list, tuple)) else (post_ops,):
+        if type(op) is not PostOp:
+            raise InvalidArguments(f"post_ops is {post_ops!r:.60}; expected a list of entries made by dnnl_torch.post")
+        words.append(op.word)
+        operands += op.operands
+        params += op.params
+    return EncodedChain("+".join(words), operands or None, params or None)
 
 
 class Step(NamedTuple):
@@ -76,14 +90,9 @@ class Step(NamedTuple):
 Chain = tuple[Step, ...]
 
 
-def describe_chain(
-    words: str,
-    operands: Sequence[Spec] | None,
-    params: Sequence[float] | None,
-    dst: Spec,
-    groups: int | None = None,
-) -> Chain:
+def describe_chain(encoded: EncodedChain[Spec], dst: Spec, groups: int | None = None) -> Chain:
     """Check an encoded chain against the result that it will finish. No params means every default."""
+    words, operands, params = encoded
     entries = [word.strip().lower() for word in words.split("+")] if words.strip() else []
     if len(entries) > MAX_STEPS:
         raise InvalidArguments(f"post_ops has {len(entries)} entries; the limit is {MAX_STEPS}")

@@ -39,7 +39,8 @@ def raise_pending() -> None:
     if not (word := _note.value) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return
     _note.value = 0
-    found = error(word >> 62, word >> 32 & (1 << 30) - 1, ctypes.c_int32(word).value)
+    fault, position = divmod(word >> 32, 1 << 30)
+    found = error(fault, position, value=ctypes.c_int32(word).value)
     raise InvalidArguments(f"{found} (found on the GPU, in an earlier call)")
 
 

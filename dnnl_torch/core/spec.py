@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -94,45 +94,53 @@ class Spec(NamedTuple):
 
     def view(self, tensor: Tensor) -> Tensor:
         """`tensor`'s memory as this spec describes it."""
-        return tensor.as_strided(self.shape, self.strides)
+        return tensor.view(self.type.storage).as_strided(self.shape, self.strides)
+
+
+T = TypeVar("T")
+"""In the record of a call: a `Tensor` when it runs, and a `Spec` when it is described."""
 
 
 def has_memory(tensor: Tensor) -> bool:
     return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
 
 
-def specify(value: Any, *, has_data: bool = True) -> Any:
-    """An argument as a descriptor's builder sees it: tensors become specs, and lists tuples."""
-    if isinstance(value, Tensor):
-        if value.layout is not torch.strided or value.is_nested:
-            raise InvalidArguments("an operand is sparse or nested; expected a dense tensor")
-        if has_data and value.numel() and not value.is_meta and not has_memory(value):
-            raise InvalidArguments(
-                f"an operand of shape {list(value.shape)} has no memory; its storage was freed, "
-                "or a Packed was assigned to its .data"
-            )
-        alignment = math.gcd(value.data_ptr(), ALIGNMENT) if has_data else ALIGNMENT
-        return Spec(
-            tuple(value.shape), value.stride(), data_type(value.dtype, "an operand's dtype"), value.device, alignment
+def spec_of(tensor: Tensor, *, has_data: bool = True) -> Spec:
+    """Without `has_data` the tensor may be fake, and counts as aligned."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise InvalidArguments("an operand is sparse or nested; expected a dense tensor")
+    if has_data and tensor.numel() and not tensor.is_meta and not has_memory(tensor):
+        raise InvalidArguments(
+            f"an operand of shape {list(tensor.shape)} has no memory; its storage was freed, "
+            "or a Packed was assigned to its .data"
         )
-    if isinstance(value, list) or type(value) is tuple:
-        return tuple(specify(item, has_data=has_data) for item in value)
+    alignment = math.gcd(tensor.data_ptr(), ALIGNMENT) if has_data else ALIGNMENT
+    type = data_type(tensor.dtype, "an operand's dtype")
+    return Spec(tuple(tensor.shape), tensor.stride(), type, tensor.device, alignment)
+
+
+def specify(value: object, *, has_data: bool = True) -> Any:
+    """A call as its `describe` function sees it: the same records, with specs for tensors and tuples for lists."""
+    if isinstance(value, Tensor):
+        return spec_of(value, has_data=has_data)
+    if isinstance(value, (list, tuple)) and not isinstance(value, Spec):
+        items = [specify(item, has_data=has_data) for item in value]
+        return getattr(value, "_make", tuple)(items)
     return value
 
 
-_OWN_SIGNATURE = frozenset({type(None), str, torch.dtype, DataType})
+_OWN_FINGERPRINT = frozenset({type(None), str, torch.dtype, DataType, Spec})
 
 
-def signature(value: Any) -> Any:
-    """A cheap hashable stand-in: arguments with equal signatures are specified alike."""
-    kind = type(value)
-    if kind in _OWN_SIGNATURE:
+def fingerprint(value: object) -> Hashable:
+    """A cheap hashable stand-in: values with equal fingerprints are specified alike."""
+    if (kind := type(value)) in _OWN_FINGERPRINT:
         return value
     if isinstance(value, Tensor):
         misalignment = at % ALIGNMENT if (at := value.data_ptr()) > FAR_ADDRESS or has_memory(value) else None
         return value.shape, value.stride(), value.dtype, value.device, misalignment
-    if kind is tuple or isinstance(value, list):
-        return tuple(map(signature, value))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(fingerprint, value))
     if isinstance(value, (float, int)):
         return kind, repr(value)  # == would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN.
     return value

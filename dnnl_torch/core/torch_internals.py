@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound=Tensor)
 
 _C = torch._C
 _GUARDS: Any = _C._dynamo.guards
@@ -20,26 +24,30 @@ _BACKENDS = frozenset({_C.DispatchKey.CPU, _C.DispatchKey.CUDA})
 Node: Any = torch.autograd.function._SingleLevelFunction
 recording_one_level = enable_single_level_autograd_function
 
+Overload: TypeAlias = torch._ops.OpOverload
+DispatchKeys: TypeAlias = _C.DispatchKeySet
+
+_in_function_mode, _is_profiling = _C._is_torch_function_mode_enabled, _C._autograd._profiler_enabled
 in_autocast = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 
 
-def is_observed() -> bool:
-    """Whether a mode, transform, tracer, profiler or autocast expects calls to pass through the dispatcher."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._is_torch_function_mode_enabled()
-        or _C._are_functorch_transforms_active()
-        or _C._is_any_autocast_enabled()
-        or _C._is_tracing()
-        or _C._autograd._profiler_enabled()
-        or forward_ad._current_level >= 0
-    )
+def has_listener() -> bool:
+    """Whether a function mode, the profiler or forward-mode autograd has to see calls. No dispatch key shows these."""
+    return _in_function_mode() or _is_profiling() or forward_ad._current_level >= 0
 
 
-def matcher(tensor: Tensor) -> Callable[[Any], bool]:
-    """Tells whether another has this one's class, dispatch keys, type, device, shape, strides and need for a gradient,
-    in a tenth of the time that Python would take."""
+def has_interceptor() -> bool:
+    """Whether a dispatch mode, a transform or the tracer has to see calls. Each adds a dispatch key to every tensor."""
+    return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing())
+
+
+def matcher(tensor: Tensor) -> Callable[[object], bool]:
+    """Tells whether another tensor is like this one, in a tenth of the time that Python would take.
+
+    That means its class, type, device, shape, strides and need for a gradient, and the dispatch keys that it has on
+    the current thread. So a matcher that was made with no interceptor and no autocast matches nothing under one.
+    """
     return _GUARDS.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
@@ -65,28 +73,14 @@ def in_forward_ad() -> bool:
     return bool(forward_ad._current_level >= 0)
 
 
-class Parameter(NamedTuple):
-    name: str
-    default: Any
-    is_written: bool
-    is_keyword_only: bool
-
-
-def parameters(op: Any) -> list[Parameter]:
-    return [
-        Parameter(a.name, a.default_value, a.alias_info is not None and a.alias_info.is_write, a.kwarg_only)
-        for a in op._schema.arguments
-    ]
-
-
-def only_the_kernel_is_left(keys: Any) -> bool:
+def only_the_kernel_is_left(keys: DispatchKeys) -> bool:
     """Whether no subclass, mode or transform waits below autograd."""
     return (keys & _C._after_autograd_keyset).highestPriorityTypeId() in _BACKENDS
 
 
-def below_autograd(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def below_autograd(op: Overload, keys: DispatchKeys, arguments: Sequence[object]) -> Any:
     with _C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
+        return op.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
 
 def autograd_modes() -> tuple[bool, bool]:
@@ -103,15 +97,17 @@ def has_tangent(tensor: Tensor) -> bool:
     return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def wrapper_subclass(cls: type, size: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    return Tensor._make_wrapper_subclass(cls, size, strides, dtype=dtype, device=device)  # type: ignore[arg-type]
+def wrapper_subclass(
+    cls: type[S], size: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> S:
+    return Tensor._make_wrapper_subclass(cls, size, strides, dtype=dtype, device=device)
 
 
 def in_dispatch_mode() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 
 
-def tracking_versions() -> Any:
+def tracking_versions() -> contextlib.AbstractContextManager[object]:
     """For __torch_dispatch__, where views otherwise get version counters of their own, and writes bump none."""
     return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
 
@@ -129,7 +125,7 @@ def current_device() -> int:
     return _C._cuda_getDevice()
 
 
-def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_dynamo(kernel: Callable[P, R]) -> Callable[P, R]:
     """Within torch.compile, code that runs eagerly still has every frame below it traced, a Python kernel's too."""
     frames: Any = _C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):  # Since 2.7.
@@ -137,7 +133,7 @@ def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
         frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
         return kernel
 
-    def untraced(*args: Any, **kwargs: Any) -> Any:  # torch.compiler.disable, without its import of several seconds.
+    def untraced(*args: P.args, **kwargs: P.kwargs) -> R:  # torch.compiler.disable, without its slow import.
         tracer = frames.set_eval_frame(None)
         try:
             return kernel(*args, **kwargs)

@@ -33,6 +33,11 @@ class DataType:
         """The dtype of a tensor that holds such elements."""
         return self.dtype or torch.uint8
 
+    @property
+    def holding_dtype(self) -> torch.dtype:
+        """The dtype that stands for this type in promotion, and holds each of its values."""
+        return self.dtype or (torch.float32 if self.is_float else torch.int8)
+
     def constant(self, number: float) -> float | int:
         """A Python number as a kernel constant. To integers: nearest even, saturating, NaN to 0."""
         if self.is_float:
@@ -85,6 +90,10 @@ TYPES = (
 
 FLOATS = (F32, BF16, F16)
 """The types that every tuned kernel computes on."""
+
+FLOAT_DTYPES = tuple(row.storage for row in FLOATS)
+WIDE_DTYPES = (*FLOAT_DTYPES, F64.storage)
+"""The floats of 16 bits or more: what activations, gradients and unquantized weights may be."""
 
 _BY_DTYPE = {row.dtype: row for row in TYPES if row.dtype}
 _BY_NAME = (

@@ -9,7 +9,7 @@ import string
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -81,20 +81,19 @@ def milliseconds_since(start: float) -> str:
     return f"{(time.perf_counter() - start) * 1e3:g}"
 
 
-def timed(run: Callable[..., Any], device: torch.device, line: str) -> Callable[..., Any]:
+def timed(run: Callable[..., None], device: torch.device, line: str) -> Callable[..., None]:
     """`run`, printing an exec line. It waits for the GPU, unless a graph is being captured."""
 
     def settle() -> None:
         if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize(device)
 
-    def run_and_report(*tensors: Any) -> Any:
+    def run_and_report(*operands: object) -> None:
         settle()
         start = time.perf_counter()
-        result = run(*tensors)
+        run(*operands)
         settle()
         emit("exec", line, milliseconds_since(start))
-        return result
 
     return run_and_report
 

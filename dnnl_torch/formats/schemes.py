@@ -1,31 +1,50 @@
-"""The quantization schemes."""
+"""The formats that `quantize` writes, by name, and how each chooses its scales."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import replace
+
+import torch
+from torch import Tensor
 
 from ..core.errors import InvalidArguments
-from ..core.types import BF16, E4M3, E8M0, F4, F32, S8, U4, DataType
-from ..problems.products import Dynamic
+from ..core.types import BF16, E4M3, E8M0, F4, F32, S8, U4, U8
+from .format import Dynamic, Format, Ranges, Table
 
 
-class Scheme(NamedTuple):
-    """How weights [G, K, N] are stored, and what happens to the activations that meet them."""
+def _stored_scales(scales: Tensor, ranges: Ranges, format: Format) -> Tensor:
+    """A scale is never subnormal, and is 1 for a block of zeros."""
+    scales = scales.clamp(min=torch.finfo(torch.float32).tiny).where(ranges.high > ranges.low, 1.0)
+    return scales.to(format.tables["scales"].type.storage)
 
-    type: DataType
-    scale_type: DataType
-    block: tuple[int, int] | None = None  # None is a scale for each column.
-    zero_points: bool = False
-    dynamic: Dynamic | None = None
 
+def _symmetric(ranges: Ranges, format: Format) -> dict[str, Tensor]:
+    return {"scales": _stored_scales(torch.maximum(-ranges.low, ranges.high) / format.codes.max, ranges, format)}
+
+
+def _with_zero_points(ranges: Ranges, format: Format) -> dict[str, Tensor]:
+    top = format.codes.max
+    scales = _stored_scales(ranges.high / top - ranges.low / top, ranges, format)  # The difference could overflow.
+    return {"scales": scales, "zero_points": (-ranges.low / scales).round().clamp(max=top)}
+
+
+def _powers_of_two(ranges: Ranges, format: Format) -> dict[str, Tensor]:
+    """The least that leaves f4's values under 7. Clipping those to 6 errs no more than rounding 5 does."""
+    exponents = torch.frexp(torch.maximum(-ranges.low, ranges.high) / (format.codes.max + 1)).exponent
+    return {"scales": (exponents.clamp(-126, 125) + 127).to(torch.uint8)}
+
+
+_INT8 = Format(S8, Table(F32), choose=_symmetric)
+_INT4 = Format(U4, Table(BF16, (32, 1)), Table(U8, (32, 1)), choose=_with_zero_points)
 
 SCHEMES = {
-    "int8": Scheme(S8, F32),
-    "w8a8": Scheme(S8, F32, dynamic=Dynamic(S8)),
-    "int4": Scheme(U4, BF16, (32, 1), zero_points=True),
-    "mxfp4": Scheme(F4, E8M0, (32, 1)),
-    "fp8": Scheme(E4M3, F32, dynamic=Dynamic(E4M3)),
-    "fp8_block": Scheme(E4M3, F32, (128, 128), dynamic=Dynamic(E4M3, 128)),
+    "int8": _INT8,
+    "w8a8": replace(_INT8, activations=Dynamic(S8)),
+    "int4": _INT4,
+    "w4a8": replace(_INT4, activations=Dynamic(S8, 32)),
+    "mxfp4": Format(F4, Table(E8M0, (32, 1)), choose=_powers_of_two),
+    "fp8": Format(E4M3, Table(F32), activations=Dynamic(E4M3), choose=_symmetric),
+    "fp8_block": Format(E4M3, Table(F32, (128, 128)), activations=Dynamic(E4M3, 128), choose=_symmetric),
 }
 
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec
 from ..core.types import S8, U8, DataType, data_type
+from ..formats.format import Dynamic
 from ..formats.schemes import SCHEMES, scheme_name
-from ..problems.products import Dynamic
 from . import tags
 from .blocks import Blocks
 from .compensation import Compensation, Table, plan_tables, transposed
@@ -63,7 +63,7 @@ class Form:
         form.tag.check_padding(shape)
         if form.compensation is not None:
             form._check_compensation(form.compensation)
-        if form.scheme and SCHEMES[form.scheme].type is not form.type:
+        if form.scheme and SCHEMES[form.scheme].codes is not form.type:
             raise InvalidArguments(f"scheme is {scheme!r}, which does not store {form.type}")
         return form
 
@@ -111,8 +111,8 @@ class Form:
         return Form((*others, columns, rows), self.type, self.tag.mT, block, compensation, self.scheme)
 
     @property
-    def dynamic(self) -> Dynamic | None:
-        return SCHEMES[self.scheme].dynamic if self.scheme else None
+    def activations(self) -> Dynamic | None:
+        return SCHEMES[self.scheme].activations if self.scheme else None
 
     @property
     def is_plain(self) -> bool:

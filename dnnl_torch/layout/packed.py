@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from ..core.errors import InvalidArguments, Unimplemented
-from ..core.spec import specify
-from ..core.torch_internals import in_dispatch_mode, mark_parameter, tracking_versions, wrapper_subclass
-from ..core.types import F64, FLOATS, DataType
+from ..core.spec import spec_of
+from ..core.torch_internals import Overload, in_dispatch_mode, mark_parameter, tracking_versions, wrapper_subclass
+from ..core.types import WIDE_DTYPES
+from ..formats.stored import FURTHER_TABLES, TABLES, Stored, with_tables
 from .compensation import ENTRY_BYTES, Compensation
 from .form import Form
-from .scales import spread_scales, spread_zero_points
+from .scales import fit_table
 
 aten = torch.ops.aten
-_PARTS = ("buffer", "scales", "zero_points")
-_MEANINGS = [type.dtype for type in (*FLOATS, F64)]
+_PARTS = ("buffer", *TABLES)
 
 
 class Packed(Tensor):
@@ -33,6 +33,9 @@ class Packed(Tensor):
     buffer: Tensor
     scales: Tensor | None
     zero_points: Tensor | None
+    second_scales: Tensor | None
+    float_offsets: Tensor | None
+    permutation: Tensor | None
     _form: str
     _transposed: Packed | None = None
 
@@ -63,15 +66,22 @@ class Packed(Tensor):
         dtype: torch.dtype | None = None,
         scales: Tensor | None = None,
         zero_points: Tensor | None = None,
+        further_tables: dict[str, Tensor] | None = None,
     ) -> Packed:
         """The stored form, whose version is in the text `form`. It may come from a file, so all of it is checked."""
         parsed = Form.parse(str(form))
-        _check_parts(parsed, buffer, scales, zero_points)
-        dtype = _meaning(parsed, dtype, scaled=scales is not None or zero_points is not None)
-        return _wrap(parsed, dtype, *_each(Tensor.detach, (buffer, scales, zero_points)))
+        parts = Stored(buffer, scales, zero_points, str(parsed), **further_tables or {})
+        _check_parts(parsed, parts)
+        return _wrap(parts.map(Tensor.detach), _meaning(parsed, dtype, scaled=bool(parts.tables())))
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
         """`__new__` has done it all."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Views of it, such as `mT`, hold parts of their own and would keep the old one."""
+        if name in _PARTS:
+            raise AttributeError(f"a Packed's {name} cannot be replaced; write into it with copy_, or use from_buffer")
+        super().__setattr__(name, value)
 
     @property
     def data_type(self) -> str:
@@ -99,21 +109,21 @@ class Packed(Tensor):
         if not isinstance(other, Packed):
             _unsupported("taking an ordinary tensor as its data")
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self.buffer, self.scales, self.zero_points, self._form = parts(other)
-        self._transposed = None
+        _hold(self, stored(other))
 
     @property
     def mT(self) -> Tensor:  # type: ignore[override]
         """Kept unless traced: making it costs as much as a launch, and torch.compile's guards need it to last."""
         if (self.requires_grad and torch.is_grad_enabled()) or type(self.buffer) is not Tensor or in_dispatch_mode():
             return self.transpose(-2, -1)
-        if self._transposed is None or self._transposed.requires_grad:
-            self._transposed = _transpose(self, -2, -1)
-        return self._transposed
+        kept = self._transposed
+        if kept is None or kept.requires_grad or _addresses(kept) != _addresses(self):  # A part's `.data` may be new.
+            kept = self._transposed = _transpose(self, -2, -1)
+        return kept
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """Of the buffer, the scales and the zero points together."""
+        """Of the buffer and its tables together."""
         return sum(part.nbytes for part in tensors_of(self))
 
     def share_memory_(self) -> Packed:
@@ -131,10 +141,10 @@ class Packed(Tensor):
     def numpy(self, *, force: bool = False) -> NoReturn:
         _unsupported("numpy")
 
-    def apply_(self, callable: Any) -> NoReturn:
+    def apply_(self, callable: object) -> NoReturn:
         _unsupported("apply_")
 
-    def __dlpack__(self, *arguments: Any, **options: Any) -> NoReturn:
+    def __dlpack__(self, *arguments: object, **options: object) -> NoReturn:
         _unsupported("DLPack")
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -144,8 +154,7 @@ class Packed(Tensor):
             "data_type": self.data_type,
             "tag": self.tag,
             "dtype": is_scaled(self) and self.dtype,
-            "scales": self.scales is not None and list(self.scales.shape),
-            "zero_points": self.zero_points is not None and list(self.zero_points.shape),
+            **{name: list(table.shape) for name, table in stored(self).tables().items()},
             "block": form.block,
             "compensation": form.compensation,
             "scheme": form.scheme,
@@ -154,9 +163,11 @@ class Packed(Tensor):
         fields = (f"{name}={value!r}" for name, value in shown.items() if value not in (None, False))
         return f"Packed({', '.join(fields)})"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         flags = {"requires_grad": self.requires_grad, "parameter": isinstance(self, torch.nn.Parameter)}
-        return Packed, (self.buffer, self._form, self.dtype, self.scales, self.zero_points), flags
+        arguments = self.buffer, self._form, self.dtype, self.scales, self.zero_points
+        further = further_tables(self)
+        return Packed, (*arguments, further) if further else arguments, flags
 
     def __setstate__(self, flags: dict[str, bool]) -> None:
         self.requires_grad_(bool(flags["requires_grad"]))
@@ -167,13 +178,16 @@ class Packed(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], context: tuple[str, torch.dtype], size: Any, stride: Any
+        inner: dict[str, Tensor], context: tuple[str, torch.dtype], size: Sequence[int], stride: Sequence[int]
     ) -> Packed:
         form, dtype = context
-        return _wrap(Form.parse(form), dtype, *map(inner.get, _PARTS), geometry=(size, stride))
+        tables = {name: inner[name] for name in TABLES if name in inner}
+        return _wrap(with_tables(inner["buffer"], tables, form), dtype, (size, stride))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, func: Overload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:  # type: ignore[override]
         if func in _OPERATORS:
             return _OPERATORS[func](*args, **(kwargs or {}))
         # Under inference_mode, composite operators such as `to` and `mT` arrive whole.
@@ -190,25 +204,47 @@ def form_of(packed: Packed) -> Form:
 
 
 def is_scaled(packed: Packed) -> bool:
-    return packed.scales is not None or packed.zero_points is not None
+    return any(getattr(packed, name) is not None for name in TABLES)
 
 
-def parts(tensor: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
-    """Data, scales, zero points and a `Form`'s text, as private operators take them. An ordinary tensor's is ""."""
-    if isinstance(tensor, Packed):
-        return tensor.buffer, tensor.scales, tensor.zero_points, tensor._form
-    return tensor, None, None, ""
+def stored(tensor: Tensor) -> Stored[Tensor]:
+    """Any tensor as operators take it."""
+    if type(tensor) is not Packed:
+        return Stored(tensor)
+    further = tensor.second_scales, tensor.float_offsets, tensor.permutation
+    return Stored(tensor.buffer, tensor.scales, tensor.zero_points, tensor._form, *further)
 
 
-def allocate(form: Form, device: torch.device) -> Packed:
-    """A `Packed` without scales, whose data is yet to be written."""
-    return _wrap(form, form.type.storage, form.empty(device), None, None)
+def unwrapped(given: Stored[Tensor]) -> Stored[Tensor]:
+    """For data that may be a `Packed`, with tables from the caller. One that has its own takes no others."""
+    if type(given.data) is not Packed:
+        return given
+    own = stored(given.data)
+    if given.scales is None and given.zero_points is None:
+        return own
+    if is_scaled(given.data):
+        raise InvalidArguments("scales or zero points are given for a Packed that has its own")
+    return Stored(own.data, given.scales, given.zero_points, own.form)
 
 
-def like(packed: Packed, type: DataType) -> Packed:
-    """`allocate`, with another's shape, tag and device."""
-    form = form_of(packed)
-    return allocate(Form(form.shape, type, form.tag), packed.device)
+def from_stored(parts: Stored[Tensor], dtype: torch.dtype | None = None) -> Packed:
+    """The way back from `stored`, with every check."""
+    further = {name: table for name, table in parts.tables().items() if name in FURTHER_TABLES}
+    return Packed(parts.data, parts.form, dtype, parts.scales, parts.zero_points, further)
+
+
+def further_tables(packed: Packed) -> dict[str, Tensor]:
+    return {name: table for name in FURTHER_TABLES if (table := getattr(packed, name)) is not None}
+
+
+def tensors_of(tensor: Tensor) -> list[Tensor]:
+    parts = stored(tensor)
+    return [parts.data, *parts.tables().values()]
+
+
+def wrap_buffer(buffer: Tensor, form: Form) -> Packed:
+    """A `Packed` without tables, around a buffer that was made for `form`."""
+    return _wrap(Stored(buffer, form=str(form)), form.type.storage)
 
 
 def refuse_gradient(result: Tensor, *operands: Tensor | None) -> Tensor:
@@ -223,29 +259,28 @@ class _Frozen(torch.autograd.Function):
     """Zero. It is a node of its own so that it runs only when that very gradient is wanted."""
 
     @staticmethod
-    def forward(ctx: Any, packed: Packed) -> Tensor:
+    def forward(ctx: object, packed: Packed) -> Tensor:
         return torch.zeros((), device=packed.device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+    def backward(ctx: object, grad: Tensor) -> NoReturn:
         raise Unimplemented("quantized or packed weights have no gradient; freeze them with requires_grad_(False)")
 
 
-def _check_parts(form: Form, buffer: Tensor, scales: Tensor | None, zero_points: Tensor | None) -> None:
-    for name, part in zip(_PARTS, (buffer, scales, zero_points), strict=True):
-        if isinstance(part, Packed) or not (isinstance(part, Tensor) or (part is None and name != "buffer")):
+def _check_parts(form: Form, parts: Stored[Tensor]) -> None:
+    tables = parts.tables()
+    for name, part in {"buffer": parts.data, **tables}.items():
+        if isinstance(part, Packed) or not isinstance(part, Tensor):
             raise InvalidArguments(f"{name} is {part!r:.100}; expected an ordinary tensor")
-    data = form.locate(specify(buffer, has_data=False), "buffer")
+    data, start = form.locate(spec_of(parts.data, has_data=False), "buffer"), parts.data.storage_offset()
     alignment = ENTRY_BYTES if form.tables else form.type.storage.itemsize
-    if buffer.storage_offset() % alignment:
-        raise InvalidArguments(f"buffer starts at byte {buffer.storage_offset()}; expected a multiple of {alignment}")
-    if scales is not None:
-        spread_scales(specify(scales, has_data=False), data, form.block, "scales")
-    if zero_points is not None:
-        spread_zero_points(specify(zero_points, has_data=False), data, form.block, "zero_points")
-    if form.scheme and scales is None:
+    if start % alignment:
+        raise InvalidArguments(f"buffer starts at byte {start}; expected a multiple of {alignment}")
+    for name, table in tables.items():
+        fit_table(name, spec_of(table, has_data=False), data, form.block, name)
+    if form.scheme and parts.scales is None:
         raise InvalidArguments(f"scales is None; scheme {form.scheme} has them")
-    if form.block and scales is None and zero_points is None:
+    if form.block and not tables:
         raise InvalidArguments(f"block is {form.block}; there are no scales or zero points for it to describe")
 
 
@@ -257,47 +292,53 @@ def _meaning(form: Form, dtype: torch.dtype | None, *, scaled: bool) -> torch.dt
                 f"dtype is {dtype!r}, and the data is {form.type} without scales; dnnl_torch.reorder converts it"
             )
         return form.type.storage
-    if dtype not in (None, *_MEANINGS):
-        raise InvalidArguments(f"dtype is {dtype!r}; scaled data stands for one of {', '.join(map(str, _MEANINGS))}")
+    if dtype not in (None, *WIDE_DTYPES):
+        raise InvalidArguments(f"dtype is {dtype!r}; scaled data stands for one of {', '.join(map(str, WIDE_DTYPES))}")
     return dtype or torch.bfloat16
 
 
-def _wrap(form: Form, dtype: torch.dtype, *tensors: Any, geometry: tuple[Any, Any] | None = None) -> Packed:
+def _wrap(
+    parts: Stored[Tensor], dtype: torch.dtype, geometry: tuple[Sequence[int], Sequence[int]] | None = None
+) -> Packed:
+    form = Form.parse(parts.form)
     size, strides = geometry or (form.shape, form.strides)
-    packed: Packed = wrapper_subclass(Packed, size, strides, dtype, tensors[0].device)
-    packed.buffer, packed.scales, packed.zero_points = tensors
-    packed._form = str(form)
+    packed = wrapper_subclass(Packed, size, strides, dtype, parts.data.device)
+    _hold(packed, parts)
     return packed
 
 
-def tensors_of(packed: Tensor) -> list[Tensor]:
-    return [part for part in parts(packed)[:3] if part is not None]
+def _hold(packed: Packed, parts: Stored[Tensor]) -> None:
+    tables = {name: getattr(parts, name) for name in TABLES}
+    vars(packed).update(tables, buffer=parts.data, _form=parts.form, _transposed=None)
 
 
-def _each(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if tensor is None else function(tensor) for tensor in tensors]
+def _addresses(packed: Packed) -> list[int]:
+    held = vars(packed)
+    return [part.data_ptr() for name in _PARTS if (part := held[name]) is not None]
 
 
-def _view(packed: Packed, form: Form, turn: Callable[[Tensor], Tensor] = Tensor.detach) -> Packed:
+def _view(packed: Packed, form: Form, of_table: Callable[[Tensor], Tensor] = Tensor.detach) -> Packed:
     """Operators save the parts for their backward, so those share their version counters too."""
     with tracking_versions():
-        tensors = packed.buffer.detach(), *_each(turn, (packed.scales, packed.zero_points))
+        tables = {name: of_table(table) for name, table in stored(packed).tables().items()}
+        parts = with_tables(packed.buffer.detach(), tables, str(form))
     if torch.is_inference_mode_enabled() and not packed.is_inference():
         with torch.inference_mode(False):  # An inference tensor could not take its base's counter.
-            return _wrap(form, packed.dtype, *tensors)
-    return _wrap(form, packed.dtype, *tensors)
+            return _wrap(parts, packed.dtype)
+    return _wrap(parts, packed.dtype)
 
 
 def _map(function: Callable[[Tensor], Tensor], packed: Packed, dtype: torch.dtype | None = None) -> Packed:
-    form = form_of(packed)
-    dtype = _meaning(form, dtype, scaled=is_scaled(packed)) if dtype else packed.dtype
-    return _wrap(form, dtype, *_each(function, parts(packed)[:3]))
+    dtype = _meaning(form_of(packed), dtype, scaled=is_scaled(packed)) if dtype else packed.dtype
+    return _wrap(stored(packed).map(function), dtype)
 
 
 def _move(function: Callable[..., Tensor]) -> Callable[..., Packed]:
     """An operator that takes tensor options. The layout stays, whatever `memory_format` says."""
 
-    def moved(packed: Packed, dtype: torch.dtype | None = None, memory_format: Any = None, **options: Any) -> Packed:
+    def moved(
+        packed: Packed, dtype: torch.dtype | None = None, memory_format: object = None, **options: object
+    ) -> Packed:
         return _map(lambda part: function(part, **options), packed, dtype)
 
     return moved
@@ -305,15 +346,14 @@ def _move(function: Callable[..., Tensor]) -> Callable[..., Packed]:
 
 def _transpose(packed: Packed, first: int = 0, second: int = -1) -> Packed:
     last_two = {packed.ndim - 2, packed.ndim - 1}
-    if packed.ndim < 2 or {dim + packed.ndim * (dim < 0) for dim in (first, second)} != last_two:
+    if packed.ndim < 2 or {dim % packed.ndim for dim in (first, second)} != last_two:
         _unsupported("a transpose of other than its last two dimensions")
     return _view(packed, form_of(packed).mT, lambda part: part.mT if part.ndim else part.detach())
 
 
 def _copy(packed: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
-    def kinds(tensor: Tensor) -> list[Any]:
-        *tensors, form = parts(tensor)
-        return [form, *(part is not None and (part.shape, part.dtype) for part in tensors)]
+    def kinds(tensor: Tensor) -> object:
+        return stored(tensor).map(lambda part: (part.shape, part.dtype))
 
     if kinds(packed) != kinds(other):
         sides = (repr(side) if isinstance(side, Packed) else "an ordinary tensor" for side in (other, packed))
@@ -331,7 +371,7 @@ def _unsupported(operation: str) -> NoReturn:
     )
 
 
-_OPERATORS: dict[Any, Callable[..., Any]] = {
+_OPERATORS: dict[Overload, Callable[..., object]] = {
     aten.alias.default: lambda packed: _view(packed, form_of(packed)),
     aten.detach.default: lambda packed: _view(packed, form_of(packed)),
     aten.clone.default: _move(aten.clone.default),

@@ -1,19 +1,29 @@
-"""Scales and zero points of a reorder or a `Packed`: their shape says what a oneDNN mask would."""
+"""The one check of scales and other tables against their data. A table's shape says what a oneDNN mask would."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import NamedTuple
 
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec
 from ..core.types import E8M0, U8
 from .blocks import Block, Blocks
 
+_BLOCKED = ("scales", "zero_points", "float_offsets")
 
-def scale_type(scales: Spec) -> Spec:
-    """uint8 scales are e8m0 codes, as in checkpoints and before torch had that dtype."""
-    return scales._replace(type=E8M0) if scales.type is U8 else scales
+
+class Fitted(NamedTuple):
+    """A table beside its data. Where one entry serves a whole dimension, it has the data's size there and stride 0."""
+
+    table: Spec
+    block: tuple[int, ...]  # For each dimension, how many of the data's indices share an entry.
+
+    def as_operand(self, data: Spec) -> tuple[Spec, Blocks]:
+        """In the data's shape, as a walk takes it."""
+        blocks = tuple(Block(dim, size, 0) for dim, size in enumerate(self.block, -data.ndim) if size != 1)
+        return self.table._replace(shape=data.shape), blocks
 
 
 def check_block(
@@ -22,7 +32,7 @@ def check_block(
     if block is None:
         return None
     sizes = block if isinstance(block, (tuple, list)) else ()
-    if len(sizes) != 2 or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
+    if len(sizes) != 2 or not all(isinstance(size, Integral) and size is not True and int(size) > 0 for size in sizes):
         raise InvalidArguments(f"{argument} is {block!r}; expected two positive sizes, for the last two dimensions")
     if max(sizes) > limit:
         raise InvalidArguments(f"{argument} is {tuple(block)}; the limit is {limit} in each dimension")
@@ -31,42 +41,41 @@ def check_block(
     return int(block[0]), int(block[1])
 
 
-def spread_scales(scales: Spec, data: Spec, block: tuple[int, int] | None, argument: str) -> tuple[Spec, Blocks]:
-    """`scales` as an operand of `data`'s shape."""
-    scales = scale_type(scales)
-    if not scales.type.is_float:
-        raise InvalidArguments(f"{argument} has type {scales.type}; expected a float type, or uint8 for e8m0 codes")
-    return _spread(scales, data, block, argument)
-
-
-def spread_zero_points(points: Spec, data: Spec, block: tuple[int, int] | None, argument: str) -> tuple[Spec, Blocks]:
-    """`points` as an operand of `data`'s shape."""
-    if points.type.kind != "int":
-        raise InvalidArguments(f"{argument} has type {points.type}; expected an integer type")
-    if data.type.kind != "int":
-        raise InvalidArguments(f"{argument} is given for {data.type} data; only integers have zero points")
-    return _spread(points, data, block, argument)
-
-
-def _spread(values: Spec, data: Spec, block: tuple[int, int] | None, argument: str) -> tuple[Spec, Blocks]:
-    values.require_device(data.device, argument)
-    if values.ndim == 0:
-        return values.broadcast_to(data.shape, argument), ()
-    sizes = (1,) * (data.ndim - 2) + block if block else (1,) * data.ndim
+def fit_table(
+    name: str, table: Spec, data: Spec, block: tuple[int, int] | None, argument: str, misfit: str = ""
+) -> Fitted:
+    """Check the table that `Stored` calls `name` against its data. `misfit` replaces the message for a wrong shape."""
+    table = _checked_type(name, table, data, argument)
+    table.require_device(data.device, argument)
+    if table.ndim == 0:
+        return Fitted(table.broadcast_to(data.shape, argument), (1,) * data.ndim)
+    sizes = [*[1] * (data.ndim - 2), *block] if block and name in _BLOCKED else [1] * data.ndim
     counts = [(full + size - 1) // size for full, size in zip(data.shape, sizes, strict=True)]
-    if values.ndim != data.ndim or any(
+    if table.ndim != data.ndim or any(
         have != 1 and have != full and have != count
-        for have, full, count in zip(values.shape, data.shape, counts, strict=True)
+        for have, full, count in zip(table.shape, data.shape, counts, strict=True)
     ):
         blocked = f"its count of blocks, {counts}" if block else "a count of blocks whose sizes `block` gives"
-        raise InvalidArguments(
-            f"{argument} has shape {list(values.shape)}; expected a 0-D tensor, or {data.ndim} dimensions "
-            f"that are each 1, as in {list(data.shape)}, or {blocked}"
-        )
-    strides = tuple(0 if have == 1 else stride for have, stride in zip(values.shape, values.strides, strict=True))
-    blocks = tuple(
-        Block(dim, sizes[dim], 0)
-        for dim in range(-data.ndim, 0)
-        if values.shape[dim] != 1 and values.shape[dim] != data.shape[dim]
-    )
-    return values._replace(shape=data.shape, strides=strides), blocks
+        usual = f"a 0-D tensor, or {data.ndim} dimensions that are each 1, as in {list(data.shape)}, or {blocked}"
+        raise InvalidArguments(misfit or f"{argument} has shape {list(table.shape)}; expected {usual}")
+    shape, strides = list(table.shape), list(table.strides)
+    for dim, count in enumerate(table.shape):
+        if count == 1:
+            shape[dim], strides[dim] = data.shape[dim], 0
+        if shape[dim] == data.shape[dim]:
+            sizes[dim] = 1
+    return Fitted(table._replace(shape=tuple(shape), strides=tuple(strides)), tuple(sizes))
+
+
+def _checked_type(name: str, table: Spec, data: Spec, argument: str) -> Spec:
+    if name in ("zero_points", "permutation"):
+        if table.type.kind != "int":
+            raise InvalidArguments(f"{argument} has type {table.type}; expected an integer type")
+    elif name == "scales" and table.type is U8:  # As in checkpoints, and before torch had a dtype for e8m0.
+        return table._replace(type=E8M0)
+    elif not table.type.is_float:
+        also = ", or uint8 for e8m0 codes" if name == "scales" else ""
+        raise InvalidArguments(f"{argument} has type {table.type}; expected a float type{also}")
+    if name == "zero_points" and data.type.kind != "int":
+        raise InvalidArguments(f"{argument} is given for {data.type} data; only integers have zero points")
+    return table

@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends import ordered
 from ..core.algorithms import COMPARISONS, binary_algorithm
 from ..core.chain import PostOp, Step, encode
+from ..core.dispatch import Primitive
 from ..core.errors import InvalidArguments
+from ..core.records import leaves, replaced
 from ..core.types import F32, F64, S64, U64, data_type
-from ..problems.elementwise import DIMENSIONED, NUMBER, ZERO_DIM, checked_scales, describe_binary, result_dtype
-from ..runtime.operator import can_skip_dispatcher
-from ..runtime.replay import is_eager
+from ..problems.elementwise import (
+    DIMENSIONED,
+    NUMBER,
+    ZERO_DIM,
+    BinaryCall,
+    ResultType,
+    checked_scales,
+    describe_binary,
+    result_dtype,
+)
+from ..runtime.autograd import Gradients, Saved
+from ..runtime.library import register
+from ..runtime.operator import can_skip_dispatcher, needs_gradient
+from ..runtime.signature import Signature
 from .elementwise import ElementwiseOperator, logical_dtype
-from .gradients.chain import Stage, Wanted, backpropagate, by_operand, stages_of, wanted, working_dtype
+from .gradients.chain import Stage, Wanted, backpropagate, by_operand, stages_of, working_dtype
+
+Call = BinaryCall[Tensor]
+Operand = Tensor | float
 
 _UNSCALED = (1.0, 1.0)
 _NEED_NO_SOURCES = ("add", "sub", "select", *COMPARISONS)
@@ -39,41 +56,37 @@ def binary(
 
     Operands broadcast and promote as in PyTorch. select is src0 where `cond` holds, and src1 elsewhere.
     """
-    key = None
-    if is_eager():
-        inputs, number = ((src0, src1), None) if isinstance(src1, Tensor) else ((src0,), repr(src1))
-        attributes = alg, number, scales is _UNSCALED or repr(scales), out_dtype
-        key, result = _BINARY.attempt(attributes, inputs if cond is None else (*inputs, cond), post_ops, out)
-        if result is not None:
-            return result
-
-    words, operands, params = encode(post_ops)
-    unscaled = (scales := checked_scales(scales)) == _UNSCALED
-    alg, factors = binary_algorithm(alg), None if unscaled else scales
-    if cond is not None and not isinstance(cond, Tensor):
-        raise InvalidArguments(f"binary: cond is {cond!r:.60}; expected a tensor")
-    if (moved := _on_one_device(src0, src1, cond)) is not None:
-        key, (src0, src1, cond) = None, moved
-    if not (isinstance(src0, Tensor) and isinstance(src1, Tensor)):
-        src0, src1 = (each.item() if isinstance(each, np.generic) else each for each in (src0, src1))
-        others = [out, cond, *(operands or ())]
-        standings = *_standing(src0, "src0"), *_standing(src1, "src1")
-        if out is None and out_dtype is None:
-            out_dtype = result_dtype(alg, *standings)
-        if unscaled and _is_constant(src0, src1) and can_skip_dispatcher(src0, *others):  # type: ignore[arg-type]
-            src1 = float(src1)
-        else:
-            key, (src0, src1) = None, _as_tensors(src0, src1, others, out_dtype)
-    return _BINARY.call(key, out, out_dtype, src0, src1, alg, cond, factors, words, operands, params)
+    factors = None if scales is _UNSCALED else scales
+    if isinstance(src1, Tensor):
+        return BINARY_OPERATOR(BinaryCall(src0, src1, alg, cond, factors, encode(post_ops), out_dtype), out)  # type: ignore[arg-type]
+    return BINARY_OPERATOR(BinaryCall(src0, None, alg, cond, factors, encode(post_ops), out_dtype, src1), out)  # type: ignore[arg-type]
 
 
-def _on_one_device(*operands: Any) -> list[Any] | None:
-    """As in PyTorch, a 0-D tensor on the CPU may stand beside tensors elsewhere. None if there is nothing to move."""
-    away = [each for each in operands if isinstance(each, Tensor) and not each.is_cpu]
-    moves = [isinstance(each, Tensor) and each.is_cpu and each.ndim == 0 for each in operands]
-    if not (away and any(moves)):
-        return None
-    return [each.to(away[0].device) if move else each for each, move in zip(operands, moves, strict=True)]
+def _on_one_device(call: Call) -> Call:
+    """As in PyTorch, a 0-D tensor on the CPU may stand beside tensors elsewhere. It is `call` if nothing moves."""
+    operands = {name: each for name in ("src0", "src1", "cond") if isinstance(each := getattr(call, name), Tensor)}
+    away = [each.device for each in operands.values() if not each.is_cpu]
+    moved = {name: each.to(away[0]) for name, each in operands.items() if away and each.is_cpu and each.ndim == 0}
+    return replaced(call, **moved) if moved else call
+
+
+def _with_numbers_settled(call: Call, out: Tensor | None) -> Call:
+    """Each source that is a number becomes a 0-D tensor, unless the kernel can have it as a constant."""
+    given: tuple[Any, Any] = call.src0, call.number if call.src1 is None else call.src1
+    src0, src1 = (each.item() if isinstance(each, np.generic) else each for each in given)
+    ranks, out_dtype = (*_promotion_rank(src0, "src0"), *_promotion_rank(src1, "src1")), call.out_dtype
+    if out is None and out_dtype is None:
+        out_dtype = result_dtype(call.alg, *ranks)
+    tensors = leaves([src0, src1, out, call.cond, call.chain], Tensor)
+    if (
+        call.scales is None
+        and _is_constant(src0, src1)
+        and can_skip_dispatcher(*tensors)
+        and not needs_gradient(*tensors)
+    ):
+        return replaced(call, number=float(src1), out_dtype=out_dtype)
+    src0, src1 = _as_tensors(src0, src1, tensors, out_dtype)
+    return replaced(call, src0=src0, src1=src1, number=None, out_dtype=out_dtype)
 
 
 def _is_constant(src0: object, src1: object) -> bool:
@@ -83,7 +96,7 @@ def _is_constant(src0: object, src1: object) -> bool:
     )
 
 
-def _standing(operand: object, argument: str) -> tuple[torch.dtype, int]:
+def _promotion_rank(operand: object, argument: str) -> tuple[torch.dtype, int]:
     if isinstance(operand, Tensor):
         return logical_dtype(operand), DIMENSIONED if operand.ndim else ZERO_DIM
     if isinstance(operand, int) and not S64.min <= operand <= U64.max:
@@ -94,9 +107,8 @@ def _standing(operand: object, argument: str) -> tuple[torch.dtype, int]:
     raise InvalidArguments(f"binary: {argument} is {operand!r:.60}; expected a tensor or a number")
 
 
-def _as_tensors(src0: Any, src1: Any, others: Sequence[Any], out_dtype: torch.dtype | str | None) -> list[Tensor]:
+def _as_tensors(src0: Operand, src1: Operand, tensors: Sequence[Tensor], out_dtype: ResultType) -> list[Tensor]:
     """Numbers as 0-D tensors, of a type that loses nothing that the computation would keep."""
-    tensors = [operand for operand in (src0, src1, *others) if isinstance(operand, Tensor)]
     if not tensors:
         raise InvalidArguments(f"binary: src0 is {src0!r} and src1 is {src1!r}; expected a tensor among the operands")
     source = logical_dtype(tensors[0]) if isinstance(src0, Tensor) or isinstance(src1, Tensor) else torch.int64
@@ -114,44 +126,62 @@ def _as_tensors(src0: Any, src1: Any, others: Sequence[Any], out_dtype: torch.dt
     return [operand if isinstance(operand, Tensor) else as_tensor(operand) for operand in (src0, src1)]
 
 
-def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
-    src0, src1, alg, cond, scales, ctx.post_ops, operands, ctx.post_params, _ = inputs
-    ctx.alg, ctx.scales = binary_algorithm(alg), checked_scales(scales)
-    ctx.due = wanted(src0, src0.requires_grad), wanted(src1, src1.requires_grad)
-    if ctx.alg in _NEED_NO_SOURCES and not ctx.post_ops:
-        src0 = src1 = None
-    elif ctx.alg == "mul" and not ctx.post_ops:
-        src0, src1 = src0 if ctx.due[1] else None, src1 if ctx.due[0] else None
-    ctx.save_for_backward(src0, src1, cond, *(operands or ()))
+class _Gradients(Gradients[Call]):
+    def keeps(self, call: Call, needs: Collection[str]) -> Collection[str]:
+        alg, sources = binary_algorithm(call.alg), ["src0", "src1"]
+        if alg in _NEED_NO_SOURCES and not call.chain.post_ops:
+            sources = []
+        elif alg == "mul" and not call.chain.post_ops:
+            sources = [kept for kept, other in (("src0", "src1"), ("src1", "src0")) if other in needs]
+        return *sources, "cond", "post_operands"
+
+    def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor | None]:
+        call, (scale0, scale1) = saved.call, checked_scales(saved.call.scales)
+        due0, due1 = (
+            Wanted(saved.specs[name].shape, saved.specs[name].type.storage) if name in saved.needs else None
+            for name in ("src0", "src1")
+        )
+        work = working_dtype(grad, due0, due1, call.src0, call.src1)
+
+        def scaled(tensor: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+            """A source that was not kept stays None."""
+            if tensor is None or scale == 1:
+                return tensor
+            return binary(tensor, grad.new_ones((), dtype=work) * scale, "mul", out_dtype=dtype)
+
+        def before_scaling(due: Wanted | None, scale: float) -> Wanted | None:
+            return Wanted(due.shape, work) if due and scale != 1 else due
+
+        first, second = scaled(call.src0, scale0, work), scaled(call.src1, scale1, work)  # type: ignore[arg-type]
+        operands = [second] if call.cond is None else [second, call.cond]
+        head = Stage(Step("binary", binary_algorithm(call.alg)), operands, before_scaling(due1, scale1))
+        stages = stages_of(grad, call.chain, saved.needs)
+        grad0, (grad1, *grads) = backpropagate(grad, lambda: first, before_scaling(due0, scale0), [head, *stages])
+        found = by_operand(stages, grads)
+        for name, due, source_grad, scale in (("src0", due0, grad0, scale0), ("src1", due1, grad1, scale1)):
+            if due and source_grad is not None:
+                found[name] = scaled(source_grad, scale, due.dtype)
+        return found
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors  # Checkpointing allows one read.
-    (*sources, cond), operands = saved[:3], saved[3:]
-    work = working_dtype(grad, *ctx.due, *sources)
+class _Binary(ElementwiseOperator[Call]):
+    name = "binary"
+    out_name = "_binary_out"
+    signature = Signature(BinaryCall)
+    primitive = Primitive("binary", describe_binary, ordered.WALK)
+    gradients = _Gradients()
 
-    def scaled(tensor: Any, scale: float, dtype: torch.dtype) -> Any:
-        if tensor is None or scale == 1:
-            return tensor
-        return _BINARY.op(tensor, grad.new_ones((), dtype=work) * scale, "mul", out_dtype=dtype)
-
-    first, second = (scaled(source, scale, work) for source, scale in zip(sources, ctx.scales, strict=True))
-    due = [Wanted(d.shape, work) if d and scale != 1 else d for d, scale in zip(ctx.due, ctx.scales, strict=True)]
-    head = Stage(Step("binary", ctx.alg), [second] if cond is None else [second, cond], due[1])
-    stages = stages_of(grad, ctx.post_ops, operands, ctx.post_params, operands and ctx.needs_input_grad[6])
-    first_grad, (second_grad, *grads) = backpropagate(grad, lambda: first, due[0], [head, *stages])
-    source_grads = (
-        d and scaled(g, scale, d.dtype)
-        for g, scale, d in zip((first_grad, second_grad), ctx.scales, ctx.due, strict=True)
-    )
-    return *source_grads, None, None, None, None, by_operand(stages, grads) or None, None, None
+    def first_call(self, call: Call, out: Tensor | None, key: Hashable) -> Tensor:
+        scales = checked_scales(call.scales)
+        call = replaced(call, alg=binary_algorithm(call.alg), scales=None if scales == _UNSCALED else scales)
+        if call.cond is not None and not isinstance(call.cond, Tensor):
+            raise InvalidArguments(f"binary: cond is {call.cond!r:.60}; expected a tensor")
+        if (moved := _on_one_device(call)) is not call:
+            call, key = moved, None
+        if not isinstance(call.src0, Tensor) or call.src1 is None:
+            call = _with_numbers_settled(call, out)
+            key = None if call.number is None else key  # A warm call runs on the tensors that it is given.
+        return super().first_call(call, out, key)
 
 
-_BINARY = ElementwiseOperator(
-    "binary",
-    'Tensor src0, Tensor src1, str alg, Tensor? cond=None, float[]? scales=None, str post_ops="", '
-    "Tensor[]? post_operands=None, float[]? post_params=None, ScalarType? out_dtype=None",
-    describe_binary,
-    _remember,
-    _gradients,
-)
+BINARY_OPERATOR = register(_Binary())

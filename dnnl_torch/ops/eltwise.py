@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,15 +11,26 @@ from ..backends import ordered
 from ..backends.reference.algorithms import DERIVATIVE, DERIVATIVE_FROM_DST
 from ..core.algorithms import ELTWISE, eltwise_algorithm
 from ..core.chain import PostOp, Step, encode
-from ..core.dispatch import Primitive
+from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments
-from ..problems.elementwise import describe_eltwise, describe_eltwise_backward
-from ..runtime.operator import define
-from ..runtime.replay import is_eager
+from ..core.records import replaced
+from ..problems.elementwise import (
+    Elementwise,
+    EltwiseBackwardCall,
+    EltwiseCall,
+    describe_eltwise,
+    describe_eltwise_backward,
+)
+from ..runtime.autograd import Gradients, Runner, Saved
+from ..runtime.library import register
+from ..runtime.operator import PrimitiveOperator
+from ..runtime.signature import Signature
 from .elementwise import ElementwiseOperator
 from .gradients.chain import Stage, backpropagate, by_operand, stages_of, wanted, working_dtype
+from .walk import bind_walk
 
-_BACKWARD = Primitive("eltwise", describe_eltwise_backward, ordered.ELEMENTWISE)
+Call = EltwiseCall[Tensor]
+BackwardCall = EltwiseBackwardCall[Tensor]
 
 
 def eltwise(
@@ -37,83 +47,88 @@ def eltwise(
 
     The result has src's type and memory order, unless `out_dtype` or `out` says otherwise.
     """
-    key = None
-    if is_eager():
-        numbers = None if alpha is None and beta is None else f"{alpha!r} {beta!r}"
-        key, result = _ELTWISE.attempt((alg, numbers, out_dtype), (src,), post_ops, out)
-        if result is not None:
-            return result
-    if not isinstance(src, Tensor):
-        raise InvalidArguments(f"eltwise: src is {src!r:.60}; expected a tensor")
-    return _ELTWISE.call(key, out, out_dtype, src, *eltwise_algorithm(alg, alpha, beta), *encode(post_ops))
+    return ELTWISE_OPERATOR(EltwiseCall(src, alg, alpha, beta, encode(post_ops), out_dtype), out)
 
 
-def _output_serves(step: Step, src: Tensor, dst: Tensor) -> bool:
-    """Whether the derivative can be had from dst, which the next operator is likely to keep anyway."""
-    if not ELTWISE[step.alg].from_dst or dst.dtype is not src.dtype or dst.itemsize < 2:
+def _step(call: Call) -> Step:
+    return Step("eltwise", *eltwise_algorithm(call.alg, call.alpha, call.beta))
+
+
+def _result_gives_derivative(call: Call) -> bool:
+    """If so, the result is kept rather than src, as the next operator is likely to keep it anyway."""
+    step, dtype = _step(call), call.src.dtype
+    if (
+        call.chain.post_ops
+        or not ELTWISE[step.alg].from_dst
+        or call.out_dtype not in (None, dtype)
+        or dtype.itemsize < 2
+    ):
         return False
-    if step.alg in ("clip_v2", "elu") and dst.itemsize < 4:  # Rounding would move dst off a bound, or up to it.
+    if step.alg in ("clip_v2", "elu") and dtype.itemsize < 4:  # Rounding would move dst off a bound, or up to it.
         return False
     return step.alg == "clip_v2" or step.alpha >= 0
 
 
-def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
-    src, alg, alpha, beta, ctx.post_ops, operands, ctx.post_params, _ = inputs
-    ctx.step = Step("eltwise", *eltwise_algorithm(alg, alpha, beta))
-    ctx.from_dst = not ctx.post_ops and _output_serves(ctx.step, src, output)
-    ctx.save_for_backward(output if ctx.from_dst else src, *(operands or ()))
+class _Gradients(Gradients[Call]):
+    def keeps(self, call: Call, needs: Collection[str]) -> Collection[str]:
+        return ("result",) if _result_gives_derivative(call) else ("src", "post_operands")
+
+    def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor | None]:
+        call, step, from_dst = saved.call, _step(saved.call), "result" in saved.results
+        data = saved.results["result"] if from_dst else call.src
+        if not call.chain.post_ops:
+            return {
+                "src": ELTWISE_BACKWARD(
+                    EltwiseBackwardCall(grad, data, step.alg, step.alpha, step.beta, from_dst, data.dtype)
+                )
+            }
+        stages = [Stage(step), *stages_of(grad, call.chain, saved.needs)]
+        src_grad, grads = backpropagate(grad, lambda: data, wanted(data, "src" in saved.needs), stages)
+        return {"src": src_grad, **by_operand(stages, grads)}
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    (data, *operands), needs, step = ctx.saved_tensors, ctx.needs_input_grad, ctx.step
-    operand_grads = None
-    if ctx.post_ops:
-        stages = [Stage(step), *stages_of(grad, ctx.post_ops, operands, ctx.post_params, operands and needs[5])]
-        src_grad, grads = backpropagate(grad, lambda: data, wanted(data, needs[0]), stages)
-        operand_grads = by_operand(stages, grads) or None
-    else:
-        src_grad = _BACKWARD_OPERATOR(grad, data, step.alg, step.alpha, step.beta, ctx.from_dst, data.dtype)
-    return (src_grad, None, None, None, None, operand_grads, None, None)
-
-
-def _backward_kernel(grad: Tensor, data: Tensor, *arguments: Any) -> Tensor:
-    plan = _BACKWARD.plan(grad, data, *arguments)
-    dst = plan.problem.dst.empty()
-    plan.run(dst, data, grad)
-    return dst
-
-
-def _remember_backward(ctx: Any, inputs: Any, output: Tensor) -> None:
-    grad, data, *ctx.arguments, _ = inputs
-    ctx.save_for_backward(grad, data)
-
-
-def _second_gradients(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
+class _SecondGradients(Gradients[BackwardCall]):
     """Second derivatives are rare enough to need no kernels: PyTorch differentiates the reference's first."""
-    (grad, data), (alg, alpha, beta, from_dst) = ctx.saved_tensors, ctx.arguments
-    grad_grad = data_grad = None
-    if ctx.needs_input_grad[0]:
-        grad_grad = _BACKWARD_OPERATOR(outer, data, *ctx.arguments, grad.dtype)
-    if ctx.needs_input_grad[1]:
-        derivative, work = (DERIVATIVE_FROM_DST if from_dst else DERIVATIVE)[alg], working_dtype(outer, grad, data)
-        pull_back = torch.func.vjp(lambda x: derivative(x.to(work), alpha, beta).expand_as(outer), data)[1]
-        (data_grad,) = pull_back(outer.to(work) * grad.to(work))
-    return grad_grad, data_grad, None, None, None, None, None
+
+    def keeps(self, call: BackwardCall, needs: Collection[str]) -> Collection[str]:
+        return "grad", "data"
+
+    def backward(self, saved: Saved[BackwardCall], outer: Tensor) -> Mapping[str, Tensor]:
+        call, found = saved.call, {}
+        if "grad" in saved.needs:
+            found["grad"] = ELTWISE_BACKWARD(call._replace(grad=outer, dtype=call.grad.dtype))
+        if "data" in saved.needs:
+            derivative = (DERIVATIVE_FROM_DST if call.from_dst else DERIVATIVE)[call.alg]
+            work = working_dtype(outer, call.grad, call.data)
+            _, pull_back, *_ = torch.func.vjp(
+                lambda x: derivative(x.to(work), call.alpha, call.beta).expand_as(outer), call.data
+            )
+            (found["data"],) = pull_back(outer.to(work) * call.grad.to(work))
+        return found
 
 
-_ELTWISE = ElementwiseOperator(
-    "eltwise",
-    'Tensor src, str alg, float? alpha=None, float? beta=None, str post_ops="", Tensor[]? post_operands=None, '
-    "float[]? post_params=None, ScalarType? out_dtype=None",
-    describe_eltwise,
-    _remember,
-    _gradients,
-)
-_BACKWARD_OPERATOR = define(
-    "_eltwise_backward(Tensor grad, Tensor data, str alg, float alpha, float beta, bool from_dst, ScalarType dtype)"
-    " -> Tensor",
-    _backward_kernel,
-    lambda *arguments: _BACKWARD.describe(*arguments).dst.empty(),
-    _remember_backward,
-    _second_gradients,
-)
+class _Eltwise(ElementwiseOperator[Call]):
+    name = "eltwise"
+    out_name = "_eltwise_out"
+    signature = Signature(EltwiseCall)
+    primitive = Primitive("eltwise", describe_eltwise, ordered.WALK)
+    gradients = _Gradients()
+
+    def first_call(self, call: Call, out: Tensor | None, key: Hashable) -> Tensor:
+        if not isinstance(call.src, Tensor):
+            raise InvalidArguments(f"eltwise: src is {call.src!r:.60}; expected a tensor")
+        alg, alpha, beta = eltwise_algorithm(call.alg, call.alpha, call.beta)
+        return super().first_call(replaced(call, alg=alg, alpha=alpha, beta=beta), out, key)
+
+
+class _EltwiseBackward(PrimitiveOperator[BackwardCall, Elementwise]):
+    name = "_eltwise_backward"
+    signature = Signature(EltwiseBackwardCall)
+    primitive = Primitive("eltwise", describe_eltwise_backward, ordered.WALK)
+    gradients = _SecondGradients()
+
+    def bind(self, plan: Plan[Elementwise], call: BackwardCall) -> Runner[BackwardCall]:
+        return bind_walk(plan, None, has_buffers=False, order=(1, 0))  # The walk reads data, and multiplies by grad.
+
+
+ELTWISE_OPERATOR, ELTWISE_BACKWARD = register(_Eltwise()), register(_EltwiseBackward())

@@ -7,8 +7,8 @@ from collections import Counter
 
 import torch
 
-from ..core import dispatch
 from ..core.errors import Unimplemented
+from ..core.request import restriction
 from . import elementwise, gains, originals, products
 from .interception import TALLIES, Interception
 
@@ -68,7 +68,7 @@ def override() -> Override:
     no reason: every operator is taken over, and the family gets each call that it can take.
     """
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    wanted = [(name, on) for name in _RULES for on in devices if dispatch.restriction() or gains.test(name, on)]
+    wanted = [(name, on) for name in _RULES for on in devices if restriction() or gains.test(name, on)]
     slots = [slot for slot in wanted if originals.is_reachable(*slot)]
     if wanted and not slots:
         raise Unimplemented(f"override: torch {torch.__version__} cannot hand calls back to its own kernels; 2.9 can")

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import platform
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.cpu import isa
 from ..core.algorithms import COMPARISONS
+from ..core.types import FLOAT_DTYPES
 from . import originals
-from .operands import FLOATS
 
 Test = Callable[..., bool]
 """Takes an operator's positional arguments, which nothing has checked. Every call that is passed on pays for it."""
@@ -81,14 +81,14 @@ def _within(regions: dict[torch.dtype, Region], rank: int) -> Test:
     return gains
 
 
-def _has_offsets(a: Tensor, b: Tensor, offsets: Tensor | None = None, *rest: Any) -> bool:
+def _has_offsets(a: Tensor, b: Tensor, offsets: Tensor | None = None, *rest: object) -> bool:
     return offsets is not None
 
 
 def _at_least(elements: int) -> Test:
-    def gains(*args: Any) -> bool:
+    def gains(*args: object) -> bool:
         for operand in args:
-            if isinstance(operand, Tensor) and operand.numel() >= elements and operand.dtype in FLOATS:
+            if isinstance(operand, Tensor) and operand.numel() >= elements and operand.dtype in FLOAT_DTYPES:
                 return True
         return False
 

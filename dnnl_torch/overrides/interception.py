@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..core import dispatch, faults, torch_internals, verbose
-from ..core.dispatch import Implementation, Primitive, Run
+from ..core import faults, torch_internals, verbose
+from ..core.dispatch import D, Run
 from ..core.errors import InvalidArguments, Unimplemented
-from ..core.spec import signature
-from ..runtime.operator import allows_tf32
+from ..core.request import current_request, restriction
+from ..core.spec import Spec, fingerprint
+from ..runtime.operator import C, PrimitiveOperator, allows_tf32
+from ..runtime.warm import WarmCalls
 from . import originals
 
-Rule = Callable[..., Run]
-"""Plans a call from an aten operator's arguments, or raises `Unimplemented` or `InvalidArguments` to pass it on.
+R = TypeVar("R")
 
-PyTorch thus words every error. The result takes the positional arguments of any call with the same signature.
+Serve = Callable[..., Tensor | None]
+"""Takes the positional arguments of an aten operator, and gives its result, or None to pass the call on."""
+
+Rule = Callable[..., Serve]
+"""Plans for calls like this one of an aten operator, or raises `Unimplemented` or `InvalidArguments` to pass them on.
+
+PyTorch thus words every error.
 """
+
+_WARM: WarmCalls[Serve] = WarmCalls()
 
 
 class Tally(Protocol):
@@ -37,25 +46,20 @@ def require(condition: object, what: str) -> None:
         raise Unimplemented(f"it needs {what}")
 
 
-def planner(kind: str, describe: Callable[..., Any], implementations: Sequence[Implementation[Any]]) -> Rule:
-    """From `describe`'s arguments to the `run` of one of our own kernels."""
-    primitive = Primitive(kind, describe, [impl for impl in implementations if not impl.name.startswith("ref")])
-
-    def plan(*arguments: Any) -> Run:
-        chosen = primitive.plan(*arguments)
-        require(not chosen.impl.startswith("aten"), "a problem on which PyTorch's kernel is not the faster")
-        return chosen.run
-
-    return plan
+def planned(operator: PrimitiveOperator[C, D], call: C, dst: Tensor | Spec) -> Run:
+    """The plan of one of our own kernels. The call may have specs for tensors that do not exist yet."""
+    plan = operator.plan(call, dst)
+    require(not plan.impl.startswith(("aten", "ref")), "a problem on which one of our own kernels is the fastest")
+    return plan.run
 
 
 class Interception:
     """Registered while it lives. `gains` tells cheaply, from the arguments, whether a call is worth planning."""
 
     def __init__(self, name: str, device_type: str, rule: Rule, gains: Callable[..., bool] | None) -> None:
-        original, restriction = originals.kernel(name, device_type), dispatch.restriction
+        original = originals.kernel(name, device_type)
 
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def kernel(keys: object, *args: object, **kwargs: object) -> object:
             if ((gains and gains(*args)) or restriction()) and (result := _serve(name, rule, args, kwargs)) is not None:
                 for tally in TALLIES:
                     tally.served[name] += 1
@@ -73,17 +77,26 @@ class Interception:
         originals.restore(self._library)
 
 
-def _serve(name: str, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    faults.raise_pending()
-    if originals.any_is_named(args):
+def _serve(name: str, rule: Rule, args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:
+    tensors = [argument for argument in args if isinstance(argument, Tensor)]
+    if not tensors or originals.any_is_named(tensors):
         return None
-    key = rule, dispatch.request(), allows_tf32(args[0]), *map(signature, args), *map(signature, kwargs.items())
-    if (run := dispatch.recall(key)) is None:
-        dispatch.keep(key, run := _unless_refused(name, rule, args, kwargs) or False)
-    return _unless_refused(name, run, args, {}) if run else None  # Bad offsets and overlaps show only now.
+    others = [argument.shape if isinstance(argument, Tensor) else fingerprint(argument) for argument in args]
+    key = rule, current_request(), allows_tf32(tensors[0]), *others, *map(fingerprint, kwargs.items())
+    if (serve := _WARM.find(key, tensors, None)) is None:
+        faults.raise_pending()
+        serve = _unless_refused(name, rule, args, kwargs) or _pass_on
+        _WARM.keep(key, tensors, None, serve)
+    return _unless_refused(name, serve, args, {})  # Bad offsets and overlaps show only now.
 
 
-def _unless_refused(name: str, function: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _pass_on(*args: object) -> None:
+    return None
+
+
+def _unless_refused(
+    name: str, function: Callable[..., R], args: Sequence[object], kwargs: Mapping[str, object]
+) -> R | None:
     try:
         return function(*args, **kwargs)
     except (InvalidArguments, Unimplemented) as reason:

@@ -14,7 +14,7 @@ _HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")  # From 2.9.
 _HAS_NAMES = hasattr(Tensor, "has_names")  # Before 2.13.
 
 
-def _generic_key(name: str) -> Any:
+def _generic_key(name: str) -> _C.DispatchKey | None:
     """That of the kernel for any device, which calls the operator's `out=` form. Most operators have one."""
     return next((key for key in _GENERIC_KEYS if _C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)), None)
 
@@ -25,7 +25,7 @@ def is_reachable(name: str, device_type: str) -> bool:
     return exists and (_HAS_GET_KERNEL or (device_type == "cpu" and _generic_key(name) is not None))
 
 
-def kernel(name: str, device_type: str) -> Callable[..., Any]:
+def kernel(name: str, device_type: str) -> Callable[..., object]:
     """What the operator runs now, as a function of the dispatch keys and the arguments that a Python kernel gets.
 
     Such a kernel sees the 2 of `x * 2` as a number, where the operator takes a tensor with a number's say in promotion.
@@ -34,7 +34,7 @@ def kernel(name: str, device_type: str) -> Callable[..., Any]:
     packet, _, overload = name.partition(".")
     op, generic_key = getattr(getattr(torch.ops.aten, packet), overload or "default"), _generic_key(name)
 
-    def generic(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def generic(keys: object, *args: object, **kwargs: object) -> object:
         with _C.DisableTorchFunction():
             return op._op_dk(generic_key, *args, **kwargs)
 
@@ -43,7 +43,7 @@ def kernel(name: str, device_type: str) -> Callable[..., Any]:
     call = torch.library.get_kernel(op, device_type.upper()).call_boxed if _HAS_GET_KERNEL else generic
     tensors = [i for i, argument in enumerate(op._schema.arguments) if isinstance(argument.type, _C.TensorType)]
 
-    def original(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def original(keys: object, *args: object, **kwargs: object) -> object:
         try:
             return call(keys, *args, **kwargs)
         except RuntimeError:  # Asking first would slow every call down.
@@ -54,7 +54,7 @@ def kernel(name: str, device_type: str) -> Callable[..., Any]:
     return original
 
 
-def _with_tensors(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+def _with_tensors(args: Sequence[Any], positions: Sequence[int]) -> list[object]:
     """C++ may hand any operator a number for a tensor. In the type that it is promoted to, it means the same."""
     promoted = [args[position] for position in positions[-2:]]
     dtype, converted = torch.result_type(promoted[0], promoted[-1]), list(args)
@@ -68,9 +68,9 @@ def restore(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def any_is_named(values: Sequence[Any]) -> bool:
+def any_is_named(tensors: Sequence[Tensor]) -> bool:
     """A Python kernel can neither return nor pass on names of dimensions. PyTorch says so if it tries the latter."""
-    return _HAS_NAMES and any(getattr(value, "has_names", bool)() for value in values)
+    return _HAS_NAMES and any(tensor.has_names() for tensor in tensors)  # type: ignore[attr-defined]
 
 
 def multiplies_in_onednn(dtype: torch.dtype) -> bool:

@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..core.algorithms import eltwise_algorithm, number
 from ..core.errors import InvalidArguments
-from .products import Gate
+
+
+class Gate(NamedTuple):
+    """Gated: alg(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). Otherwise alg(x), squared for relu2.
+
+    The gate is the pre-activation's first half, or its even columns if interleaved. No limit is inf.
+    """
+
+    alg: str
+    alpha: float
+    beta: float
+    gated: bool
+    interleaved: bool
+    limit: float
+    up_offset: float
+    squared: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,22 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Generic, TypeVar
 
 import torch
+from typing_extensions import NamedTuple
 
 from ..core import verbose
 from ..core.algorithms import COMPARISONS, ELTWISE, binary_algorithm, eltwise_algorithm, number
-from ..core.chain import Chain, Step, describe_chain
+from ..core.chain import NO_CHAIN, Chain, EncodedChain, Step, describe_chain
+from ..core.dispatch import Context
 from ..core.errors import InvalidArguments
-from ..core.spec import Spec
+from ..core.records import EAGER_ONLY, map_leaves
+from ..core.spec import Spec, T
 from ..core.types import DataType, data_type
 from ..layout.form import Form
 from ..layout.tags import Tag
 from .walk import Walk
 
+ResultType = Annotated[DataType | torch.dtype | str | None, "ScalarType?"]
+
+Forms = Annotated[tuple[str, ...], EAGER_ONLY]
+"""If any tensor is the buffer of a `Packed`: the text of the form, or "", of `out` and then of each input."""
+
 NUMBER, ZERO_DIM, DIMENSIONED = range(3)
-"""How much say an operand has in PyTorch's type promotion."""
+"""An operand's rank in PyTorch's type promotion."""
+
+
+class EltwiseCall(NamedTuple, Generic[T]):
+    src: T
+    alg: str
+    alpha: float | None = None
+    beta: float | None = None
+    chain: EncodedChain[T] = NO_CHAIN
+    out_dtype: ResultType = None
+    forms: Forms = ()
+
+
+class EltwiseBackwardCall(NamedTuple, Generic[T]):
+    grad: T
+    data: T  # The forward call's input, or its result if `from_dst`.
+    alg: str
+    alpha: float
+    beta: float
+    from_dst: bool
+    dtype: torch.dtype
+
+
+class BinaryCall(NamedTuple, Generic[T]):
+    src0: T
+    src1: Annotated[T | None, "Tensor"]
+    alg: str
+    cond: T | None = None
+    scales: Sequence[float] | None = None
+    chain: EncodedChain[T] = NO_CHAIN
+    out_dtype: ResultType = None
+    number: Annotated[float | None, EAGER_ONLY] = None  # In place of src1. It becomes a constant of the kernel.
+    forms: Forms = ()
+
+
+WalkCall = TypeVar("WalkCall", EltwiseCall[Spec], BinaryCall[Spec])
 
 
 @dataclass(frozen=True)
@@ -38,58 +81,50 @@ class Elementwise(Walk):
             return verbose.Info(" ".join(tensors), verbose.dims(*self.sources), attributes, f"alg:binary_{last.alg}")
         forward = first.kind == "eltwise"
         data = verbose.tensors(data=self.src, diff=None if forward else self.dst)
-        name = first.alg + "_use_dst_for_bwd" * (first.kind == "derivative_from_dst")
+        name = f"{first.alg}_use_dst_for_bwd" if first.kind == "derivative_from_dst" else first.alg
         auxiliary = f"alg:eltwise_{name} alpha:{first.alpha:g} beta:{first.beta:g}"
         propagation = "forward_training" if forward else "backward_data"
         return verbose.Info(data, verbose.dims(self.dst), post_ops, auxiliary, propagation)
 
 
-def describe_eltwise(
-    out: Spec | None,
-    src: Spec,
-    alg: str,
-    alpha: float | None = None,
-    beta: float | None = None,
-    post_ops: str = "",
-    post_operands: Sequence[Spec] | None = None,
-    post_params: Sequence[float] | None = None,
-    out_dtype: DataType | torch.dtype | None = None,
-) -> Elementwise:
+def describe_eltwise(call: EltwiseCall[Spec], context: Context) -> Elementwise:
+    return _through_forms(_describe_eltwise, call, context.out)
+
+
+def describe_binary(call: BinaryCall[Spec], context: Context) -> Elementwise:
+    return _through_forms(_describe_binary, call, context.out)
+
+
+def _describe_eltwise(call: EltwiseCall[Spec], out: Spec | None) -> Elementwise:
+    src, out_dtype = call.src, call.out_dtype
     _require_tensor(src, "src")
-    step = Step("eltwise", *eltwise_algorithm(alg, alpha, beta))
+    step = Step("eltwise", *eltwise_algorithm(call.alg, call.alpha, call.beta))
     if not (src.type.is_float or ELTWISE[step.alg].keeps_integers or out or out_dtype):
         raise InvalidArguments(f"src is {src.type}, and {step.alg} does not give integers; name an out_dtype")
     dst = _result([src.broadcast_to(src.shape, "src")], out, out_dtype, src.type)
-    return Elementwise(dst, src, (step, *describe_chain(post_ops, post_operands, post_params, dst)))
+    return Elementwise(dst, src, (step, *describe_chain(call.chain, dst)))
 
 
-def describe_eltwise_backward(
-    grad: Spec, data: Spec, alg: str, alpha: float, beta: float, from_dst: bool, dtype: torch.dtype
-) -> Elementwise:
-    name, alpha, beta = eltwise_algorithm(alg, alpha, beta)
+def describe_eltwise_backward(call: EltwiseBackwardCall[Spec], context: Context) -> Elementwise:
+    grad, data, from_dst = call.grad, call.data, call.from_dst
+    name, alpha, beta = eltwise_algorithm(call.alg, call.alpha, call.beta)
     if from_dst and not ELTWISE[name].from_dst:
         raise InvalidArguments(f"from_dst is set; the derivative of {name} needs its input")
     grad.require_device(data.device, "grad")
     data, grad = data.broadcast_to(grad.shape, "data"), grad.broadcast_to(grad.shape, "grad")
     derivative = Step("derivative_from_dst" if from_dst else "derivative", name, alpha, beta)
     chain = derivative, Step("binary", "mul", 0.0, 1.0, (grad,))
-    return Elementwise(_result([data, grad], None, dtype, data.type), data, chain, head=2)
+    return Elementwise(_result([data, grad], context.out, call.dtype, data.type), data, chain, head=2)
 
 
-def describe_binary(
-    out: Spec | None,
-    src0: Spec,
-    src1: Spec | float,
-    alg: str,
-    cond: Spec | None = None,
-    scales: Sequence[float] | None = None,
-    post_ops: str = "",
-    post_operands: Sequence[Spec] | None = None,
-    post_params: Sequence[float] | None = None,
-    out_dtype: DataType | torch.dtype | None = None,
-) -> Elementwise:
-    """`src1` may be a float, which becomes a constant of the kernel."""
-    alg, (scale0, scale1) = binary_algorithm(alg), checked_scales(scales)
+def _describe_binary(call: BinaryCall[Spec], out: Spec | None) -> Elementwise:
+    src0, src1, cond, out_dtype = (
+        call.src0,
+        call.src1 if call.number is None else call.number,
+        call.cond,
+        call.out_dtype,
+    )
+    alg, (scale0, scale1) = binary_algorithm(call.alg), checked_scales(call.scales)
     if cond is not None and alg != "select":
         raise InvalidArguments(f"cond is given; only select takes one, not {alg}")
     scalar = isinstance(src1, float)
@@ -102,31 +137,30 @@ def describe_binary(
 
     default = src0.type
     if not (out or out_dtype):
-        second = (torch.float32, NUMBER) if scalar else _standing(specs["src1"])
-        default = data_type(result_dtype(alg, *_standing(src0), *second))
+        second = (torch.float32, NUMBER) if scalar else promotion_rank(specs["src1"])
+        default = data_type(result_dtype(alg, *promotion_rank(src0), *second))
     dst = _result(inputs, out, out_dtype, default)
 
     head: Chain = (Step("binary", "mul", scale0, 1.0, scalar=True),) if scale0 != 1 else ()
     head += (Step("binary", alg, src1 * scale1 if isinstance(src1, float) else 0.0, scale1, tuple(rest), scalar),)
-    chain = head + describe_chain(post_ops, post_operands, post_params, dst)
+    chain = head + describe_chain(call.chain, dst)
     sources = tuple(spec for name, spec in specs.items() if name != "cond")
     exact = len(chain) == 1 and scale1 == 1 and not scalar and alg != "div" and _needs_integers(sources, dst)
     return Elementwise(dst, first, chain, exact, sources=sources, head=len(head))
 
 
-def describe_packed(describe: Callable[..., Elementwise], forms: Sequence[str], *arguments: Any) -> Elementwise:
-    """A call in which some tensors are the buffers of a `Packed`. `forms` has an entry for `out` and for each input."""
-    out, *inputs = parsed = [Form.parse(form) if form else None for form in forms]
-    remaining = iter(parsed if arguments[0] else inputs)
-
-    def logical(value: Any) -> Any:
-        if isinstance(value, Spec):
-            return form.locate(value, "a buffer") if (form := next(remaining)) else value
-        return tuple(map(logical, value)) if type(value) is tuple else value
-
-    walk = describe(*logical(arguments))
+def _through_forms(
+    describe: Callable[[WalkCall, Spec | None], Elementwise], call: WalkCall, given_out: Spec | None
+) -> Elementwise:
+    """`describe`, with the logical tensor in place of each buffer."""
+    if not call.forms:
+        return describe(call, given_out)
+    out, *inputs = [Form.parse(form) if form else None for form in call.forms]
+    remaining = iter(inputs)
+    logical = map_leaves(call, Spec, lambda spec: form.locate(spec, "a buffer") if (form := next(remaining)) else spec)
+    walk = describe(logical, out.locate(given_out, "out") if out and given_out else given_out)
     dst, first = walk.dst, inputs[0]
-    if arguments[0] is None:
+    if given_out is None:
         tag = first.tag if first and len(first.shape) == dst.ndim else Tag(dst.order)
         out = Form.checked(dst.shape, dst.type, str(tag))
         dst = out.locate(out.buffer(dst.device), "out")
@@ -142,12 +176,12 @@ def checked_scales(scales: object) -> tuple[float, float]:
     return number(scales[0], "scales[0]"), number(scales[1], "scales[1]")
 
 
-def result_dtype(alg: str, first: torch.dtype, first_say: int, second: torch.dtype, second_say: int) -> torch.dtype:
-    """PyTorch's promotion: an operand with less say counts only if it is of a higher kind."""
+def result_dtype(alg: str, first: torch.dtype, first_rank: int, second: torch.dtype, second_rank: int) -> torch.dtype:
+    """PyTorch's promotion: an operand of lower rank counts only if it is of a higher kind."""
     if alg in COMPARISONS:
         return torch.bool
-    leader, other = (first, second) if first_say >= second_say else (second, first)
-    if first_say == second_say or _kind(other) > _kind(leader):
+    leader, other = (first, second) if first_rank >= second_rank else (second, first)
+    if first_rank == second_rank or _kind(other) > _kind(leader):
         try:
             leader = torch.promote_types(leader, other)
         except RuntimeError:
@@ -159,13 +193,8 @@ def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
 
 
-def holding_dtype(type: DataType) -> torch.dtype:
-    """The dtype that stands for `type` in promotion, and holds each of its values."""
-    return type.dtype or (torch.float32 if type.is_float else torch.int8)
-
-
-def _standing(spec: Spec) -> tuple[torch.dtype, int]:
-    return holding_dtype(spec.type), DIMENSIONED if spec.ndim else ZERO_DIM
+def promotion_rank(spec: Spec) -> tuple[torch.dtype, int]:
+    return spec.type.holding_dtype, DIMENSIONED if spec.ndim else ZERO_DIM
 
 
 def _needs_integers(sources: Sequence[Spec], dst: Spec) -> bool:

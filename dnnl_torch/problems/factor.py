@@ -1,20 +1,63 @@
-"""One side of a product: its data, which may be a `Packed`'s buffer, with its scales and zero points."""
+"""One side of a product, as descriptors hold it: its data, with the tables that say what the data stands for."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec
+from ..formats.format import WHOLE, Dynamic, Format, Table
+from ..formats.stored import FURTHER_TABLES, TABLES, Stored
 from ..layout.form import Form
-from ..layout.scales import check_block, scale_type
+from ..layout.scales import Fitted, check_block, fit_table
 from ..layout.tags import Tag
-from .products import Dynamic, Factor
+from .checks import MAX_SIZE, require_tensors
 
-Block = tuple[int, int]
 
-MAX_SIZE = 2**30
-"""Of one dimension. Kernels count along each in 32 bits, and address elements in 64."""
+class Factor(NamedTuple):
+    """The specs of a `Stored`, whose data is here the logical tensor and not a buffer.
+
+    Each table has data's rank, with stride 0 where it repeats. Over the last two dimensions it has one entry for a
+    block, so element (i, j) takes entry (i // block[0], j // block[1]). The last block may be partial.
+    A 4-bit `data` is dense in either order of those two, with the even offset in a byte's low nibble.
+    """
+
+    data: Spec
+    scales: Spec | None = None
+    zero_points: Spec | None = None
+    scales_block: tuple[int, int] = (1, 1)
+    zero_points_block: tuple[int, int] = (1, 1)
+    second_scales: Spec | None = None
+    float_offsets: Spec | None = None
+    float_offsets_block: tuple[int, int] = (1, 1)
+    permutation: Spec | None = None
+
+    @property
+    def mT(self) -> Factor:
+        return Factor._make(field and (field.mT if isinstance(field, Spec) else field[::-1]) for field in self)
+
+    @property
+    def tables(self) -> dict[str, Spec]:
+        return {name: table for name in TABLES if (table := getattr(self, name))}
+
+    @property
+    def further_tables(self) -> list[str]:
+        """The names of those that it has beyond scales and zero points."""
+        return [name for name in FURTHER_TABLES if getattr(self, name)]
+
+    def block(self, table: str) -> tuple[int, int]:
+        return getattr(self, f"{table}_block", (1, 1))
+
+    @property
+    def format(self) -> Format:
+        """With blocks in the order of the last two dimensions, which for weights are K and N."""
+
+        def described(name: str, table: Spec) -> Table:
+            (rows, columns), (down, across) = self.block(name), table.strides[-2:]
+            return Table(table.type, (rows if down else WHOLE, columns if across else WHOLE))
+
+        return Format(self.data.type, **{name: described(name, table) for name, table in self.tables.items()})  # type: ignore[arg-type]
 
 
 def multiplied_as(form: Form) -> Form:
@@ -25,65 +68,45 @@ def multiplied_as(form: Form) -> Form:
     return Form(form.shape, form.type, Tag((0, 2, 1) if ndim == 3 else tuple(range(ndim))))
 
 
-def locate(given: Spec, form: str, argument: str) -> tuple[Spec, Block | None, Dynamic | None]:
-    """The logical tensor, and what a `Packed` says of its scales and of the activations that meet it."""
-    if not form:
-        return given, None, None
-    stored = Form.parse(form)
-    data = stored.locate(given, argument)
-    if (plain := multiplied_as(stored)) is not stored:
-        data = plain.locate(plain.buffer(given.device), argument)
-    return data, stored.block, stored.dynamic
+def logical_data(stored: Stored[Spec], argument: str) -> Spec:
+    """The tensor that is multiplied, which for a `Packed` lies in its buffer."""
+    if not stored.form:
+        return stored.data
+    form = Form.parse(stored.form)
+    data, plain = form.locate(stored.data, argument), multiplied_as(form)
+    return data if plain is form else plain.locate(plain.buffer(data.device), argument)
 
 
-def describe_factor(
-    name: str, data: Spec, scales: Spec | None, zero_points: Spec | None, block: Sequence[int] | None
-) -> Factor:
-    """`name` is the prefix of the arguments that errors speak of."""
-    block = check_block(block, data.ndim, f"{name}_block", MAX_SIZE)
-    if block and scales is None and zero_points is None:
-        raise InvalidArguments(f"{name}_block is {block}; expected {name}_scales or {name}_zero_points with it")
-    factor = Factor(data)
-    if scales is not None:
-        if not (scales := scale_type(scales)).type.is_float:
-            raise InvalidArguments(f"{name}_scales has type {scales.type}; expected a float type, or uint8 for e8m0")
-        scales, scale_block = _spread(scales, data, block, f"{name}_scales", f"{name}_block")
-        factor = factor._replace(scales=scales, scale_block=scale_block)
-    if zero_points is not None:
-        if zero_points.type.kind != "int":
-            raise InvalidArguments(f"{name}_zero_points has type {zero_points.type}; expected an integer type")
-        if data.type.is_float:
-            raise InvalidArguments(f"{name}_zero_points is given for {data.type} data; only integers take them")
-        zero_points, zero_block = _spread(zero_points, data, block, f"{name}_zero_points", f"{name}_block")
-        factor = factor._replace(zero_points=zero_points, zero_point_block=zero_block)
-    return factor
+def activations_of(weights: Stored[Spec]) -> Dynamic | None:
+    """How the weights' scheme quantizes the activations that meet them."""
+    return Form.parse(weights.form).activations if weights.form else None
 
 
-def _spread(given: Spec, data: Spec, block: Sequence[int] | None, name: str, block_name: str) -> tuple[Spec, Block]:
-    """Scales or zero points in data's rank, and their block. Where they repeat: data's size, stride 0 and block 1."""
-    shape, strides = list(given.shape), list(given.strides)
-    if given.ndim == 0:
-        return given.broadcast_to(data.shape, name), (1, 1)
-    blocks = [1] * data.ndim
-    if given.ndim == data.ndim - 1:  # Only K is missing, and it is dimension 1 of both src and weights.
-        shape.insert(1, 1)
-        strides.insert(1, 0)
-    elif block is not None:
-        blocks[-2:] = block
-    counts = [(size + step - 1) // step for size, step in zip(data.shape, blocks, strict=True)]
-    if len(shape) != data.ndim or any(
-        have != full and have != count and have != 1
-        for have, full, count in zip(shape, data.shape, counts, strict=True)
-    ):
-        plain = [*data.shape[:1], *data.shape[2:]]
-        blocked = f"{counts} for {block_name}={block}" if block and given.ndim == data.ndim else None
-        raise InvalidArguments(
-            f"{name} has shape {list(given.shape)}; expected [], {plain}, or "
-            + (blocked or f"a count of blocks in {data.ndim}-D along with {block_name}, as sizes are never guessed")
-        )
-    for dim, count in enumerate(shape):
-        if count == 1:
-            shape[dim], strides[dim], blocks[dim] = data.shape[dim], 0, 1
-        elif count == data.shape[dim]:
-            blocks[dim] = 1
-    return given._replace(shape=tuple(shape), strides=tuple(strides)), (blocks[-2], blocks[-1])
+def describe_factor(prefix: str, stored: Stored[Spec], data: Spec, block: Sequence[int] | None = None) -> Factor:
+    """`data` is `logical_data`'s. `prefix` starts the names of the arguments that errors speak of."""
+    own_block = Form.parse(stored.form).block if stored.form else None
+    block, tables = check_block(own_block or block, data.ndim, f"{prefix}_block", MAX_SIZE), stored.tables()
+    require_tensors({prefix: data} | {f"{prefix}_{name}": table for name, table in tables.items()})
+    if block and not tables:
+        raise InvalidArguments(f"{prefix}_block is {block}; expected {prefix}_scales or {prefix}_zero_points with it")
+    fitted = {name: _fit(prefix, name, table, data, block) for name, table in tables.items()}
+    blocks = {f"{name}_block": each.block[-2:] for name, each in fitted.items() if f"{name}_block" in Factor._fields}
+    return Factor(data, **{name: each.table for name, each in fitted.items()}, **blocks)  # type: ignore[arg-type]
+
+
+def _fit(prefix: str, name: str, table: Spec, data: Spec, block: tuple[int, int] | None) -> Fitted:
+    """A product's table may also lack K, which is dimension 1 of both src and the weights."""
+    without_k = [*data.shape[:1], *data.shape[2:]]
+    if block and table.ndim == data.ndim:
+        counts = [
+            *data.shape[:-2],
+            *((size + step - 1) // step for size, step in zip(data.shape[-2:], block, strict=True)),
+        ]
+        blocked = f"{counts} for {prefix}_block={block}"
+    else:
+        blocked = f"a count of blocks in {data.ndim}-D along with {prefix}_block, as sizes are never guessed"
+    misfit = f"{prefix}_{name} has shape {list(table.shape)}; expected [], {without_k}, or {blocked}"
+    if table.ndim == data.ndim - 1:
+        (size, *sizes), (stride, *strides) = table.shape, table.strides
+        table, block = table._replace(shape=(size, 1, *sizes), strides=(stride, 0, *strides)), None
+    return fit_table(name, table, data, block, f"{prefix}_{name}", misfit)

@@ -1,114 +1,123 @@
-"""From grouped_gemm's arguments to its descriptor, or to the reason why they are malformed."""
+"""grouped_gemm's call and descriptor, and the way from one to the other."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Generic
 
 import torch
+from typing_extensions import NamedTuple
 
-from ..core.chain import describe_chain
+from ..core import verbose
+from ..core.chain import NO_CHAIN, Chain, EncodedChain, describe_chain
+from ..core.dispatch import Context
 from ..core.errors import InvalidArguments
-from ..core.spec import Spec
-from ..core.types import BF16, BOOL, E8M0, F32, S32, S64, data_type
-from .factor import MAX_SIZE, describe_factor, locate
-from .products import GroupedGemm
+from ..core.spec import Spec, T
+from ..core.types import BF16, E8M0, F32, data_type
+from ..formats.format import Dynamic
+from ..formats.stored import Stored
+from .checks import given, require_factor, require_indices, require_rank, require_shape, require_tensors
+from .factor import Factor, activations_of, describe_factor, logical_data
 
-MAX_GROUPS = 2**16 - 1
+
+class GroupedGemmCall(NamedTuple, Generic[T]):
+    src: Stored[T]
+    weights: Stored[T]
+    offsets: T
+    bias: T | None = None
+    src_block: Sequence[int] | None = None
+    weight_block: Sequence[int] | None = None
+    chain: EncodedChain[T] = NO_CHAIN
+    out_dtype: torch.dtype | None = None
 
 
-def describe_grouped_gemm(
-    out: Spec | None,
-    tf32: bool,
-    src: Spec,
-    weights: Spec,
-    offsets: Spec,
-    bias: Spec | None,
-    src_scales: Spec | None,
-    weight_scales: Spec | None,
-    src_zero_points: Spec | None,
-    weight_zero_points: Spec | None,
-    src_block: Sequence[int] | None,
-    weight_block: Sequence[int] | None,
-    post_ops: str,
-    post_operands: Sequence[Spec] | None,
-    post_params: Sequence[float] | None,
-    out_dtype: torch.dtype | None,
-    src_form: str,
-    weight_form: str,
-) -> GroupedGemm:
-    extras = {
-        "bias": bias,
-        "src_scales": src_scales,
-        "weight_scales": weight_scales,
-        "src_zero_points": src_zero_points,
-        "weight_zero_points": weight_zero_points,
-    }
-    given = {name: spec for name, spec in extras.items() if spec is not None}
-    require_tensors(src=src, weights=weights, offsets=offsets, **given, **({} if out is None else {"out": out}))
-    src, own_src_block, _ = locate(src, src_form, "src")
-    weights, own_weight_block, dynamic = locate(weights, weight_form, "weights")
-    shape = _result_shape(src, weights, offsets)
-    groups, cuts_k = offsets.shape[0], weights.ndim == 2
-    if cuts_k and (given or post_ops):
-        raise InvalidArguments(
-            f"{next(iter(given), 'post_ops')} is given; with 2-D weights the offsets cut K, and that form takes no "
-            "bias, scales, zero points or post-ops"
+class GemmSizes(NamedTuple):
+    groups: int
+    m: int
+    k: int
+    n: int
+
+
+@dataclass(frozen=True)
+class GroupedGemm:
+    """src [M, K] times weights [G, K, N] gives dst [M, N]. With weights [K, N], offsets cut K and dst is [G, M, N].
+
+    A plan runs as run(dst, call), with a `GroupedGemmCall` of which it reads only the tensors' addresses: their specs
+    here say how to read them. It writes all of dst and checks the offsets. No size is past the limits of checks.py.
+    """
+
+    src: Factor
+    weights: Factor
+    offsets: Spec
+    dst: Spec
+    bias: Spec | None = None
+    chain: Chain = ()
+    dynamic: Dynamic | None = None
+    tf32: bool = False
+
+    @property
+    def ragged_k(self) -> bool:
+        return self.weights.data.ndim == 2
+
+    @property
+    def sizes(self) -> GemmSizes:
+        (m, k), n = self.src.data.shape, self.dst.shape[-1]
+        return GemmSizes(self.offsets.shape[0], m, k, n)
+
+    @property
+    def device(self) -> torch.device:
+        return self.dst.device
+
+    @property
+    def work(self) -> int:
+        return self.src.data.numel * self.dst.shape[-1]
+
+    def info(self) -> verbose.Info:
+        src, weights = self.src, self.weights
+        attributes = (
+            verbose.attribute("scales", src0=src.scales, wei=weights.scales),
+            verbose.attribute("zero-points", src0=src.zero_points, wei=weights.zero_points),
+            verbose.post_ops(self.chain),
         )
-    if bias is not None:
-        require_shape(bias, (groups, shape[-1]), "bias", "[G, N]")
-    dst = _destination(shape, src, out_dtype, out)
+        tensors = verbose.tensors(src=src.data, wei=weights.data, bia=self.bias, dst=self.dst)
+        return verbose.Info(tensors, verbose.dims(src.data, weights.data), " ".join(filter(None, attributes)))
+
+
+def describe_grouped_gemm(call: GroupedGemmCall[Spec], context: Context) -> GroupedGemm:
+    required = {"src": call.src.data, "weights": call.weights.data, "offsets": call.offsets}
+    require_tensors(required | given(bias=call.bias, out=context.out))
+    src, weights = logical_data(call.src, "src"), logical_data(call.weights, "weights")
+    shape, groups = _result_shape(src, weights, call.offsets), call.offsets.shape[0]
+    if weights.ndim == 2:
+        _refuse_extras(call)
+    if call.bias is not None:
+        require_shape(call.bias, (groups, shape[-1]), "bias", "[G, N]")
+    dst = describe_result(shape, src, call.out_dtype, context.out)
+    is_plain_float = src.type.is_float and src.type.bits > 8 and not call.src.tables()
     return GroupedGemm(
-        describe_factor("src", src, src_scales, src_zero_points, own_src_block or src_block),
-        describe_factor("weight", weights, weight_scales, weight_zero_points, own_weight_block or weight_block),
-        offsets,
+        describe_factor("src", call.src, src, call.src_block),
+        describe_factor("weight", call.weights, weights, call.weight_block),
+        call.offsets,
         dst,
-        bias,
-        describe_chain(post_ops, post_operands, post_params, dst, groups),
-        dynamic if src.type.is_float and src.type.bits > 8 and src_scales is None else None,
-        tf32 and src.type is F32,
+        call.bias,
+        describe_chain(call.chain, dst, groups),
+        activations_of(call.weights) if is_plain_float else None,
+        context.tf32 and src.type is F32,
     )
 
 
-def require_tensors(**arguments: Any) -> None:
-    """Each is a tensor on the device of the first."""
-    first = next(iter(arguments.values()))
-    for name, spec in arguments.items():
-        if not isinstance(spec, Spec):
-            shown = "a list" if isinstance(spec, tuple) else f"{spec!r:.60}"
-            raise InvalidArguments(f"{name} is {shown}; expected a tensor")
-        spec.require_device(first.device, name)
-
-
-def require_shape(spec: Spec, shape: tuple[int, ...], argument: str, letters: str) -> None:
-    if spec.shape != shape:
-        cured = spec.ndim == len(shape) == 3 and spec.mT.shape == shape
-        hint = f". Pass weights stacked from nn.Linear as {argument}.mT" if cured else ""
-        raise InvalidArguments(f"{argument} has shape {list(spec.shape)}; expected {letters} = {list(shape)}{hint}")
-
-
-def require_rank(spec: Spec, ranks: tuple[int, ...], argument: str, letters: str) -> None:
-    if spec.ndim not in ranks:
-        raise InvalidArguments(f"{argument} has shape {list(spec.shape)}; expected {letters}")
-
-
-def require_indices(spec: Spec, argument: str) -> None:
-    if spec.type not in (S32, S64):
-        raise InvalidArguments(f"{argument} has type {spec.type}; expected int32 or int64")
-
-
-def require_groups(groups: int) -> None:
-    if isinstance(groups, int) and not 0 < groups <= MAX_GROUPS:
-        raise InvalidArguments(f"there are {groups} groups; expected from 1 to the limit of {MAX_GROUPS}")
-
-
-def require_factor(spec: Spec, argument: str, groups: int) -> None:
-    """Of a type that products take, and within the limits. A symbolic size is checked when the call runs."""
-    if spec.type in (BOOL, E8M0):
-        raise InvalidArguments(f"{argument} has type {spec.type}; expected a type that can be multiplied and summed")
-    require_groups(groups)
-    if any(isinstance(size, int) and size > MAX_SIZE for size in spec.shape):
-        raise InvalidArguments(f"{argument} has shape {list(spec.shape)}; the limit is {MAX_SIZE} in each dimension")
+def _refuse_extras(call: GroupedGemmCall[Spec]) -> None:
+    extras = [
+        *given(bias=call.bias),
+        *(f"src_{name}" for name in call.src.tables()),
+        *(f"weight_{name}" for name in call.weights.tables()),
+    ]
+    if extras or call.chain.post_ops:
+        raise InvalidArguments(
+            f"{next(iter(extras), 'post_ops')} is given; with 2-D weights the offsets cut K, and that form takes no "
+            "bias, scales, zero points or post-ops"
+        )
 
 
 def _result_shape(src: Spec, weights: Spec, offsets: Spec) -> tuple[int, ...]:
@@ -129,7 +138,7 @@ def _result_shape(src: Spec, weights: Spec, offsets: Spec) -> tuple[int, ...]:
     return (m, n) if weights.ndim == 3 else (groups, m, n)
 
 
-def _destination(shape: tuple[int, ...], src: Spec, out_dtype: torch.dtype | None, out: Spec | None) -> Spec:
+def describe_result(shape: tuple[int, ...], src: Spec, out_dtype: torch.dtype | None, out: Spec | None) -> Spec:
     asked = None if out_dtype is None else data_type(out_dtype, "out_dtype")
     if out is None:
         out = Spec.dense(shape, asked or (BF16 if src.type.bits <= 8 else src.type), src.device)

@@ -1,76 +1,205 @@
-"""From moe's arguments to its descriptors, or to the reason why they are malformed."""
+"""moe's calls and descriptors, forward and backward, and the way from one to the other."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Generic
 
 import torch
-from torch import Tensor
+from typing_extensions import NamedTuple
 
+from ..core import verbose
+from ..core.dispatch import Context
 from ..core.errors import InvalidArguments
-from ..core.spec import Spec
-from ..core.types import F64, FLOATS, S32
-from .activation import describe_gate
-from .factor import describe_factor, locate
-from .grouped_gemm import require_factor, require_indices, require_rank, require_shape, require_tensors
-from .products import Moe, MoeBackward, MoeGradients
+from ..core.spec import Spec, T
+from ..core.types import S32
+from ..formats.format import Dynamic
+from ..formats.stored import Stored
+from .activation import Gate, describe_gate
+from .checks import given, require_factor, require_floats, require_indices, require_rank, require_shape, require_tensors
+from .factor import Factor, activations_of, describe_factor, logical_data
 
 MAX_SLOTS = 2**30 - 1
 """Tokens times top k. The routing is int32, and a report of a bad id has 30 bits for its position."""
 
 
-def describe_moe(
-    training: bool,
-    tf32: bool,
-    hidden: Spec,
-    gate_up: Spec,
-    down: Spec,
-    expert_ids: Spec,
-    expert_weights: Spec,
-    gate_up_bias: Spec | None,
-    down_bias: Spec | None,
-    *others: Any,
-) -> Moe:
-    """`others` are the gate's six arguments, each weight's scales and zero points, and the two weights' forms."""
-    gate, scaling, (gate_up_form, down_form) = describe_gate(*others[:6]), others[6:10], others[10:]
-    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    floats = {"hidden": hidden, "expert_weights": expert_weights} | _given(biases)
-    scaling_names = ("gate_up_scales", "gate_up_zero_points", "down_scales", "down_zero_points")
-    extras = _given(dict(zip(scaling_names, scaling, strict=True)))
-    require_tensors(**floats, gate_up=gate_up, down=down, expert_ids=expert_ids, **extras)
-    require_indices(expert_ids, "expert_ids")
-    gate_up, gate_up_block, gate_up_dynamic = locate(gate_up, gate_up_form, "gate_up")
-    down, down_block, down_dynamic = locate(down, down_form, "down")
-    unpacked = {"gate_up": None if gate_up_form else gate_up, "down": None if down_form else down}
-    for name, spec in (floats | _given(unpacked)).items():
-        if spec.type not in (*FLOATS, F64):
-            quantized = ", or a Packed" if name in unpacked else ""
-            raise InvalidArguments(f"{name} has type {spec.type}; expected f32, bf16, f16 or f64{quantized}")
-    _check_shapes(hidden, gate_up, down, expert_ids, expert_weights, gate.gated)
-    require_factor(hidden, "hidden", gate_up.shape[0])
-    for (name, bias), weights in zip(biases.items(), (gate_up, down), strict=True):
-        require_factor(weights, name.removesuffix("_bias"), weights.shape[0])
-        if bias is not None:
-            require_shape(bias, weights.shape[::2], name, "a row for each expert,")
+class MoeCall(NamedTuple, Generic[T]):
+    hidden: T
+    gate_up: Stored[T]
+    down: Stored[T]
+    expert_ids: T
+    expert_weights: T
+    gate_up_bias: T | None = None
+    down_bias: T | None = None
+    activation: str = "swiglu"  # A preset, or the algorithm of an `Activation` if `gated` is given.
+    interleaved: bool = False
+    gated: bool | None = None
+    alpha: float | None = None
+    limit: float | None = None
+    up_offset: float = 0.0
+
+
+class MoeSaved(NamedTuple, Generic[T]):
+    """What the forward pass leaves for the backward one. Both tensors are dense.
+
+    A slot is one of a token's choices, numbered t * k + j. Rows are the slots in stable order of expert, those with no
+    expert last.
+    """
+
+    pre_activation: T  # [T * k, 2I or I] in hidden's type and gate_up's column order, bias added; zero for no expert
+    routing: T  # int32 [2 * T * k + G]: each row's slot, then each slot's row, then each expert's end row
+
+
+class MoeBackwardCall(NamedTuple, Generic[T]):
+    grad: T
+    saved: MoeSaved[T]
+    needs: Sequence[bool]  # A flag for each of `MoeGradients`.
+    forward: MoeCall[T]
+
+
+class MoeSizes(NamedTuple):
+    groups: int
+    tokens: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+
+@dataclass(frozen=True)
+class Moe:
+    """hidden [T, H], gate_up [G, H, 2I or I], down [G, I, H], expert_ids and expert_weights [T, k], biases [G, N].
+
+    A plan runs as run(dst, call, saved), with a `MoeCall` of which it reads only the tensors. It checks the ids and
+    writes all of dst, which is dense. `saved` is None unless `training`, and then a `MoeSaved` that it writes in full.
+    """
+
+    hidden: Spec
+    gate_up: Factor
+    down: Factor
+    expert_ids: Spec
+    expert_weights: Spec
+    gate: Gate
+    dst: Spec
+    gate_up_bias: Spec | None = None
+    down_bias: Spec | None = None
+    gate_up_dynamic: Dynamic | None = None  # Each product quantizes its activations as its own weights' scheme says.
+    down_dynamic: Dynamic | None = None
+    tf32: bool = False
+    training: bool = False
+
+    @property
+    def sizes(self) -> MoeSizes:
+        (groups, intermediate, hidden), (tokens, top_k) = self.down.data.shape, self.expert_ids.shape
+        return MoeSizes(groups, tokens, top_k, hidden, intermediate)
+
+    @property
+    def saved(self) -> MoeSaved[Spec]:
+        slots = self.expert_ids.numel
+        return MoeSaved(
+            Spec.dense((slots, self.gate_up.data.shape[-1]), self.hidden.type, self.device),
+            Spec.dense((2 * slots + self.sizes.groups,), S32, self.device),
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.dst.device
+
+    @property
+    def work(self) -> int:
+        return self.work_of(self.gate_up) + self.work_of(self.down)
+
+    def work_of(self, weights: Factor) -> int:
+        """The multiply-adds of one product with these weights."""
+        return self.expert_ids.numel * weights.data.shape[1] * weights.data.shape[2]
+
+    def info(self) -> verbose.Info:
+        gate_up, down = self.gate_up, self.down
+        return verbose.Info(
+            verbose.tensors(src=self.hidden, gate_up=gate_up.data, down=down.data, dst=self.dst),
+            verbose.dims(self.hidden, gate_up.data, down.data, self.expert_ids),
+            verbose.attribute("scales", gate_up=gate_up.scales, down=down.scales),
+            f"alg:eltwise_{self.gate.alg} alpha:{self.gate.alpha:g} gated:{self.gate.gated:d}",
+            "forward_training" if self.training else "forward_inference",
+        )
+
+
+class MoeGradients(NamedTuple, Generic[T]):
+    """The gradients to write, with None for one that nobody needs. A weight's is dense in that weight's order."""
+
+    hidden: T | None
+    gate_up: T | None
+    down: T | None
+    expert_weights: T | None
+    gate_up_bias: T | None
+    down_bias: T | None
+
+
+@dataclass(frozen=True)
+class MoeBackward:
+    """Quantized weights stand for their values, and activations are not quantized on the way back.
+
+    A plan runs as run(gradients, call), with a `MoeBackwardCall`, and writes each of the `MoeGradients` in full.
+    On the CPU the routing has been checked; a GPU kernel clamps what it reads from it.
+    """
+
+    forward: Moe
+    grad_dst: Spec
+    gradients: MoeGradients[Spec]
+
+    @property
+    def device(self) -> torch.device:
+        return self.forward.device
+
+    @property
+    def work(self) -> int:
+        p, (hidden, gate_up, down, expert_weights, gate_up_bias, _) = self.forward, map(bool, self.gradients)
+        passes_down = hidden or gate_up or expert_weights or gate_up_bias
+        return p.work_of(p.gate_up) * (hidden + gate_up) + p.work_of(p.down) * (down + passes_down)
+
+    def info(self) -> verbose.Info:
+        return self.forward.info()._replace(propagation="backward")
+
+
+def describe_moe(call: MoeCall[Spec], context: Context) -> Moe:
+    gate = describe_gate(call.activation, call.interleaved, call.gated, call.alpha, call.limit, call.up_offset)
+    biases = given(gate_up_bias=call.gate_up_bias, down_bias=call.down_bias)
+    floats = {"hidden": call.hidden, "expert_weights": call.expert_weights} | biases
+    require_tensors(floats | {"gate_up": call.gate_up.data, "down": call.down.data, "expert_ids": call.expert_ids})
+    require_indices(call.expert_ids, "expert_ids")
+    for name, spec in floats.items():
+        require_floats(spec, name)
+    gate_up, down = _weights(call.gate_up, "gate_up"), _weights(call.down, "down")
+    _check_shapes(call.hidden, gate_up, down, call.expert_ids, call.expert_weights, gate.gated)
+    require_factor(call.hidden, "hidden", gate_up.shape[0])
+    for name, weights in {"gate_up": gate_up, "down": down}.items():
+        require_factor(weights, name, weights.shape[0])
+        if bias := biases.get(f"{name}_bias"):
+            require_shape(bias, weights.shape[::2], f"{name}_bias", "a row for each expert,")
     return Moe(
-        hidden,
-        describe_factor("gate_up", gate_up, scaling[0], scaling[1], gate_up_block),
-        describe_factor("down", down, scaling[2], scaling[3], down_block),
-        expert_ids,
-        expert_weights,
+        call.hidden,
+        describe_factor("gate_up", call.gate_up, gate_up),
+        describe_factor("down", call.down, down),
+        call.expert_ids,
+        call.expert_weights,
         gate,
-        Spec.dense(hidden.shape, hidden.type, hidden.device),
-        gate_up_bias,
-        down_bias,
-        gate_up_dynamic if gate_up_dynamic == down_dynamic else None,
-        tf32,
-        training,
+        Spec.dense(call.hidden.shape, call.hidden.type, call.hidden.device),
+        call.gate_up_bias,
+        call.down_bias,
+        activations_of(call.gate_up),
+        activations_of(call.down),
+        context.tf32,
     )
 
 
-def _given(arguments: dict[str, Spec | None]) -> dict[str, Spec]:
-    return {name: spec for name, spec in arguments.items() if spec is not None}
+def describe_moe_training(call: MoeCall[Spec], context: Context) -> Moe:
+    return replace(describe_moe(call, context), training=True)
+
+
+def _weights(stored: Stored[Spec], argument: str) -> Spec:
+    if not stored.form:
+        require_floats(stored.data, argument, ", or a Packed")
+    return logical_data(stored, argument)
 
 
 def _check_shapes(hidden: Spec, gate_up: Spec, down: Spec, expert_ids: Spec, expert_weights: Spec, gated: bool) -> None:
@@ -95,44 +224,24 @@ def _check_shapes(hidden: Spec, gate_up: Spec, down: Spec, expert_ids: Spec, exp
         raise InvalidArguments(f"expert_ids has {slots} entries; the limit is {MAX_SLOTS}")
 
 
-def saved_specs(p: Moe) -> tuple[Spec, Spec]:
-    """The pre-activation and the routing."""
-    groups, tokens, top_k, _, _ = p.sizes
-    return (
-        Spec.dense((tokens * top_k, p.gate_up.data.shape[-1]), p.hidden.type, p.device),
-        Spec.dense((2 * tokens * top_k + groups,), S32, p.device),
-    )
-
-
-def check_routing(routing: Tensor, slots: int) -> None:
-    """Refuse a routing that no forward call could have saved."""
-    row_slots, slot_rows, ends = routing.long().tensor_split((slots, 2 * slots))
-    steps = ends.diff(prepend=ends.new_zeros(1), append=ends.new_full((1,), slots))
-    ordered, rows = row_slots.sort()
-    inverse = torch.equal(ordered, torch.arange(slots, device="cpu")) and torch.equal(rows, slot_rows)
-    if steps.min() < 0 or not inverse:
-        raise InvalidArguments("moe_backward: routing is damaged; expected what the forward call saved")
-
-
-def describe_moe_backward(
-    tf32: bool, grad_dst: Spec, pre_activation: Spec, routing: Spec, needs: Sequence[bool], *forward_arguments: Any
-) -> MoeBackward:
-    p = describe_moe(True, tf32, *forward_arguments)
-    require_tensors(hidden=p.hidden, grad_dst=grad_dst, pre_activation=pre_activation, routing=routing)
-    require_shape(grad_dst, p.dst.shape, "grad_dst", "[T, H]")
-    if grad_dst.type is not p.dst.type:
-        raise InvalidArguments(f"grad_dst has type {grad_dst.type}; expected the result's, {p.dst.type}")
-    for name, have, want in zip(("pre_activation", "routing"), (pre_activation, routing), saved_specs(p), strict=True):
+def describe_moe_backward(call: MoeBackwardCall[Spec], context: Context) -> MoeBackward:
+    p = describe_moe_training(call.forward, context)
+    require_tensors({"hidden": p.hidden, "grad": call.grad, **call.saved._asdict()})
+    require_shape(call.grad, p.dst.shape, "grad", "[T, H]")
+    if call.grad.type is not p.dst.type:
+        raise InvalidArguments(f"grad has type {call.grad.type}; expected the result's, {p.dst.type}")
+    for name, have, want in zip(MoeSaved._fields, call.saved, p.saved, strict=True):
         if have.shape != want.shape or have.type is not want.type:
             raise InvalidArguments(f"{name} is {have.type} {list(have.shape)}; expected {want.type} {list(want.shape)}")
-    inputs = (p.hidden, p.gate_up.data, p.down.data, p.expert_weights, p.gate_up_bias, p.down_bias)
-    if len(needs) != len(inputs):
-        raise InvalidArguments(f"needs is {list(needs)}; expected a flag for each of {', '.join(MoeGradients._fields)}")
-    for name, need, form in zip(("gate_up", "down"), needs[1:3], forward_arguments[-2:], strict=True):
-        if need and form:
+    inputs = MoeGradients(p.hidden, p.gate_up.data, p.down.data, p.expert_weights, p.gate_up_bias, p.down_bias)
+    if len(call.needs) != len(inputs):
+        raise InvalidArguments(f"needs is {list(call.needs)}; expected a flag for each of {', '.join(inputs._fields)}")
+    needed = (_gradient(spec) if spec and need else None for spec, need in zip(inputs, call.needs, strict=True))
+    gradients = MoeGradients(*needed)
+    for name in ("gate_up", "down"):
+        if getattr(gradients, name) and getattr(call.forward, name).form:
             raise InvalidArguments(f"needs asks for the gradient of {name}, and a Packed has none")
-    gradients = (_gradient(spec) if spec and need else None for spec, need in zip(inputs, needs, strict=True))
-    return MoeBackward(p, grad_dst, MoeGradients(*gradients))
+    return MoeBackward(p, call.grad, gradients)
 
 
 def _gradient(of: Spec) -> Spec:

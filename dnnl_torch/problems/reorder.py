@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, Generic
 
 import torch
+from typing_extensions import NamedTuple
 
 from ..core import verbose
-from ..core.chain import Chain, Step, describe_chain
+from ..core.chain import NO_CHAIN, Chain, EncodedChain, Step, describe_chain
+from ..core.dispatch import Context
 from ..core.errors import InvalidArguments
-from ..core.spec import Spec
+from ..core.spec import Spec, T
 from ..core.types import data_type
 from ..layout import tags
 from ..layout.blocks import Blocks
 from ..layout.form import Form
-from ..layout.scales import check_block, spread_scales, spread_zero_points
+from ..layout.scales import check_block, fit_table
 from .walk import Walk
 
 FORM_SEPARATOR = ";"
+TABLE_ARGUMENTS = ("src_scales", "dst_scales", "src_zero_points", "dst_zero_points")
+
+
+class ReorderCall(NamedTuple, Generic[T]):
+    src: T
+    tag: str | None = None
+    src_scales: T | None = None
+    dst_scales: T | None = None
+    src_zero_points: T | None = None
+    dst_zero_points: T | None = None
+    block: Sequence[int] | None = None
+    chain: EncodedChain[T] = NO_CHAIN
+    out_dtype: Annotated[torch.dtype | str | None, "ScalarType?"] = None
+    forms: str = ""  # If any tensor is a buffer: the joined texts of the forms, or "", of dst, src and each operand.
+
+    def inputs(self) -> list[T]:
+        """In the order of the walk's operands."""
+        before, after = (self.src, self.src_zero_points, self.src_scales), (self.dst_scales, self.dst_zero_points)
+        return [tensor for tensor in (*before, *(self.chain.post_operands or ()), *after) if tensor is not None]
 
 
 @dataclass(frozen=True)
@@ -29,50 +50,32 @@ class Reorder(Walk):
     forms: tuple[Form | None, ...] = ()  # Of each operand: None for an ordinary tensor.
     attributes: str = ""
 
-    @functools.cached_property
-    def storage(self) -> tuple[torch.dtype, ...]:
-        """The dtype in which a plan takes each operand."""
-        return tuple(operand.type.storage for operand in self.operands)
-
     def info(self) -> verbose.Info:
         tensors = _tensor("src", self.src, self.forms[1]), _tensor("dst", self.dst, self.forms[0])
         return verbose.Info(" ".join(tensors), verbose.dims(self.dst), self.attributes)
 
 
-def describe(
-    out: Spec | None,
-    forms: str,
-    src: Spec,
-    tag: str | None = None,
-    src_scales: Spec | None = None,
-    dst_scales: Spec | None = None,
-    src_zero_points: Spec | None = None,
-    dst_zero_points: Spec | None = None,
-    block: Sequence[int] | None = None,
-    post_ops: str = "",
-    post_operands: Sequence[Spec] | None = None,
-    post_params: Sequence[float] | None = None,
-    out_dtype: torch.dtype | str | None = None,
-) -> Reorder:
-    """`forms` has a text for dst, src and each post operand, or none. Where it is not "", the spec is a buffer's."""
-    post_operands = post_operands or ()
-    dst_form, src_form, *post_forms = _parse_forms(forms, 2 + len(post_operands))
+def describe_reorder(call: ReorderCall[Spec], context: Context) -> Reorder:
+    src, tag, block, post_operands = call.src, call.tag, call.block, call.chain.post_operands or ()
+    dst_form, src_form, *post_forms = _parse_forms(call.forms, 2 + len(post_operands))
     src = src_form.locate(src, "src") if src_form else src
-    dst = _destination(out, dst_form, src, tag, out_dtype)
+    dst = _destination(context.out, dst_form, src, tag, call.out_dtype)
     located = [
         form.locate(spec, "post_operands") if form else spec
         for spec, form in zip(post_operands, post_forms, strict=True)
     ]
-    chain = describe_chain(post_ops, located, post_params, dst)
+    chain = describe_chain(call.chain._replace(post_operands=located), dst)
 
-    block = check_block(block, src.ndim)
-    if block and not (src_scales or dst_scales or src_zero_points or dst_zero_points):
+    block, tables = check_block(block, src.ndim), {name: getattr(call, name) for name in TABLE_ARGUMENTS}
+    if block and not any(tables.values()):
         raise InvalidArguments(f"block is {block}; there are no scales or zero points for it to describe")
-    src_block, dst_block = ((form and form.block) or block for form in (src_form, dst_form))
-    sub = src_zero_points and spread_zero_points(src_zero_points, src, src_block, "src_zero_points")
-    mul = src_scales and spread_scales(src_scales, src, src_block, "src_scales")
-    div = dst_scales and spread_scales(dst_scales, dst, dst_block, "dst_scales")
-    add = dst_zero_points and spread_zero_points(dst_zero_points, dst, dst_block, "dst_zero_points")
+
+    def operand(side: str, name: str, data: Spec, form: Form | None) -> tuple[Spec, Blocks] | None:
+        table = tables[argument := f"{side}_{name}"]
+        return table and fit_table(name, table, data, (form and form.block) or block, argument).as_operand(data)
+
+    sub, mul = operand("src", "zero_points", src, src_form), operand("src", "scales", src, src_form)
+    div, add = operand("dst", "scales", dst, dst_form), operand("dst", "zero_points", dst, dst_form)
 
     (before, before_blocks), (after, after_blocks) = _steps(sub=sub, mul=mul), _steps(div=div, add=add)
     if dst_form and dst_form.compensation and dst_form.compensation.scale_adjust != 1:

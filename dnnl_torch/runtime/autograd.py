@@ -5,113 +5,123 @@ torch.library.register_autograd costs several microseconds a call, refuses torch
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
-import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
 from ..core import torch_internals
-from ..core.dispatch import restriction, using
-from ..core.errors import InvalidArguments, Unimplemented
+from ..core.chain import operand_name
+from ..core.errors import Unimplemented
+from ..core.request import restriction, using
+from ..core.spec import Spec, spec_of
+from .signature import Signature
+
+C = TypeVar("C")
+
+Runner = Callable[[C, Sequence[Tensor], Tensor | None], Any]
+"""Runs a planned call, given its record, its tensors in the record's order, and `out`. It returns the results."""
 
 
-def tensors_in(values: Sequence[Any]) -> list[Tensor]:
-    """The tensors among an operator's arguments, those in lists included."""
-    items = (item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,)))
-    return [item for item in items if isinstance(item, Tensor)]
+class Saved(NamedTuple, Generic[C]):
+    """What a backward pass knows of its forward call. Names are those of the schema."""
+
+    call: C  # With None for each tensor that was not kept.
+    results: Mapping[str, Tensor]  # Those that were kept.
+    needs: Collection[str]  # The tensors that need a gradient.
+    specs: Mapping[str, Spec]  # Of every tensor that was given, kept or not.
 
 
-class Needs(NamedTuple):
-    """Which arguments need a gradient. An operator's formulas follow its schema, and its node only its tensors."""
+class Gradients(abc.ABC, Generic[C]):
+    """An operator's derivative."""
 
-    by_argument: tuple[bool | list[bool], ...]
-    places: tuple[tuple[int, int | None], ...]  # Of each tensor: its argument, and its index if that is a list.
+    constant_results: ClassVar[Collection[str]] = ()  # Those that have none.
 
-    @classmethod
-    def of(cls, arguments: Sequence[Any]) -> Needs:
-        flags: list[bool | list[bool]] = [False] * len(arguments)
-        places: list[tuple[int, int | None]] = []
-        for position, value in enumerate(arguments):
-            if isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
-                flags[position] = [tensor.requires_grad for tensor in value]
-                places += [(position, index) for index in range(len(value))]
-            elif value is not None and isinstance(value, Tensor):
-                flags[position] = value.requires_grad
-                places.append((position, None))
-        return cls(tuple(flags), tuple(places))
+    @abc.abstractmethod
+    def keeps(self, call: C, needs: Collection[str]) -> Collection[str]:
+        """The arguments and results that `backward` will read. The answer must hold for any call like this one."""
 
-    def for_each_tensor(self, by_argument: Sequence[Any]) -> list[Any]:
-        """`by_argument` may stop short, and may have None for a whole list."""
-        values: Sequence[Any] = (*by_argument, *[None] * len(self.by_argument))
-        return [values[at] if index is None or not values[at] else values[at][index] for at, index in self.places]
+    @abc.abstractmethod
+    def backward(self, saved: Saved[C], grad: Any, /) -> Mapping[str, Tensor | None]:
+        """The gradients of at least `saved.needs`.
+
+        `grad` is the result's gradient. With several results it is a tuple, with None for each that nobody used.
+        """
 
 
-def define_node(name: str, setup_context: Callable[..., None] | None, backward: Callable[..., Any] | None) -> Any:
-    """A class whose apply((run, arguments, needs), *tensors) gives run(*arguments), and adds it to the graph."""
+class Recording(Generic[C]):
+    """All that a node saves of a call but the tensors. Warm calls share one."""
 
-    def forward(ctx: Any, call: tuple[Callable[..., Any], Sequence[Any], Needs], *_: Tensor) -> Any:
-        run, arguments, ctx.needs = call
-        output = run(*arguments)
+    def __init__(
+        self, signature: Signature[C], results: Sequence[str], gradients: Gradients[C] | None, call: C
+    ) -> None:
+        tensors = signature.tensors(call)
+        self.names = tuple(tensors)
+        self.needs = frozenset(name for name, tensor in tensors.items() if tensor.requires_grad)
+        self._specs = {name: spec_of(tensor, has_data=False) for name, tensor in tensors.items()}
+        kept = gradients.keeps(call, self.needs) if gradients else ()
+        self._signature, self._attributes = signature, [_attribute(field.of(call)) for field in signature.fields]
+        # For each tensor that is kept: its position among the call's tensors, and that of its field.
+        self._places = [
+            (self.names.index(name), position)
+            for position, field in enumerate(signature.fields)
+            if field.holds_tensors and field.name in kept and field.of(call) is not None
+            for name in (map(operand_name, range(len(field.of(call)))) if field.is_list else (field.name,))
+        ]
+        self._lists = [position for position, field in enumerate(signature.fields) if field.is_list]
+        self._results = {name: position for position, name in enumerate(results) if name in kept}
+
+    def to_save(self, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+        return [results[at] for at in self._results.values()] + [tensors[at] for at, _ in self._places]
+
+    def restore(self, saved: Sequence[Tensor]) -> Saved[C]:
+        remaining, values = iter(saved), list(self._attributes)
+        results = {name: next(remaining) for name in self._results}
+        for (_, field), tensor in zip(self._places, remaining, strict=True):
+            values[field] = [*(values[field] or ()), tensor] if field in self._lists else tensor
+        return Saved(self._signature.build(values), results, self.needs, self._specs)
+
+
+def _attribute(value: Any) -> Any:
+    """None for tensors, and a copy of any other list, which its owner may change."""
+    if isinstance(value, Tensor) or (isinstance(value, (list, tuple)) and any(isinstance(v, Tensor) for v in value)):
+        return None
+    return tuple(value) if isinstance(value, list) else value
+
+
+def define_node(name: str, results: Sequence[str], gradients: Gradients[C] | None) -> Any:
+    """A class whose apply((recording, runner, call), *tensors) runs the call, and adds it to the graph."""
+    constant = [results.index(result) for result in gradients.constant_results] if gradients else []
+
+    def forward(ctx: Any, recorded: tuple[Recording[C], Runner[C], C], *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+        recording, runner, call = recorded
+        output = runner(call, tensors, None)
+        ctx.recording = recording
         ctx.restriction = restriction()  # A GPU's backward runs on autograd's own thread, which `using` does not reach.
-        if setup_context:
-            _with_needs(ctx, setup_context, arguments, output)
-        return tuple(output) if isinstance(output, list) else output
+        if isinstance(output, Tensor):
+            ctx.save_for_backward(*recording.to_save(tensors, (output,)))
+            return output
+        ctx.save_for_backward(*recording.to_save(tensors, output))
+        ctx.mark_non_differentiable(*[output[position] for position in constant])
+        ctx.set_materialize_grads(False)
+        return tuple(output)
 
-    def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if backward is None:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if gradients is None:
             raise Unimplemented(f"{name} has no derivative, so what it computed cannot be differentiated again")
         if ctx.restriction and not restriction():
             with using(ctx.restriction):
-                return differentiate(ctx, *grads)
+                return backward(ctx, *grads)
         if torch_internals.in_autocast():
             with torch_internals.without_autocast():
-                return differentiate(ctx, *grads)
-        results = _with_needs(ctx, backward, *grads)
-        return None, *ctx.needs.for_each_tensor(results if isinstance(results, tuple) else (results,))
+                return backward(ctx, *grads)
+        found = gradients.backward(ctx.recording.restore(ctx.saved_tensors), grads if len(results) > 1 else grads[0])
+        return None, *map(found.get, ctx.recording.names)
 
-    def jvp(ctx: Any, *tangents: Tensor) -> None:
+    def jvp(ctx: object, *tangents: Tensor) -> None:
         raise Unimplemented(f"{name}: forward-mode differentiation is not supported; use reverse mode")
 
-    methods: dict[str, Any] = {"forward": forward, "backward": differentiate, "jvp": jvp}
-    return type(f"dnnl_torch_{name}", (torch_internals.Node,), {k: staticmethod(f) for k, f in methods.items()})
-
-
-def recorder(
-    op: Any, setup_context: Callable[..., None] | None, backward: Callable[..., Any] | None
-) -> Callable[..., Any]:
-    """A function of (dispatch keys, every argument) that runs `op` and adds it to the graph."""
-    name, parameters = op.__name__.removesuffix(".default"), torch_internals.parameters(op)
-    positional = sum(not parameter.is_keyword_only for parameter in parameters)
-    keywords = [parameter.name for parameter in parameters[positional:]]
-    node = define_node(name, setup_context, backward)
-
-    def run(keys: Any, arguments: Sequence[Any]) -> Any:
-        named = dict(zip(keywords, arguments[positional:], strict=True))
-        return torch_internals.below_autograd(op, keys, *arguments[:positional], **named)
-
-    def run_unrecorded(keys: Any, arguments: Sequence[Any]) -> Any:
-        for tensor in Needs.of(arguments).for_each_tensor(arguments):
-            if (tensor.requires_grad and torch.is_grad_enabled()) or torch_internals.has_tangent(tensor):
-                raise InvalidArguments(f"{name}: an argument needs a gradient; a call with out= has no autograd")
-        return run(keys, arguments)
-
-    def record(keys: Any, arguments: Sequence[Any]) -> Any:
-        modes, needs = torch_internals.autograd_modes(), Needs.of(arguments)
-
-        def run_as_called(*arguments: Any) -> Any:
-            with torch_internals.in_autograd_modes(*modes):  # Transforms further out have yet to record this call.
-                return run(keys, arguments)
-
-        with torch_internals.recording_one_level():
-            return node.apply((run_as_called, arguments, needs), *needs.for_each_tensor(arguments))
-
-    return run_unrecorded if any(parameter.is_written for parameter in parameters) else record
-
-
-def _with_needs(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
-    flat, ctx.needs_input_grad = ctx.needs_input_grad, ctx.needs.by_argument
-    try:
-        return function(ctx, *args)
-    finally:
-        ctx.needs_input_grad = flat
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
+    return type(f"dnnl_torch_{name}", (torch_internals.Node,), methods)

@@ -3,40 +3,45 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from importlib.machinery import PathFinder
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
 
 _MODULE = "torch.utils.flop_counter"
-_waiting: dict[Any, Callable[..., int]] = {}
+_waiting: dict[object, Callable[..., int]] = {}
 
 
-def register(packet: Any, formula: Callable[..., int]) -> None:
-    """`formula` takes the operator's arguments, with shapes for tensors."""
-    _waiting[packet] = lambda *args, out_shape=None, **kwargs: formula(*args, **kwargs)
+def register(packet: object, formula: Callable[..., int]) -> None:
+    """`formula` takes the operator's arguments."""
+    _waiting[packet] = lambda *arguments, out_val=None: formula(*arguments)
     if _MODULE in sys.modules:
         _hand_over(sys.modules[_MODULE])
-    elif _Watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _Watcher)
+    elif _HOOK not in sys.meta_path:
+        sys.meta_path.insert(0, _HOOK)
 
 
 def _hand_over(flop_counter: ModuleType) -> None:
     while _waiting:
         packet, formula = _waiting.popitem()
-        flop_counter.register_flop_formula(packet)(formula)
+        flop_counter.register_flop_formula(packet, get_raw=True)(formula)
 
 
-class _Watcher:
-    @staticmethod
-    def find_spec(name: str, path: Any, target: ModuleType | None = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path, target) if name == _MODULE else None
-        if spec is not None:
-            execute = spec.loader.exec_module
+class _ImportHook(MetaPathFinder, Loader):
+    """Stands in as that module's loader once, and then takes itself out of the import system."""
 
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                _hand_over(module)
-
-            spec.loader.exec_module = execute_and_register
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == _MODULE else None
+        if spec:
+            spec.loader, spec.loader_state = self, spec.loader
         return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        loader = module.__spec__.loader = module.__loader__ = module.__spec__.loader_state
+        loader.exec_module(module)
+        sys.meta_path.remove(self)
+        _hand_over(module)
+
+
+_HOOK = _ImportHook()

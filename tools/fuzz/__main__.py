@@ -11,7 +11,7 @@ from collections import Counter
 
 import torch
 
-from dnnl_torch.core.dispatch import FAMILIES
+from dnnl_torch.core.request import FAMILIES
 
 from .calls import OPERATORS
 from .trial import Trial

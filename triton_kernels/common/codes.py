@@ -13,16 +13,28 @@ def is_half(code):
 
 
 @triton.jit
+def f4_values(nibbles):
+    """As f32. Moved to the sign and the bottom of an f16's exponent, any code is its value times 2^-14."""
+    half = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
+    return half.to(tl.float32) * 2.0**14
+
+
+@triton.jit
+def e8m0_values(codes):
+    """As f32. Code 0 is the subnormal 2^-127, and the multiply-add turns code 255 from infinity into NaN."""
+    values = tl.maximum(codes.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return tl.fma(values, 0.0, values)
+
+
+@triton.jit
 def decode(code, CODE: tl.constexpr):
     """The same values in a type that Triton has. Where CODE is "", they are in one already."""
     if CODE == "s4":
         y = (code << 4).to(tl.int8) >> 4
-    elif CODE == "f4_e2m1":  # At the bottom of f16's exponent, the subnormal code is a subnormal too.
-        bits = ((code & 8).to(tl.uint16) << 12) | ((code & 7).to(tl.uint16) << 9)
-        y = bits.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+    elif CODE == "f4_e2m1":
+        y = f4_values(code.to(tl.uint16))
     elif CODE == "e8m0":
-        bits = tl.maximum(code.to(tl.int32) << 23, 1 << 22)  # 2^-127 is subnormal.
-        y = tl.where(code == 255, float("nan"), bits.to(tl.float32, bitcast=True))
+        y = e8m0_values(code)
     else:
         y = code
     return y

@@ -10,11 +10,13 @@ BAD_EXPERT_ID = tl.constexpr(2)
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr, INVITE: tl.constexpr = True):
-    """Wait for the previous kernel's results. With INVITE, the next one may start as far as its own wait."""
-    if OVERLAP:
+def wait_for_previous_kernel(DEPENDENT_LAUNCH: tl.constexpr, LAUNCH_DEPENDENTS: tl.constexpr = True):
+    """Under programmatic dependent launch a kernel starts early, and must call this before it reads an earlier one's
+    results. With LAUNCH_DEPENDENTS, the next kernel may then start too, and run as far as its own wait.
+    """
+    if DEPENDENT_LAUNCH:
         gdc_wait()
-    if OVERLAP and INVITE:
+    if DEPENDENT_LAUNCH and LAUNCH_DEPENDENTS:
         gdc_launch_dependents()
 
 
@@ -30,6 +32,6 @@ def report_first(mailbox, FAULT: tl.constexpr, bad, positions, values):
 
 
 @triton.jit
-def clear(counter, OVERLAP: tl.constexpr):
-    take_turn(OVERLAP)
+def clear(counter, DEPENDENT_LAUNCH: tl.constexpr):
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     tl.store(counter, 0)

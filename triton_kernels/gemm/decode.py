@@ -7,18 +7,14 @@ for one of `runs` equal stretches of `inner`.
 import triton
 import triton.language as tl
 
+from ..common.codes import e8m0_values, f4_values
 from ..common.convert import widen
 
 
 @triton.jit
 def scale_values(stored):
     """Scales as f32. Unsigned bytes are e8m0."""
-    if stored.dtype.is_uint8():
-        values = tl.maximum(stored.to(tl.int32) << 23, 0x00400000).to(tl.float32, bitcast=True)
-        values = tl.fma(values, 0.0, values)  # Code 255 is NaN, not infinity.
-    else:
-        values = widen(stored)
-    return values
+    return e8m0_values(stored) if stored.dtype.is_uint8() else widen(stored)
 
 
 @triton.jit
@@ -45,9 +41,8 @@ def _for_each_code(entries, BYTES: tl.constexpr, PAIRED: tl.constexpr):
 
 @triton.jit
 def _nibble_values(nibbles, TYPE: tl.constexpr):
-    if TYPE == "f4_e2m1":  # Its bits, moved into an f16, are the value times 2^-14.
-        half = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
-        values = half.to(tl.float32) * 2.0**14
+    if TYPE == "f4_e2m1":
+        values = f4_values(nibbles)
     else:  # As the low bits of 2^23, which spares a slow conversion.
         BIAS: tl.constexpr = 8 if TYPE == "s4" else 0
         values = (nibbles ^ (0x4B000000 + BIAS)).to(tl.float32, bitcast=True) - (2.0**23 + BIAS)
@@ -98,9 +93,13 @@ def byte_apart(words, index, SIDE: tl.constexpr):
 
 @triton.jit
 def _scale_and_shift(scales, zero_points):
-    """Two bf16 in a word: what to multiply a code by, after adding what."""
+    """A word with two bf16: the scale in its high half, and in its low half what to add to a code before scaling.
+
+    `_nibbles_to_bf16` gets u4 codes as code / 64. So the scale is multiplied by 64 (0x4280), and the zero point, whose
+    bits read as a bf16 are the subnormal number z * 2^-133, by -2^127 (0xFF00), which gives -z / 64.
+    """
     word = scale_values(scales).to(tl.int32, bitcast=True) & -0x10000
-    if zero_points is not None:  # In the 64ths that u4 codes come as, and from a subnormal number as they do.
+    if zero_points is not None:
         word = tl.inline_asm_elementwise(
             "{ .reg .b32 by; mov.b32 by, 0x4280FF00; fma.rn.bf16x2 $0, $1, by, $2; }",
             "=r,r,r", [word | zero_points.to(tl.int32), 0], tl.int32, True, 1,
@@ -110,11 +109,16 @@ def _scale_and_shift(scales, zero_points):
 
 @triton.jit
 def _nibbles_to_bf16(codes, entries, TYPE: tl.constexpr):
-    """A byte's two codes are decoded together, as the halves of one word."""
-    if TYPE == "f4_e2m1":  # Sign and magnitude, moved into a bf16, are the value times 2^-126.
+    """A byte's two codes are decoded together, as the halves of one word: (half * UNITS + shift) * scale."""
+    if TYPE == "f4_e2m1":
+        # Times 0x1040 puts two copies of a code in its half. The mask, 0x81C0 twice, keeps the sign of one and the
+        # magnitude of the other, and that bf16 is the value times 2^-126.
+        #     0000 0000 0000 seem  ->  seem 00se em00 0000  ->  s000 000e em00 0000
         words = ((codes & 0x000F000F if codes.dtype.is_int32() else _apart(codes, 4)) * 0x1040) & -0x7E3F7E40
         UNITS: tl.constexpr = 0x7E807E80
-    else:  # As they lie, they are subnormal numbers. The largest factor makes them a 64th of the code.
+    else:
+        # Left where they lie, the codes are the subnormal numbers even * 2^-133 and odd * 2^-129. The largest power of
+        # two, 2^127, makes the first code / 64, and 2^123 does the same for the second.
         words = codes & 0x00F0000F if codes.dtype.is_int32() else _apart(codes, 0)
         UNITS: tl.constexpr = 0x7D007F00
     even, odd = tl.inline_asm_elementwise(

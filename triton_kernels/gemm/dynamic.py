@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common.convert import narrow, widen
-from ..common.signals import take_turn
+from ..common.signals import wait_for_previous_kernel
 
 
 @triton.jit
@@ -32,10 +32,10 @@ def _store(codes, columns, width, x, scales):
 @triton.jit
 def quantize_rows(
     codes, scales, src, strides, width,
-    LIMIT: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    LIMIT: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """`codes` and `scales` are dense. There is a scale for each BLOCK columns, or for the row if that is None."""
-    take_turn(OVERLAP)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     index = tl.program_id(0).to(tl.int64)
     row, codes, lanes = src + index * strides[0], codes + index * width, tl.arange(0, WIDTH)
     if BLOCK is None:

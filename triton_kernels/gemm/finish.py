@@ -1,6 +1,6 @@
 """From sums to results: scales and bias, then the gate or the chain. Gluon kernels can call all of this.
 
-`rows` and `columns` are each a pair: indices that broadcast to the tile, and their mask.
+`rows` and `columns` are each `Masked`.
 """
 
 import triton
@@ -18,12 +18,12 @@ def rescale(sums, t, s, group, rows, columns, C: tl.constexpr):
     """The product's value with its bias. `columns` are those of the weights."""
     r = sums if C.exact else sums.to(tl.float32)
     if C.src.scaled == "finish":
-        r *= load_scales(t.src, s.src, 0, source_rows(t, rows[0], rows[1], C), 0, rows[1], C.src)
+        r *= load_scales(t.src, s.src, 0, source_rows(t, rows.indices, rows.mask, C), 0, rows.mask, C.src)
     if C.weights.scaled == "finish":
-        r *= load_scales(t.weights, s.weights, group, columns[0], 0, columns[1], C.weights)
+        r *= load_scales(t.weights, s.weights, group, columns.indices, 0, columns.mask, C.weights)
     if t.bias is not None:
-        pointers = t.bias + (tl.cast(group, tl.int64) * s.bias[1] + columns[0].to(tl.int64) * s.bias[2])
-        r += widen(tl.load(pointers, columns[1], 0.0))
+        pointers = t.bias + (tl.cast(group, tl.int64) * s.bias.outer + columns.indices.to(tl.int64) * s.bias.inner)
+        r += widen(tl.load(pointers, columns.mask, 0.0))
     return r
 
 
@@ -34,7 +34,17 @@ def finish(r, t, s, group, rows, columns, TYPE: tl.constexpr, C: tl.constexpr):
         r = ungated(r, C.gate)
     if C.chained:
         r = apply_to_tile(
-            r, rows[0], columns[0], rows[1], columns[1], group, t.operands, s.operands, s.numbers, C.steps, C.fast
+            r,
+            rows.indices,
+            columns.indices,
+            rows.mask,
+            columns.mask,
+            group,
+            t.operands,
+            s.operands,
+            s.numbers,
+            C.steps,
+            C.fast,
         )
     return r if C.exact else narrow(r, TYPE)
 

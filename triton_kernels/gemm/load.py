@@ -1,6 +1,6 @@
 """Tiles of either factor through pointers, in any strides.
 
-A factor is (data, scales, zero_points). Each of the three has strides by group, by `outer` index and by `inner` index.
+A factor is a `Stored`. Its data and each table have strides by group, by `outer` index and by `inner` index.
 """
 
 import triton
@@ -11,37 +11,43 @@ from .decode import decode, prepare, scale_values
 
 @triton.jit
 def _rows(pointer, strides, group, outer):
-    return pointer + (tl.cast(group, tl.int64) * strides[0] + outer.to(tl.int64) * strides[1])
+    return pointer + (tl.cast(group, tl.int64) * strides.group + outer.to(tl.int64) * strides.outer)
 
 
 @triton.jit
-def _load_runs(pointer, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+def _load_runs(pointer, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
     """One entry for each stretch of the tile that lies within a block."""
-    group, outer, outer_mask, first, end = place
+    group, outer, outer_mask, first, end = region
     RUN: tl.constexpr = min(BLOCK.inner & -BLOCK.inner, INNER)
     runs = tl.arange(0, INNER // RUN)
     entries = first // RUN + runs if BLOCK.inner == RUN else (first + runs * RUN) // BLOCK.inner
     mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (first + runs * RUN < end)[None, :]
     rows = entry_pointers(pointer, strides, group, outer, BLOCK)
-    return tl.load(rows[:, None] + entries.to(tl.int64)[None, :] * strides[2], mask, 0.0)
+    return tl.load(rows[:, None] + entries.to(tl.int64)[None, :] * strides.inner, mask, 0.0)
 
 
 @triton.jit
-def load_tile(factor, strides, place, INNER: tl.constexpr, EVEN: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr):
+def load_tile(factor, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr):
     """A tile [outer, INNER] ready to multiply, with zeros outside the factor.
 
-    place   group (one, or one for each outer index), outer indices, their mask, first inner index, end of those
+    region  group (one, or one for each outer index), outer indices, their mask, first inner index, end of those
     EVEN    the tile cannot pass that end
     """
-    group, outer, outer_mask, first, end = place
+    group, outer, outer_mask, first, end = region
     PER_BYTE: tl.constexpr = 2 if SIDE.paired else 1
     inner = tl.arange(0, INNER // PER_BYTE)
-    pointers = _rows(factor[0], strides[0], group, outer)[:, None] + inner.to(tl.int64)[None, :] * strides[0][2]
+    pointers = (
+        _rows(factor.data, strides.data, group, outer)[:, None] + inner.to(tl.int64)[None, :] * strides.data.inner
+    )
     mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // PER_BYTE)[None, :]
-    codes = tl.load(pointers + tl.cast(first // PER_BYTE, tl.int64) * strides[0][2], mask, 0.0)
+    codes = tl.load(pointers + tl.cast(first // PER_BYTE, tl.int64) * strides.data.inner, mask, 0.0)
     entries = prepare(
-        _load_runs(factor[1], strides[1], place, INNER, EVEN, SIDE.scale_block) if SIDE.scaled == "decode" else None,
-        None if factor[2] is None else _load_runs(factor[2], strides[2], place, INNER, EVEN, SIDE.zero_block),
+        _load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
+        if SIDE.scaled == "decode"
+        else None,
+        None
+        if factor.zero_points is None
+        else _load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block),
         SIDE,
     )
     return decode(codes, entries, SIDE, C.operand)
@@ -55,11 +61,11 @@ def entry_pointers(table, strides, group, outer, BLOCK: tl.constexpr):
 
 @triton.jit
 def entry_offset(strides, k, BLOCK: tl.constexpr):
-    return tl.cast(k // BLOCK.inner, tl.int64) * strides[2]
+    return tl.cast(k // BLOCK.inner, tl.int64) * strides.inner
 
 
 @triton.jit
 def load_scales(factor, strides, group, indices, k, mask, SIDE: tl.constexpr):
     """As f32, the scales of these rows of src or columns of weights at depth k."""
-    pointers = entry_pointers(factor[1], strides[1], group, indices, SIDE.scale_block)
-    return scale_values(tl.load(pointers + entry_offset(strides[1], k, SIDE.scale_block), mask, 0.0))
+    pointers = entry_pointers(factor.scales, strides.scales, group, indices, SIDE.scale_block)
+    return scale_values(tl.load(pointers + entry_offset(strides.scales, k, SIDE.scale_block), mask, 0.0))

@@ -4,26 +4,26 @@ import triton
 import triton.language as tl
 
 from .finish import finish, finish_pair, rescale
-from .schedule import strip
+from .schedule import Masked, strip
 
 
 @triton.jit
 def strip_columns(s, column, INDEX: tl.constexpr, C: tl.constexpr):
     first, bound = strip(s, column, INDEX, C.columns, C)
     indices = first + tl.arange(0, C.columns)[None, :]
-    return indices, indices < bound
+    return Masked(indices, indices < bound)
 
 
 @triton.jit
 def _store(pointer, strides, group, rows, columns, values):
-    offsets = rows[0].to(tl.int64) * strides[1] + columns[0].to(tl.int64) * strides[2]
-    tl.store(pointer + tl.cast(group, tl.int64) * strides[0] + offsets, values, rows[1] & columns[1])
+    offsets = rows.indices.to(tl.int64) * strides.outer + columns.indices.to(tl.int64) * strides.inner
+    tl.store(pointer + tl.cast(group, tl.int64) * strides.group + offsets, values, rows.mask & columns.mask)
 
 
 @triton.jit
 def _dst_columns(s, column, C: tl.constexpr):
     indices = column + tl.arange(0, C.columns)[None, :]
-    return indices, indices < s.columns
+    return Masked(indices, indices < s.columns)
 
 
 @triton.jit

@@ -6,9 +6,9 @@ With C.swap the weights take the tensor cores' wide side, which suits few rows a
 import triton
 import triton.language as tl
 
-from ..common.signals import take_turn
+from ..common.signals import wait_for_previous_kernel
 from .load import load_scales, load_tile
-from .schedule import check_offsets, count_tiles, locate, source_rows, strip
+from .schedule import Masked, check_offsets, count_tiles, locate, source_rows, strip
 from .store import clear_tile, store_tile
 
 
@@ -16,12 +16,12 @@ from .store import clear_tile, store_tile
 def _load_weights(t, s, group, columns, first, bound, k, k_end, C: tl.constexpr):
     """[columns, depth], whichever way the codes run."""
     if C.weights.k_inner:
-        place = (group, columns, columns < bound, k, k_end)
-        tile = load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C)
+        region = (group, columns, columns < bound, k, k_end)
+        tile = load_tile(t.weights, s.weights, region, C.depth, C.even_k, C.weights, C)
     else:
         depths = k + tl.arange(0, C.depth)
-        place = (group, depths, depths < k_end, first, bound)
-        tile = load_tile(t.weights, s.weights_across, place, C.columns, False, C.weights_across, C).T
+        region = (group, depths, depths < k_end, first, bound)
+        tile = load_tile(t.weights, s.weights_across, region, C.columns, False, C.weights_across, C).T
     return tile
 
 
@@ -76,21 +76,24 @@ def _multiply(t, s, group, src_rows, row_mask, column, k_start, k_end, C: tl.con
     return (first, second) if C.gated else (first,)
 
 
-@triton.jit(do_not_specialize=["cut"])
-def tiled(t, s, cut, C: tl.constexpr):
-    take_turn(C.overlap, False)  # Invited early, the next product's blocks crowd onto the first idle processors.
+@triton.jit(do_not_specialize=["ragged_size"])
+def tiled(t, s, ragged_size, C: tl.constexpr):
+    # Launched early, the next product's blocks would crowd onto the first multiprocessors that fall idle.
+    wait_for_previous_kernel(C.dependent_launch, LAUNCH_DEPENDENTS=False)
     groups = tl.arange(0, C.group_lanes)
-    check_offsets(t, s, cut, groups, C)
-    group, start, size, row, column = locate(t, s, cut, count_tiles(t, s, cut, groups, C), tl.program_id(0), C)
-    if C.cuts_k:
-        first_row, row_end, k_start, k_end = row, s.whole, start, start + size
+    check_offsets(t, s, ragged_size, groups, C)
+    group, start, size, row, column = locate(
+        t, s, ragged_size, count_tiles(t, s, ragged_size, groups, C), tl.program_id(0), C
+    )
+    if C.ragged_k:
+        first_row, row_end, k_start, k_end = row, s.dense_size, start, start + size
     else:
-        first_row, row_end, k_start, k_end = start + row, start + size, 0, s.whole
+        first_row, row_end, k_start, k_end = start + row, start + size, 0, s.dense_size
     if first_row < row_end:
         indices = first_row + tl.arange(0, C.rows)
         mask = indices < row_end
         if group < s.groups:
             sums = _multiply(t, s, group, source_rows(t, indices, mask, C), mask, column, k_start, k_end, C)
-            store_tile(sums, t, s, group, (indices[:, None], mask[:, None]), column, C)
+            store_tile(sums, t, s, group, Masked(indices[:, None], mask[:, None]), column, C)
         else:
-            clear_tile(t, s, (indices[:, None], mask[:, None]), column, C)
+            clear_tile(t, s, Masked(indices[:, None], mask[:, None]), column, C)

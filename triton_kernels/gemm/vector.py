@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from ..common.convert import widen
-from ..common.signals import BAD_EXPERT_ID, report_first, take_turn
+from ..common.signals import BAD_EXPERT_ID, report_first, wait_for_previous_kernel
 from .finish import rescale
 from .load import load_tile
-from .schedule import check_offsets, span, strip
+from .schedule import Masked, check_offsets, span, strip
 from .store import clear_tile, store_tile
 
 
@@ -23,16 +23,17 @@ def _by_piece(x, w, PIECE: tl.constexpr):
 
 @triton.jit
 def _dot(t, s, group, rows, row_mask, strips, C: tl.constexpr):
-    """The sums for one or two strips, each given as its columns and their mask."""
-    PIECE: tl.constexpr = 32 if C.weights.paired else 128 // t.weights[0].dtype.element_ty.primitive_bitwidth
-    first = tl.zeros((strips[0][0].shape[0], C.depth // PIECE), tl.float32)
+    """The sums for one or two strips."""
+    PIECE: tl.constexpr = 32 if C.weights.paired else 128 // t.weights.data.dtype.element_ty.primitive_bitwidth
+    first = tl.zeros((strips[0].indices.shape[0], C.depth // PIECE), tl.float32)
     second = first
-    for k in range(0, s.whole, C.depth):
+    for k in range(0, s.dense_size, C.depth):
         tiles = ()
-        for i in tl.static_range(len(strips)):  # First, or they would wait until src has been handed round.
-            place = (group, strips[i][0], strips[i][1], k, s.whole)
-            tiles += (load_tile(t.weights, s.weights, place, C.depth, C.even_k, C.weights, C),)
-        x = widen(load_tile(t.src, s.src, (0, rows, row_mask, k, s.whole), C.depth, C.even_k, C.src, C))
+        # The weights are asked for first. After src, they would wait for the barrier that shares src among threads.
+        for i in tl.static_range(len(strips)):
+            region = (group, strips[i].indices, strips[i].mask, k, s.dense_size)
+            tiles += (load_tile(t.weights, s.weights, region, C.depth, C.even_k, C.weights, C),)
+        x = widen(load_tile(t.src, s.src, (0, rows, row_mask, k, s.dense_size), C.depth, C.even_k, C.src, C))
         first += _by_piece(x, tiles[0], PIECE)
         if C.gated:
             second += _by_piece(x, tiles[1], PIECE)
@@ -42,12 +43,12 @@ def _dot(t, s, group, rows, row_mask, strips, C: tl.constexpr):
 @triton.jit
 def _one_row(t, s, group, row, src_row, column, C: tl.constexpr):
     one = tl.zeros((1,), tl.int32)
-    rows = (row + one[:, None], one[:, None] == 0)
+    rows = Masked(row + one[:, None], one[:, None] == 0)
     if (group >= 0) & (group < s.groups):
         strips = ()
         for i in tl.static_range(C.strips):
             first, bound = strip(s, column, i, C.columns, C)
-            strips += ((first + tl.arange(0, C.columns), first + tl.arange(0, C.columns) < bound),)
+            strips += (Masked(first + tl.arange(0, C.columns), first + tl.arange(0, C.columns) < bound),)
         store_tile(_dot(t, s, group, src_row + one, one == 0, strips, C), t, s, group, rows, column, C)
     else:
         clear_tile(t, s, rows, column, C)
@@ -58,27 +59,27 @@ def _place(s, C: tl.constexpr):
     return tl.program_id(0) // s.column_tiles, tl.program_id(0) % s.column_tiles * C.columns
 
 
-@triton.jit(do_not_specialize=["cut"])
-def by_offsets(t, s, cut, C: tl.constexpr):
-    take_turn(C.overlap)
+@triton.jit(do_not_specialize=["ragged_size"])
+def by_offsets(t, s, ragged_size, C: tl.constexpr):
+    wait_for_previous_kernel(C.dependent_launch)
     groups = tl.arange(0, C.group_lanes)
-    check_offsets(t, s, cut, groups, C)
+    check_offsets(t, s, ragged_size, groups, C)
     row, column = _place(s, C)
-    _, ends = span(t, s, cut, groups, C)
+    _, ends = span(t, s, ragged_size, groups, C)
     _one_row(t, s, tl.sum((ends <= row).to(tl.int32), 0), row, row, column, C)
 
 
 @triton.jit
 def by_slot(t, s, id_strides, TOP_K: tl.constexpr, C: tl.constexpr):
     """moe's first product."""
-    take_turn(C.overlap)
+    wait_for_previous_kernel(C.dependent_launch)
     slot, column = _place(s, C)
     expert = tl.load(t.offsets + slot // TOP_K * id_strides[0] + slot % TOP_K * id_strides[1])
     _one_row(t, s, expert, slot, slot // TOP_K, column, C)
 
 
 @triton.jit
-def by_token(t, shares, s, id_strides, share_strides, TOP_K: tl.constexpr, C: tl.constexpr):
+def by_token(t, routing_weights, s, id_strides, weight_strides, TOP_K: tl.constexpr, C: tl.constexpr):
     """moe's second product and the sum over a token's experts, of which the block takes C.rows side by side."""
     token, column = _place(s, C)
     lanes = tl.arange(0, C.rows * C.columns)
@@ -86,14 +87,14 @@ def by_token(t, shares, s, id_strides, share_strides, TOP_K: tl.constexpr, C: tl
     # The ids are older than the first product, so there is no need to wait for it yet.
     experts = tl.load(t.offsets + token * id_strides[0] + choices * id_strides[1], choices < TOP_K, -1)
     slots, live = token * TOP_K + choices, (experts >= 0) & (experts < s.groups) & (columns < s.columns)
-    weights = widen(tl.load(shares + token * share_strides[0] + choices * share_strides[1], live, 0.0))
-    take_turn(C.overlap)
+    weights = widen(tl.load(routing_weights + token * weight_strides[0] + choices * weight_strides[1], live, 0.0))
+    wait_for_previous_kernel(C.dependent_launch)
     rows = tl.arange(0, C.rows)
-    sums = _dot(t, s, experts, token * TOP_K + rows, rows < TOP_K, ((columns, live),), C)[0].reshape(lanes.shape)
-    outputs = rescale(sums, t, s, experts, (slots, live), (columns, live), C) * weights
+    sums = _dot(t, s, experts, token * TOP_K + rows, rows < TOP_K, (Masked(columns, live),), C)[0].reshape(lanes.shape)
+    outputs = rescale(sums, t, s, experts, Masked(slots, live), Masked(columns, live), C) * weights
     total = tl.sum(tl.where(live, outputs, 0.0).reshape((C.columns, C.rows)), 1)
     stored = column + tl.arange(0, C.columns)
-    tl.store(t.dst + token * s.dst[1] + stored, total, stored < s.columns)
+    tl.store(t.dst + token * s.dst.outer + stored, total, stored < s.columns)
     if column == 0:
         bad = ((experts < -1) | (experts > s.groups)) & (columns == 0)
         report_first(s.mailbox, BAD_EXPERT_ID, bad, slots, experts)

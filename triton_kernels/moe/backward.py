@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..common.convert import widen
 from ..common.gate import gated, gated_gradients, ungated, ungated_gradient
-from ..common.signals import take_turn
+from ..common.signals import wait_for_previous_kernel
 
 
 @triton.jit
@@ -50,35 +50,37 @@ def _dot_with_bias(d_output, bias, strides, ends, row, groups, width, WIDTH: tl.
 
 @triton.jit(do_not_specialize=["count"])
 def between_products(
-    d_pre, d_active, d_shares, row_shares, pre, shares, routing, d_outputs, bias,
-    share_strides, d_share_strides, bias_strides, count, groups, intermediate, hidden,
-    TOP_K: tl.constexpr, GATE: tl.constexpr, WEIGHTED: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    d_pre, weighted, d_weights, row_weights, d_active, pre, routing_weights, routing, d_outputs, bias,
+    weight_strides, d_weight_strides, bias_strides, count, groups, intermediate, hidden,
+    TOP_K: tl.constexpr, GATE: tl.constexpr, WIDTH: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """From `d_active`, the unweighted output gradient times the down weights, to the gradients of the pre-activation
-    and of the routing weights. If WEIGHTED, `d_active` is overwritten by the activation times its routing weight.
+    and of the routing weights. `weighted`, which may be `d_active` or None, gets the activation times that weight.
     """
-    take_turn(OVERLAP)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     row, ends = tl.program_id(0), routing + count + count
     slot = tl.minimum(tl.maximum(tl.load(routing + row), 0), count - 1).to(tl.int64)
     token, choice = slot // TOP_K, slot % TOP_K
     sums = tl.zeros((WIDTH,), tl.float32)
     if row < tl.load(ends + groups - 1):
-        share = widen(tl.load(shares + token * share_strides[0] + choice * share_strides[1]))
+        routing_weight = widen(tl.load(routing_weights + token * weight_strides[0] + choice * weight_strides[1]))
         at = row.to(tl.int64) * intermediate
         wide_at = 2 * at if GATE.gated else at
         for first in range(0, intermediate, WIDTH):
             columns = first + tl.arange(0, WIDTH)
             grad = widen(tl.load(d_active + at + columns, columns < intermediate, 0.0))
-            active = _through_gate(d_pre + wide_at, pre + wide_at, share * grad, first, intermediate, WIDTH, GATE)
+            active = _through_gate(
+                d_pre + wide_at, pre + wide_at, routing_weight * grad, first, intermediate, WIDTH, GATE
+            )
             sums += grad * active
-            if WEIGHTED:
+            if weighted is not None:
                 tl.debug_barrier()  # Threads that hold copies of a gradient have all read it.
-                tl.store(d_active + at + columns, share * active, columns < intermediate)
-        if row_shares is not None:
-            tl.store(row_shares + row, share)
+                tl.store(weighted + at + columns, routing_weight * active, columns < intermediate)
+        if row_weights is not None:
+            tl.store(row_weights + row, routing_weight)
         if bias is not None:
             sums += _dot_with_bias(
                 d_outputs + row.to(tl.int64) * hidden, bias, bias_strides, ends, row, groups, hidden, WIDTH
             )
-    if d_shares is not None:
-        tl.store(d_shares + token * d_share_strides[0] + choice * d_share_strides[1], tl.sum(sums, 0))
+    if d_weights is not None:
+        tl.store(d_weights + token * d_weight_strides[0] + choice * d_weight_strides[1], tl.sum(sums, 0))

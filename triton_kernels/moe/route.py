@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..common.signals import BAD_EXPERT_ID, report_first, take_turn
+from ..common.signals import BAD_EXPERT_ID, report_first, wait_for_previous_kernel
 
 
 @triton.jit
@@ -28,10 +28,10 @@ def _checked_experts(ids, strides, slots, count, groups, mailbox, TOP_K: tl.cons
 @triton.jit(do_not_specialize=["count"])
 def by_comparison(
     routing, ids, strides, count, groups, mailbox,
-    TOP_K: tl.constexpr, PROBES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    TOP_K: tl.constexpr, PROBES: tl.constexpr, KEYS: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """For few slots. A slot's row and an expert's end are both the number of (expert, slot) keys below some probe."""
-    take_turn(OVERLAP)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     entries = tl.program_id(0) * PROBES + tl.arange(0, PROBES)
     own = _checked_experts(ids, strides, entries, count, groups, mailbox, TOP_K)
     probes = tl.where(entries < count, own * count + entries, (entries - count + 1) * count)
@@ -45,18 +45,18 @@ def by_comparison(
     tl.store(routing + rows, entries, entries < count)
 
 
-@triton.jit(do_not_specialize=["count", "share"])
+@triton.jit(do_not_specialize=["count", "per_block"])
 def count_and_rank(
-    routing, table, ids, strides, count, share, groups, mailbox,
-    TOP_K: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    routing, table, ids, strides, count, per_block, groups, mailbox,
+    TOP_K: tl.constexpr, CHUNK: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
-    """Each block counts its share of the slots by expert, in its row of `table`, and ranks each among its equals."""
-    take_turn(OVERLAP)
+    """Each block counts its part of the slots by expert, in its row of `table`, and ranks each among its equals."""
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     lanes = tl.arange(0, CHUNK)
     counters = table + tl.program_id(0) * (groups + 1)
     for first in range(0, groups + 1, CHUNK):
         tl.store(counters + first + lanes, 0, first + lanes <= groups)
-    for first in range(tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, count), CHUNK):
+    for first in range(tl.program_id(0) * per_block, tl.minimum((tl.program_id(0) + 1) * per_block, count), CHUNK):
         slots = first + lanes
         experts = _checked_experts(ids, strides, slots, count, groups, mailbox, TOP_K)
         equals_before = tl.sum(
@@ -69,13 +69,13 @@ def count_and_rank(
         tl.atomic_add(counters + experts, 1, slots < count, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["count", "share"])
+@triton.jit(do_not_specialize=["count", "per_block"])
 def place(
-    routing, table, ids, strides, count, share, groups,
-    TOP_K: tl.constexpr, CHUNK: tl.constexpr, BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+    routing, table, ids, strides, count, per_block, groups,
+    TOP_K: tl.constexpr, CHUNK: tl.constexpr, BLOCKS: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """Each block finds where its slots of each expert start, in the second half of `table`, and adds their ranks."""
-    take_turn(OVERLAP)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     EXPERTS: tl.constexpr = 128
     block, blocks = tl.program_id(0), tl.arange(0, BLOCKS)[:, None]
     starts = table + (BLOCKS + block) * (groups + 1)
@@ -90,10 +90,10 @@ def place(
         tl.store(routing + count + count + experts, ends, (experts < groups) & (block == 0))
         placed += tl.sum(totals, 0)
     tl.debug_barrier()
-    for first in range(block * share, tl.minimum((block + 1) * share, count), CHUNK):
+    for first in range(block * per_block, tl.minimum((block + 1) * per_block, count), CHUNK):
         slots = first + tl.arange(0, CHUNK)
         own = _experts(_ids(ids, strides, slots, count, TOP_K), groups)
-        rows = tl.load(starts + own, volatile=True) + tl.load(routing + count + slots, slots < count)
+        rows = tl.load(starts + own, volatile=True) + tl.load(routing + count + slots, slots < count, 0)
         tl.debug_barrier()  # Threads that hold copies of a rank have all read it.
         tl.store(routing + count + slots, rows, slots < count)
         tl.store(routing + rows, slots, slots < count)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common.convert import widen
-from ..common.signals import take_turn
+from ..common.signals import wait_for_previous_kernel
 
 
 @triton.jit
@@ -22,20 +22,20 @@ def _rows_of(routing, count, groups, token, choices, TOP_K: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def combine(
-    dst, rows, shares, routing, share_strides, count, groups, width,
-    TOP_K: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    dst, rows, routing_weights, routing, weight_strides, count, groups, width,
+    TOP_K: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
-    """Each token's sum over its rows, in a fixed order, weighted by `shares` unless that is None."""
-    take_turn(OVERLAP)
+    """Each token's sum over its rows, in a fixed order, weighted by `routing_weights` unless that is None."""
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     token, columns = _place(width, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
     for first in range(0, TOP_K, CHOICES):
         choices = first + tl.arange(0, CHOICES)[:, None]
         indices, live = _rows_of(routing, count, groups, token, choices, TOP_K)
         values = widen(tl.load(rows + indices * width + columns[None, :], live & (columns < width)[None, :], 0.0))
-        if shares is not None:
-            offsets = token.to(tl.int64) * share_strides[0] + choices.to(tl.int64) * share_strides[1]
-            values *= widen(tl.load(shares + offsets, live, 0.0))
+        if routing_weights is not None:
+            offsets = token.to(tl.int64) * weight_strides[0] + choices.to(tl.int64) * weight_strides[1]
+            values *= widen(tl.load(routing_weights + offsets, live, 0.0))
         total += tl.sum(values, 0)
     tl.store(dst + token.to(tl.int64) * width + columns, total, columns < width)
 
@@ -43,10 +43,10 @@ def combine(
 @triton.jit(do_not_specialize=["count"])
 def spread(
     rows, src, routing, strides, count, groups, width,
-    TOP_K: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    TOP_K: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """A copy of each token in each of its rows."""
-    take_turn(OVERLAP)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     token, columns = _place(width, WIDTH)
     values = tl.load(src + token.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[1], columns < width)
     for first in range(0, TOP_K, CHOICES):

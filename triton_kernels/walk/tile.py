@@ -7,22 +7,26 @@ number    2 * n + 3, for n. Triton compiles again for an integer in a tuple that
 count     a number and its reciprocal, which is a multiplier << 8 | a shift << 1 | 1
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+Number = int | tl.constexpr
 
 
 class Axis(NamedTuple):
     extent: tl.constexpr
     digit: tl.constexpr  # Which digit of the program's number counts its tiles, or -1.
-    size: Any  # A number.
-    counts: tuple[Any, ...]  # Of all its loops but the last.
+    size: Number
+    counts: tuple[tuple[Number, int], ...]  # Of all its loops but the last.
 
 
 class Operand(NamedTuple):
-    offset: Any  # A number.
-    strides: tuple[Any, ...]  # Numbers over the program's loops, lanes, columns and rows; () where it does not vary.
+    offset: Number
+    strides: tuple[
+        tuple[Number, ...], ...
+    ]  # Over the program's loops, lanes, columns and rows; () where it does not vary.
     flipped: tl.constexpr  # These three are `place`'s arguments.
     along: tl.constexpr
     run: tl.constexpr

@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...core.dispatch import Implementation
+from ...core.dispatch import Implementation, Program
 from ...core.errors import Reason
 from ...core.spec import Spec
 from ...core.types import BF16, FLOATS
-from ...problems.products import GroupedGemm, Moe, MoeBackward
+from ...problems.grouped_gemm import GroupedGemm, GroupedGemmCall
+from ...problems.moe import Moe, MoeBackward
 from ..reference import moe
 from ..reference.grouped_gemm import spans_of
 from . import isa
@@ -33,42 +34,42 @@ def _objections(device: torch.device, specs: Iterable[Spec | None], rows: int, g
 
 def gemm_objections(p: GroupedGemm) -> Iterator[str]:
     groups, m, k, _ = p.sizes
-    yield from _objections(p.device, (p.src.data, p.weights.data, p.dst, p.bias), k if p.cuts_k else m, groups)
-    if p.src.scales or p.weights.scales or p.chain:
+    yield from _objections(p.device, (p.src.data, p.weights.data, p.dst, p.bias), k if p.ragged_k else m, groups)
+    if p.src.tables or p.weights.tables or p.chain:
         yield f"{Reason.ATTRIBUTE}: scales and post-ops would follow a rounding"
 
 
 def moe_objections(p: Moe) -> Iterator[str]:
-    return _objections(p.device, (p.hidden, p.gate_up.data, p.down.data), p.expert_ids.numel, p.sizes[0])
+    return _objections(p.device, (p.hidden, p.gate_up.data, p.down.data), p.expert_ids.numel, p.sizes.groups)
 
 
 @torch.no_grad()
-def grouped_gemm(
-    p: GroupedGemm, dst: Tensor, src: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None, *_: object
-) -> None:
-    spans = spans_of(offsets.tolist(), p.sizes[2 if p.cuts_k else 1])
-    dst, src, weights = p.dst.view(dst), p.src.data.view(src), p.weights.data.view(weights)
+def grouped_gemm(p: GroupedGemm, dst: Tensor, call: GroupedGemmCall[Tensor]) -> None:
+    spans, bias = spans_of(call.offsets.tolist(), p.sizes.k if p.ragged_k else p.sizes.m), call.bias
+    dst, src, weights = p.dst.view(dst), p.src.data.view(call.src.data), p.weights.data.view(call.weights.data)
     for group, span in enumerate(spans):
-        if p.cuts_k:
+        if p.ragged_k:
             torch.mm(src[:, span], weights[span], out=dst[group])
         elif bias is None:
             torch.mm(src[span], weights[group], out=dst[span])
         else:
             torch.addmm(bias[group], src[span], weights[group], out=dst[span])
-    if not p.cuts_k:
+    if not p.ragged_k:
         dst[spans[-1].stop :] = 0
 
 
-GROUPED_GEMM = (Implementation[GroupedGemm]("aten:mm", gemm_objections, lambda p: partial(grouped_gemm, p)),)
+GROUPED_GEMM = (Implementation[GroupedGemm]("aten:mm", gemm_objections, lambda p: Program(partial(grouped_gemm, p))),)
 
 # The reference, in hidden's own type. Like a model written in PyTorch, it rounds after every operation.
 MOE = (
-    Implementation[Moe]("aten:mm", moe_objections, lambda p: partial(moe.forward, p, narrowest=p.hidden.type.storage)),
+    Implementation[Moe](
+        "aten:mm", moe_objections, lambda p: Program(partial(moe.forward, p, narrowest=p.hidden.type.storage))
+    ),
 )
 MOE_BACKWARD = (
     Implementation[MoeBackward](
         "aten:mm",
         lambda p: moe_objections(p.forward),
-        lambda p: partial(moe.backward, p, narrowest=p.forward.hidden.type.storage),
+        lambda p: Program(partial(moe.backward, p, narrowest=p.forward.hidden.type.storage)),
     ),
 )

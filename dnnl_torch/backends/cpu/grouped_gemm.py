@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ...core import faults
 from ...core.chain import Step
-from ...core.dispatch import Implementation, Run
+from ...core.dispatch import Implementation, Program
 from ...core.errors import Reason
 from ...core.types import F64, S8, S32, U8
-from ...problems.products import GroupedGemm
+from ...problems.grouped_gemm import GroupedGemm, GroupedGemmCall
 from . import chain, isa, operands
 from .operands import Array, Operand
 
@@ -41,7 +43,7 @@ def objections(family: str, p: GroupedGemm) -> Iterator[str]:
         yield f"{Reason.DATATYPE}: dst is f64"
     if p.src.data.type.bits == 4 and not operands.operand(p.src).along_k:
         yield f"{Reason.TAG}: 4-bit src does not lie by rows"
-    if p.cuts_k and 4 in (p.src.data.type.bits, p.weights.data.type.bits):
+    if p.ragged_k and 4 in (p.src.data.type.bits, p.weights.data.type.bits):
         yield f"{Reason.DATATYPE}: offsets could cut a byte of 4-bit data"
     if _must_be_exact(p) and not _can_be_exact(p):
         yield f"{Reason.DATATYPE}: exact sums take bytes to s32, by rows, with no zero points and K up to {EXACT_DEPTH}"
@@ -55,16 +57,23 @@ def _must_be_exact(p: GroupedGemm) -> bool:
 
 def _can_be_exact(p: GroupedGemm) -> bool:
     plain = all(factor.data.type in (S8, U8) and not factor.zero_points for factor in (p.src, p.weights))
-    return plain and p.dst.type is S32 and not (p.cuts_k or p.chain or p.bias) and p.sizes[2] <= EXACT_DEPTH
+    return plain and p.dst.type is S32 and not (p.ragged_k or p.chain or p.bias) and p.sizes.k <= EXACT_DEPTH
 
 
-def plan(family: str, p: GroupedGemm) -> Run:
+def plan(family: str, p: GroupedGemm) -> Program:
     quantizes, exact = p.dynamic is not None, _must_be_exact(p)
     factors = operands.operand(p.src, by_rows=quantizes), operands.operand(p.weights.mT)
-    layout = Layout(*factors, operands.rows(p.offsets), operands.rows(p.dst), p.sizes, p.cuts_k, quantizes, exact)
+    layout = Layout(*factors, operands.rows(p.offsets), operands.rows(p.dst), p.sizes, p.ragged_k, quantizes, exact)
     bias = (Step("binary", "add", beta=1.0, operands=(p.bias,), per_group=True),) if p.bias else ()
     steps = chain.native_chain(family, bias + p.chain, exact=exact)
-    return isa.native.GroupedGemm(isa.index(family), layout, steps, operands.host(faults.BAD_OFFSET)).run
+    multiply = isa.native.GroupedGemm(isa.index(family), layout, steps, operands.host(faults.BAD_OFFSET)).run
+
+    def run(dst: Tensor, call: GroupedGemmCall[Tensor]) -> None:
+        x, w = call.src, call.weights
+        tables = x.scales, w.scales, x.zero_points, w.zero_points
+        multiply(dst, x.data, w.data, call.offsets, call.bias, *tables, call.chain.post_operands)
+
+    return Program(run)
 
 
 IMPLEMENTATIONS = tuple(

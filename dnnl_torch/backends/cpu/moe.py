@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ...core import faults
-from ...core.dispatch import Implementation, Run
+from ...core.dispatch import Implementation, Program
 from ...core.errors import Reason
 from ...core.spec import Spec
 from ...core.types import FLOATS
-from ...problems.moe import saved_specs
-from ...problems.products import Gate, Moe, MoeBackward
+from ...problems.activation import Gate
+from ...problems.moe import Moe, MoeBackward, MoeBackwardCall, MoeCall, MoeGradients, MoeSaved
 from . import isa, operands
 from .operands import Array, Operand, operand, rows
 
@@ -39,14 +41,16 @@ def objections(family: str, p: Moe) -> Iterator[str]:
         yield f"{Reason.DATATYPE}: hidden is {p.hidden.type}"
     yield from operands.objections("gate_up", p.gate_up)
     yield from operands.objections("down", p.down)
-    if p.gate_up.data.type.bits == 4 and not operand(p.gate_up.mT).along_k and p.sizes[-1] % 2:
+    if p.gate_up.data.type.bits == 4 and not operand(p.gate_up.mT).along_k and p.sizes.intermediate % 2:
         yield f"{Reason.SHAPE}: the halves of 4-bit gate_up share a byte"
 
 
 def forward_objections(family: str, p: Moe) -> Iterator[str]:
     yield from objections(family, p)
     yield from isa.alignment_objections(family, p)
-    yield from operands.dynamic_objections(p.dynamic)
+    yield from operands.dynamic_objections(p.gate_up_dynamic)
+    if p.gate_up_dynamic != p.down_dynamic:
+        yield f"{Reason.SCALES}: the two products quantize their activations differently"
 
 
 def backward_objections(family: str, problem: MoeBackward) -> Iterator[str]:
@@ -54,12 +58,33 @@ def backward_objections(family: str, problem: MoeBackward) -> Iterator[str]:
     yield from isa.alignment_objections(family, problem)
 
 
-def plan_forward(family: str, p: Moe) -> Run:
-    return _native(family, p, p.dst, ()).forward
+def plan_forward(family: str, p: Moe) -> Program:
+    forward = _native(family, p, p.dst, ()).forward
+
+    def run(dst: Tensor, call: MoeCall[Tensor], saved: MoeSaved[Tensor] | None) -> None:
+        routing = call.expert_ids, call.expert_weights
+        forward(dst, saved, call.hidden, call.gate_up, call.down, *routing, call.gate_up_bias, call.down_bias)
+
+    return Program(run)
 
 
-def plan_backward(family: str, problem: MoeBackward) -> Run:
-    return _native(family, problem.forward, problem.grad_dst, problem.gradients).backward
+def plan_backward(family: str, problem: MoeBackward) -> Program:
+    backward = _native(family, problem.forward, problem.grad_dst, problem.gradients).backward
+
+    def run(gradients: MoeGradients[Tensor], given: MoeBackwardCall[Tensor]) -> None:
+        call = given.forward
+        backward(
+            gradients,
+            given.grad,
+            given.saved,
+            call.hidden,
+            call.gate_up,
+            call.down,
+            call.expert_weights,
+            call.down_bias,
+        )
+
+    return Program(run)
 
 
 def _native(family: str, p: Moe, dst: Spec, gradients: Sequence[Spec | None]) -> Any:
@@ -73,8 +98,8 @@ def _native(family: str, p: Moe, dst: Spec, gradients: Sequence[Spec | None]) ->
         rows(p.expert_weights),
         p.gate_up_bias and rows(p.gate_up_bias),
         p.down_bias and rows(p.down_bias),
-        rows(saved_specs(p)[0]),
-        p.dynamic is not None,
+        rows(p.saved.pre_activation),
+        p.gate_up_dynamic is not None,
         rows(dst),
         [gradient and rows(gradient) for gradient in gradients],
     )

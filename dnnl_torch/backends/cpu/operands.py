@@ -12,7 +12,8 @@ from ...core import faults
 from ...core.errors import Reason
 from ...core.spec import Spec
 from ...core.types import F64, FLOATS, S8
-from ...problems.products import Dynamic, Factor
+from ...formats.format import Dynamic
+from ...problems.factor import Factor
 
 
 class Array(NamedTuple):
@@ -51,9 +52,10 @@ def rows(spec: Spec, block: tuple[int, int] = (1, 1)) -> Array:
 def operand(factor: Factor, *, by_rows: bool = False) -> Operand:
     """`factor` has K last. Its lines follow memory, unless they have to be its rows."""
     along_k = by_rows or _lies_by_rows(factor.data)
-    data, scales, zero_points, scale_block, zero_point_block = factor if along_k else factor.mT
-    tables = scales and rows(scales, scale_block), zero_points and rows(zero_points, zero_point_block)
-    return Operand(rows(data), *tables, along_k)
+    lined = factor if along_k else factor.mT
+    scales = lined.scales and rows(lined.scales, lined.scales_block)
+    zero_points = lined.zero_points and rows(lined.zero_points, lined.zero_points_block)
+    return Operand(rows(lined.data), scales, zero_points, along_k)
 
 
 def _lies_by_rows(spec: Spec) -> bool:
@@ -65,6 +67,8 @@ def _lies_by_rows(spec: Spec) -> bool:
 
 def objections(name: str, factor: Factor) -> Iterator[str]:
     data = factor.data
+    for further in factor.further_tables:
+        yield f"{Reason.SCALES}: {name} has {further}, and no reader takes that"
     if data.type.bits > 8 and data.type not in FLOATS:
         yield f"{Reason.DATATYPE}: {name} is {data.type}"
     if data.type.bits == 4 and data.shape[-1 if _lies_by_rows(data) else -2] % 2:

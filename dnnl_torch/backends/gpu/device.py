@@ -7,12 +7,12 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ...core.dispatch import restriction
 from ...core.errors import Reason
+from ...core.request import restriction
 from ...core.types import BF16, E4M3, E5M2, DataType
 
 OLDEST_TRITON = (3, 6)
@@ -33,19 +33,19 @@ class Gpu(NamedTuple):
         return self.capability >= 90 or self.interpreted
 
     @property
-    def overlaps_launches(self) -> bool:
-        """Whether it has programmatic dependent launch."""
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel may start before the one ahead of it has ended: CUDA's programmatic dependent launch."""
         return self.capability >= 90
 
     @property
-    def overlap_option(self) -> dict[str, Any]:
+    def launch_options(self) -> dict[str, bool]:
         """Asks a launch for it. Other back ends do not know the option."""
-        return {"launch_pdl": True} if self.overlaps_launches else {}
+        return {"launch_pdl": True} if self.has_dependent_launch else {}
 
     @property
-    def overlap_arguments(self) -> dict[str, Any]:
-        """The same, for a kernel with a parameter OVERLAP."""
-        return {"OVERLAP": self.overlaps_launches, **self.overlap_option}
+    def launch_arguments(self) -> dict[str, bool]:
+        """The same, for a kernel with a parameter DEPENDENT_LAUNCH."""
+        return {"DEPENDENT_LAUNCH": self.has_dependent_launch, **self.launch_options}
 
 
 INTERPRETER = Gpu("interpreter", 0, 3, 227 * 1024)
@@ -71,7 +71,7 @@ def gpu_for(device: torch.device) -> Gpu:
 
 @functools.cache
 def _describe(index: int) -> Gpu:
-    found: Any = torch.cuda.get_device_properties(index)
+    found = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return Gpu("hip", 0, found.multi_processor_count, found.shared_memory_per_block)
     return Gpu("cuda", found.major * 10 + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -3,42 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from torch import Tensor
 
-from ...core.dispatch import Implementation, Run
-from ...problems.products import GroupedGemm
-from . import device, gemm
-from .gemm.product import Kernel, Product, Tensors
+from ...core.dispatch import Implementation, Program
+from ...problems.grouped_gemm import GroupedGemm, GroupedGemmCall
+from . import device
+from .gemm import choose
+from .gemm.product import Product, Tensors
 
 
-def _objections(kernel: Kernel, p: GroupedGemm) -> Iterable[str]:
-    return list(device.objections(p.device)) or gemm.objections(kernel, Product(**vars(p)))
+def _objections(kernel: Implementation[Product], p: GroupedGemm) -> Iterable[str]:
+    return list(device.objections(p.device)) or kernel.objections(Product(**vars(p)))
 
 
-def _plan(kernel: Kernel, p: GroupedGemm) -> Run:
-    multiply = gemm.plan(Product(**vars(p)), kernel)
+def _plan(kernel: Implementation[Product], p: GroupedGemm) -> Program:
+    multiply, kernels = kernel.plan(Product(**vars(p)))
 
-    def run(
-        dst: Tensor,
-        src: Tensor,
-        weights: Tensor,
-        offsets: Tensor,
-        bias: Tensor | None,
-        src_scales: Tensor | None,
-        weight_scales: Tensor | None,
-        src_zero_points: Tensor | None,
-        weight_zero_points: Tensor | None,
-        operands: Sequence[Tensor] | None,
-    ) -> None:
-        factors = (src, src_scales, src_zero_points), (weights, weight_scales, weight_zero_points)
-        multiply(Tensors(dst, *factors, offsets, bias, None, tuple(operands or ())))
+    def run(dst: Tensor, call: GroupedGemmCall[Tensor]) -> None:
+        operands = tuple(call.chain.post_operands or ())
+        multiply(Tensors(dst, call.src, call.weights, call.offsets, call.bias, None, operands))
 
-    return run
+    return Program(run, kernels)
 
 
 IMPLEMENTATIONS = tuple(
     Implementation(kernel.name, functools.partial(_objections, kernel), functools.partial(_plan, kernel))
-    for kernel in gemm.KERNELS
+    for kernel in choose.IMPLEMENTATIONS
 )

@@ -7,40 +7,45 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...core import torch_internals
 from ...core.spec import Spec
 from ...core.types import DataType
 
-Retype = Callable[[Any], Any]
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
+Retype = Callable[[Any], object]
 
 
-def triton_type(data_type: DataType) -> Any:
+def triton_type(data_type: DataType) -> tl.dtype:
     return getattr(tl, data_type.triton or "uint8")
 
 
 class _Constant(tl.constexpr):
     """The compiler looks through a constexpr by itself, but the interpreter does not."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.__dict__.get("value"), name)
 
     def __len__(self) -> int:
         return len(self.value)
 
 
-def constants(record: Any) -> Any:
+def constants(record: Record) -> Record:
     """A frozen dataclass whose fields device code can put in shapes and hand to other functions."""
 
-    def wrapped(value: Any) -> Any:
-        if dataclasses.is_dataclass(value):
+    def wrapped(value: object) -> object:
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return _Constant(constants(value))
         if type(value) is tuple:
             return _Constant(value)
@@ -56,6 +61,14 @@ def _addresses(value: Any) -> Any:
     return value.data_ptr() if isinstance(value, Tensor) else value
 
 
+class _Compiled(NamedTuple):
+    owner: object  # From Triton 3.8 `function` is unloaded with it, and Triton keeps only one of two threads' copies.
+    launcher: Callable[..., None]
+    function: int
+    metadata: object
+    trailing: tuple[object, ...]
+
+
 class Launch:
     """A kernel bound to its grid and, by name, to its trailing arguments and options. Call it with the leading ones.
 
@@ -65,21 +78,27 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, grid: Sequence[int], device: torch.device, retype: Retype | None = None, **bound: Any
+        self,
+        kernel: JITFunction,
+        grid: Sequence[int],
+        device: torch.device,
+        retype: Retype | None = None,
+        **bound: object,
     ) -> None:
-        self._kernel, self._bound, self._device, self._retype = kernel, bound, device, retype
+        self._kernel, self._device, self._retype = kernel, device, retype
+        self._bound = {"enable_fp_fusion": True} | bound  # Triton 3.10 turns the default off.
         self._grid = (*grid, 1, 1)[:3]
-        self._compiled: tuple[Any, ...] | None = None
+        self._compiled: _Compiled | None = None
 
-    def __call__(self, *leading: Any) -> None:
+    def __call__(self, *leading: object) -> None:
         if self._compiled is None or torch_internals.current_device() != self._device.index:
             self._through_triton(leading)
         else:
-            run, function, metadata, trailing = self._compiled
+            _, run, function, metadata, trailing = self._compiled
             stream = torch_internals.current_stream(self._device.index)
             run(*self._grid, stream, function, metadata, None, None, None, *leading, *trailing)
 
-    def _through_triton(self, leading: tuple[Any, ...]) -> None:
+    def _through_triton(self, leading: tuple[object, ...]) -> None:
         if 0 in self._grid:
             return
         if self._retype:
@@ -95,10 +114,11 @@ class Launch:
         if compiled is not None:  # The interpreter compiles nothing.
             parameters = self._kernel.params[len(leading) :]
             trailing = [self._bound.get(parameter.name, parameter.default) for parameter in parameters]
-            self._compiled = compiled.run, compiled.function, compiled.packed_metadata, _addresses(tuple(trailing))
+            addresses = _addresses(tuple(trailing))
+            self._compiled = _Compiled(compiled, compiled.run, compiled.function, compiled.packed_metadata, addresses)
 
 
-class Window:
+class TmaDescriptors:
     """Turns tensors that lie as `spec` says into TMA descriptors for tiles of shape `block`.
 
     A ragged one is addressed by `triton.tools.ragged_tma`, and clips rows at the end of a group.
@@ -114,14 +134,14 @@ class Window:
         self._dtype = spec.type.storage
         self._template = _gluon_descriptor(fields, spec.type) if gluon else TensorDescriptor(*fields)
 
-    def __call__(self, tensor: Tensor) -> Any:
+    def __call__(self, tensor: Tensor) -> object:
         descriptor = object.__new__(type(self._template))  # The template has passed the constructor's slow checks.
         base = tensor if tensor.dtype is self._dtype else tensor.view(self._dtype)
         descriptor.__dict__.update(self._template.__dict__, base=base)
         return descriptor
 
 
-def _gluon_descriptor(fields: tuple[Any, ...], data_type: DataType) -> Any:
+def _gluon_descriptor(fields: tuple[object, ...], data_type: DataType) -> object:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 

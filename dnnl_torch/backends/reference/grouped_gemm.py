@@ -3,56 +3,42 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ...core import faults
-from ...core.dispatch import Implementation
+from ...core.dispatch import Implementation, Program
 from ...core.spec import Spec
 from ...core.types import F64
-from ...problems.products import Dynamic, Factor, GroupedGemm
+from ...formats.format import Dynamic
+from ...formats.stored import Stored, dequantize, spread, with_tables
+from ...problems.factor import Factor
+from ...problems.grouped_gemm import GroupedGemm, GroupedGemmCall
 from .chain import apply_chain
 from .conversion import convert, widen
 
-Stored = tuple[Tensor, Tensor | None, Tensor | None]
-"""A factor's data, scales and zero points."""
 
-
-def grouped_gemm(
-    p: GroupedGemm,
-    dst: Tensor,
-    src: Tensor,
-    weights: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None,
-    src_scales: Tensor | None,
-    weight_scales: Tensor | None,
-    src_zero_points: Tensor | None,
-    weight_zero_points: Tensor | None,
-    operands: Sequence[Tensor] | None,
-) -> None:
+def grouped_gemm(p: GroupedGemm, dst: Tensor, call: GroupedGemmCall[Tensor]) -> None:
     _, m, k, n = p.sizes
-    spans = spans_of(offsets.tolist(), k if p.cuts_k else m)
+    spans = spans_of(call.offsets.tolist(), k if p.ragged_k else m)
     types = (p.src.data.type, p.weights.data.type)
     exact = F64 in (*types, p.dst.type) or not any(type.is_float for type in types)
     dtype = torch.float64 if exact else torch.float32
-    x = requantize(dequantize(p.src, (src, src_scales, src_zero_points), dtype), p.dynamic)
-    stored = (weights, weight_scales, weight_zero_points)
-    if p.cuts_k:
-        w = dequantize(p.weights, stored, dtype)
+    x = requantize(values_of(p.src, call.src, dtype), p.dynamic)
+    if p.ragged_k:
+        w = values_of(p.weights, call.weights, dtype)
         for group, span in enumerate(spans):
             dst[group] = convert(x[:, span] @ w[span], p.dst.type)
         return
-    r, row_groups = x.new_zeros(m, n), offsets.new_zeros(m, dtype=torch.int64)
+    r, row_groups = x.new_zeros(m, n), x.new_zeros(m, dtype=torch.int64)
     for group, span in enumerate(spans):
         if span.start < span.stop:
-            r[span] = x[span] @ dequantize(p.weights, stored, dtype, group)
+            r[span] = x[span] @ values_of(p.weights, call.weights, dtype, group)
             row_groups[span] = group
-            if bias is not None:
-                r[span] += bias[group].to(dtype)
-    r = apply_chain(r, p.chain, operands, row_groups)
+            if call.bias is not None:
+                r[span] += call.bias[group].to(dtype)
+    r = apply_chain(r, p.chain, call.chain.post_operands, row_groups)
     r[spans[-1].stop :] = 0
     dst.copy_(convert(r, p.dst.type))
 
@@ -65,17 +51,13 @@ def spans_of(ends: list[int], limit: int) -> list[slice]:
     return spans
 
 
-def dequantize(factor: Factor, stored: Stored, dtype: torch.dtype, group: int = 0) -> Tensor:
-    """scales * (data - zero_points), for one matrix of `factor`."""
-    data, scales, zero_points = stored
-    values = _matrix(data, factor.data, group, dtype)
-    if factor.zero_points and zero_points is not None:
-        values = values - _spread(
-            _matrix(zero_points, factor.zero_points, group, dtype), factor.zero_point_block, values
-        )
-    if factor.scales and scales is not None:
-        values = values * _spread(_matrix(scales, factor.scales, group, dtype), factor.scale_block, values)
-    return values
+def values_of(factor: Factor, stored: Stored[Tensor], dtype: torch.dtype, group: int = 0) -> Tensor:
+    """What one matrix of `factor` stands for."""
+    codes, tables = _matrix(stored.data, factor.data, group, dtype), {}
+    for name, spec in factor.tables.items():
+        entries = _matrix(getattr(stored, name), spec, group, spec.type.storage if name == "permutation" else dtype)
+        tables[name] = spread(entries, codes.shape, factor.block(name))
+    return dequantize(with_tables(codes, tables))
 
 
 def requantize(x: Tensor, dynamic: Dynamic | None) -> Tensor:
@@ -102,11 +84,6 @@ def _matrix(tensor: Tensor, spec: Spec, group: int, dtype: torch.dtype) -> Tenso
     return widen(tensor.as_strided(matrix.shape, matrix.strides, tensor.storage_offset() + first), spec.type, dtype)
 
 
-def _spread(entries: Tensor, block: tuple[int, int], like: Tensor) -> Tensor:
-    for dim, step in enumerate(block):
-        if step > 1:
-            entries = entries.index_select(dim, torch.arange(like.shape[dim], device=like.device) // step)
-    return entries
-
-
-IMPLEMENTATIONS = (Implementation[GroupedGemm]("ref:any", lambda p: (), lambda p: functools.partial(grouped_gemm, p)),)
+IMPLEMENTATIONS = (
+    Implementation[GroupedGemm]("ref:any", lambda p: (), lambda p: Program(functools.partial(grouped_gemm, p))),
+)

@@ -9,57 +9,44 @@ import torch
 from torch import Tensor
 
 from ...core import faults
-from ...core.dispatch import Implementation
-from ...problems.products import Gate, Moe, MoeBackward
+from ...core.dispatch import Implementation, Program
+from ...problems.activation import Gate
+from ...problems.moe import Moe, MoeBackward, MoeBackwardCall, MoeCall, MoeGradients, MoeSaved
 from .algorithms import DERIVATIVE
 from .algorithms import FORWARD as ALGORITHMS
-from .grouped_gemm import Stored, dequantize, requantize
+from .grouped_gemm import requantize, values_of
 
 
 def forward(
-    p: Moe,
-    dst: Tensor,
-    saved: tuple[Tensor, Tensor] | None,
-    hidden: Tensor,
-    gate_up: Stored,
-    down: Stored,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    narrowest: torch.dtype = torch.float32,
+    p: Moe, dst: Tensor, call: MoeCall[Tensor], saved: MoeSaved[Tensor] | None, narrowest: torch.dtype = torch.float32
 ) -> None:
+    hidden, expert_ids, expert_weights = call.hidden, call.expert_ids, call.expert_weights
     groups, tokens, top_k, width, _ = p.sizes
     dtype = torch.promote_types(hidden.dtype, narrowest)
     routing = _route(expert_ids.flatten(), groups)
     outputs = hidden.new_zeros(tokens * top_k, width, dtype=dtype)
     if saved:
-        saved[0].zero_()
-        saved[1].copy_(routing)
+        saved.pre_activation.zero_()
+        saved.routing.copy_(routing)
     for expert, rows, slots in _experts(routing, groups):
-        x = requantize(hidden[slots // top_k].to(dtype), p.dynamic)
-        pre_activation = _biased(x @ dequantize(p.gate_up, gate_up, dtype, expert), gate_up_bias, expert)
+        x = requantize(hidden[slots // top_k].to(dtype), p.gate_up_dynamic)
+        pre_activation = _biased(x @ values_of(p.gate_up, call.gate_up, dtype, expert), call.gate_up_bias, expert)
         if saved:
-            saved[0][rows] = pre_activation.to(hidden.dtype)
-        active = requantize(_activate(pre_activation, p.gate).to(hidden.dtype).to(dtype), p.dynamic)
-        y = _biased(active @ dequantize(p.down, down, dtype, expert), down_bias, expert)
+            saved.pre_activation[rows] = pre_activation.to(hidden.dtype)
+        active = requantize(_activate(pre_activation, p.gate).to(hidden.dtype).to(dtype), p.down_dynamic)
+        y = _biased(active @ values_of(p.down, call.down, dtype, expert), call.down_bias, expert)
         outputs[slots] = expert_weights.flatten()[slots, None].to(dtype) * y
     dst.copy_(outputs.view(tokens, top_k, width).sum(dim=1))
 
 
 def backward(
     problem: MoeBackward,
-    gradients: Sequence[Tensor | None],
-    grad_dst: Tensor,
-    saved: tuple[Tensor, Tensor],
-    hidden: Tensor,
-    gate_up: Stored,
-    down: Stored,
-    expert_weights: Tensor,
-    down_bias: Tensor | None,
+    gradients: MoeGradients[Tensor],
+    given: MoeBackwardCall[Tensor],
     narrowest: torch.dtype = torch.float32,
 ) -> None:
-    p, (pre_activations, routing) = problem.forward, saved
+    p, call, grad_dst, (pre_activations, routing) = problem.forward, given.forward, given.grad, given.saved
+    hidden, expert_weights, down_bias = call.hidden, call.expert_weights, call.down_bias
     groups, tokens, top_k, width, _ = p.sizes
     dtype = torch.promote_types(hidden.dtype, narrowest)
     d_hidden, d_gate_up, d_down, d_expert_weights, d_gate_up_bias, d_down_bias = (
@@ -70,22 +57,22 @@ def backward(
         token, choice = slots // top_k, slots % top_k
         pre_activation = pre_activations[rows].to(dtype)
         active = _activate(pre_activation, p.gate).to(hidden.dtype).to(dtype)
-        dy, share = grad_dst[token].to(dtype), expert_weights[token, choice, None].to(dtype)
-        d_active = dy @ dequantize(p.down, down, dtype, expert).mT
-        d_pre_activation = _activation_gradient(share * d_active, pre_activation, p.gate)
+        dy, routing_weight = grad_dst[token].to(dtype), expert_weights[token, choice, None].to(dtype)
+        d_active = dy @ values_of(p.down, call.down, dtype, expert).mT
+        d_pre_activation = _activation_gradient(routing_weight * d_active, pre_activation, p.gate)
         if d_hidden is not None:
-            d_inputs[slots] = d_pre_activation @ dequantize(p.gate_up, gate_up, dtype, expert).mT
+            d_inputs[slots] = d_pre_activation @ values_of(p.gate_up, call.gate_up, dtype, expert).mT
         if d_gate_up is not None:
             d_gate_up[expert] = hidden[token].to(dtype).mT @ d_pre_activation
         if d_down is not None:
-            d_down[expert] = active.mT @ (share * dy)
+            d_down[expert] = active.mT @ (routing_weight * dy)
         if d_expert_weights is not None:
             from_bias = 0 if down_bias is None else dy @ down_bias[expert].to(dtype)
             d_expert_weights[token, choice] = ((d_active * active).sum(dim=1) + from_bias).to(d_expert_weights.dtype)
         if d_gate_up_bias is not None:
             d_gate_up_bias[expert] = d_pre_activation.sum(dim=0)
         if d_down_bias is not None:
-            d_down_bias[expert] = (share * dy).sum(dim=0)
+            d_down_bias[expert] = (routing_weight * dy).sum(dim=0)
     if d_hidden is not None:
         d_hidden.copy_(d_inputs.view(tokens, top_k, width).sum(dim=1))
 
@@ -138,5 +125,5 @@ def _activation_gradient(grad: Tensor, pre_activation: Tensor, gate: Gate) -> Te
     return result
 
 
-FORWARD = (Implementation[Moe]("ref:any", lambda p: (), lambda p: functools.partial(forward, p)),)
-BACKWARD = (Implementation[MoeBackward]("ref:any", lambda p: (), lambda p: functools.partial(backward, p)),)
+FORWARD = (Implementation[Moe]("ref:any", lambda p: (), lambda p: Program(functools.partial(forward, p))),)
+BACKWARD = (Implementation[MoeBackward]("ref:any", lambda p: (), lambda p: Program(functools.partial(backward, p))),)

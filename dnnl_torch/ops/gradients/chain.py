@@ -1,9 +1,9 @@
-"""The gradients of a chain, composed of our own operators so that they can be differentiated again."""
+"""The gradients of a chain."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ... import post
 from ...core.algorithms import COMPARISONS
-from ...core.chain import PostOp, Step, describe_chain, encode
-from ...core.spec import specify
+from ...core.chain import EncodedChain, PostOp, Step, describe_chain, encode, operand_name
+from ...core.spec import spec_of, specify
 from ..reduction import sum_to
 
 # By name, since the modules that register these operators need this one for their gradients.
@@ -49,20 +49,18 @@ def working_dtype(*tensors: Tensor | Wanted | None) -> torch.dtype:
 def chain_gradients(
     grad: Tensor,
     before: Lazy,
-    post_ops: str,
-    post_operands: Sequence[Tensor] | None,
-    post_params: Sequence[float] | None,
-    needs: Sequence[bool] | None,
+    chain: EncodedChain[Tensor],
+    needs: Collection[str],
     offsets: Tensor | None = None,
     dtype: torch.dtype | None = None,
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The gradient of the value ahead of a chain, in `dtype` (by default f32 or f64), and those of its operands.
+) -> tuple[Tensor, dict[str, Tensor | None]]:
+    """The gradient of the value ahead of a chain, in `dtype` (by default f32 or f64), and its operands' by name.
 
-    `before` recomputes that value, and is called only if the chain needs it. `needs` has an entry for each operand.
+    `before` recomputes that value, and is called only if the chain needs it.
     With `offsets`, the rows are grouped: those past the last group get zero gradients and affect no other.
     """
-    stages = stages_of(grad, post_ops, post_operands, post_params, needs, None if offsets is None else offsets.shape[0])
-    first = Wanted(grad.shape, dtype or working_dtype(grad, *(post_operands or ())))
+    stages = stages_of(grad, chain, needs, None if offsets is None else offsets.shape[0])
+    first = Wanted(grad.shape, dtype or working_dtype(grad, *(chain.post_operands or ())))
     if offsets is None:
         before_grad, grads = backpropagate(grad, before, first, stages)
     else:
@@ -72,33 +70,29 @@ def chain_gradients(
 
 
 def stages_of(
-    grad: Tensor,
-    post_ops: str,
-    post_operands: Sequence[Tensor] | None,
-    post_params: Sequence[float] | None,
-    needs: Sequence[bool] | None,
-    groups: int | None = None,
+    grad: Tensor, chain: EncodedChain[Tensor], needs: Collection[str], groups: int | None = None
 ) -> list[Stage]:
-    if not post_ops:
+    if not chain.post_ops:
         return []
-    operands = list(post_operands or ())
-    specs, dst = specify([operands, grad], has_data=False)
-    stages, position = [], 0
-    for step in describe_chain(post_ops, specs, post_params, dst, groups):
+    operands, stages, position = list(chain.post_operands or ()), [], 0
+    for step in describe_chain(specify(chain, has_data=False), spec_of(grad, has_data=False), groups):
         tensors = operands[position : position + len(step.operands)]
         if step.scalar:
             stages.append(Stage(step, [grad.new_ones((), dtype=working_dtype(grad)) * step.alpha, *tensors]))
         else:
-            stages.append(Stage(step, tensors, wanted(tensors[0], needs[position]) if tensors and needs else None))
+            stages.append(
+                Stage(step, tensors, wanted(tensors[0], operand_name(position) in needs) if tensors else None)
+            )
         position += len(tensors)
     return stages
 
 
-def by_operand(stages: Sequence[Stage], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+def by_operand(stages: Sequence[Stage], grads: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
     """A gradient for each stage becomes one for each of `post_operands`. Conditions have none."""
-    return [
+    each = [
         None if i else grad for stage, grad in zip(stages, grads, strict=True) for i in range(len(stage.step.operands))
     ]
+    return {operand_name(position): grad for position, grad in enumerate(each)}
 
 
 def backpropagate(
@@ -142,7 +136,7 @@ def _backpropagate_groups(
     live = (row_groups < groups)[:, None]
 
     def mask(tensor: Tensor) -> Tensor:
-        return _ops.binary(tensor, tensor.new_zeros(()), "select", live, None, "", None, None, tensor.dtype)
+        return _binary(tensor.dtype, tensor, tensor.new_zeros(()), "select", cond=live)
 
     def by_group(stage: Stage) -> bool:
         return stage.step.per_group and stage.tensors[0].ndim == 2
@@ -212,14 +206,14 @@ def _div(step: Step, g: Tensor, r: Lazy, other: Tensor) -> Terms:
 def _extreme(step: Step, g: Tensor, r: Lazy, other: Tensor) -> Terms:
     """The winner takes the gradient, and a tie shares it, as in PyTorch."""
 
-    def share(wins: str) -> Term:
+    def won(wins: str) -> Term:
         def term(dtype: torch.dtype) -> Tensor:
             keep = post.binary("select", 0.0, cond=_binary(torch.bool, r(), other, wins))
             return _binary(dtype, r(), other, "eq", post.eltwise("linear", -0.5, 1.0), post.binary("mul", g), keep)
 
         return term
 
-    return (share("ge"), share("le")) if step.alg == "max" else (share("le"), share("ge"))
+    return (won("ge"), won("le")) if step.alg == "max" else (won("le"), won("ge"))
 
 
 def _select(step: Step, g: Tensor, r: Lazy, other: Tensor, cond: Tensor) -> Terms:

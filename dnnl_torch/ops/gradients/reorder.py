@@ -2,59 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Mapping
 
-import torch
 from torch import Tensor
 
-from ...core.spec import specify
+from ...core.chain import NO_CHAIN
 from ...layout.tags import Tag
-from ..reduction import sum_to
+from ...problems.reorder import TABLE_ARGUMENTS, ReorderCall
+from ...runtime.autograd import Gradients, Saved
+from .blocks import sum_over_blocks
 from .chain import chain_gradients, working_dtype
 
-_ops = torch.ops.dnnl_torch
+Call = ReorderCall[Tensor]
 
 
-def remember(ctx: Any, inputs: Any, output: Tensor) -> None:
-    src, _, src_scales, dst_scales, zero_points, _, ctx.block, ctx.post_ops, operands, ctx.post_params, _ = inputs
-    ctx.tag, ctx.dtype = str(Tag(specify(src, has_data=False).order)), src.dtype
-    reads_src = ctx.post_ops or any(ctx.needs_input_grad[2:4])
-    ctx.save_for_backward(src if reads_src else None, src_scales, dst_scales, zero_points, *(operands or ()))
+class ReorderGradients(Gradients[Call]):
+    """They are reorders themselves, so the operator hands in `reorder`, which calls it."""
 
+    def __init__(self, reorder: Callable[[Call], Tensor]) -> None:
+        self._reorder = reorder
 
-def gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    (src, src_scales, dst_scales, zero_points, *operands), needs = ctx.saved_tensors, ctx.needs_input_grad
-    work = working_dtype(grad, src, src_scales, dst_scales, *operands)
+    def keeps(self, call: Call, needs: Collection[str]) -> Collection[str]:
+        reads_src = call.chain.post_ops or "src_scales" in needs or "dst_scales" in needs
+        return "post_operands", *TABLE_ARGUMENTS, *(["src"] if reads_src else [])
 
-    def scale(values: Tensor, dtype: torch.dtype = work, tag: str | None = None, **arguments: Any) -> Tensor:
-        is_scaled = any(isinstance(value, Tensor) for value in arguments.values())
-        return _ops.reorder(values, tag, block=ctx.block if is_scaled else None, out_dtype=dtype, **arguments)
+    def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor | None]:
+        call, needs, like = saved.call, saved.needs, saved.specs["src"]
+        src, src_scales, dst_scales = call.src, call.src_scales, call.dst_scales
+        work = working_dtype(grad, src, src_scales, dst_scales, *(call.chain.post_operands or ()))
 
-    if src is None:
-        return (scale(grad, ctx.dtype, ctx.tag, src_scales=src_scales, dst_scales=dst_scales) if needs[0] else None,)
+        def reorder(part: Call) -> Tensor:
+            has_tables = any(getattr(part, name) is not None for name in TABLE_ARGUMENTS)
+            block = call.block if has_tables else None
+            return self._reorder(part._replace(block=block, out_dtype=part.out_dtype or work))
 
-    source = {"src_scales": src_scales, "src_zero_points": zero_points}
-    src_grad = src_scales_grad = dst_scales_grad = None
-    grad = scale(grad, dst_scales=dst_scales)
-    chain = {"post_ops": ctx.post_ops, "post_operands": operands, "post_params": ctx.post_params}
-    if needs[3]:
-        dst_scales_grad = -_sum_blocks(
-            grad * scale(src, dst_scales=dst_scales, **source, **chain), dst_scales, ctx.block
+        as_src = functools.partial(
+            ReorderCall, tag=str(Tag(like.order)), src_scales=src_scales, out_dtype=like.type.dtype
         )
-    grad, operand_grads = chain_gradients(grad, lambda: scale(src, **source), **chain, needs=operands and needs[8])
-    if needs[2]:
-        src_scales_grad = _sum_blocks(grad * scale(src, src_zero_points=zero_points), src_scales, ctx.block)
-    if needs[0]:
-        src_grad = scale(grad, ctx.dtype, ctx.tag, src_scales=src_scales)
-    return src_grad, None, src_scales_grad, dst_scales_grad, None, None, None, None, operand_grads or None
+        if src is None:
+            return {"src": reorder(as_src(grad, dst_scales=dst_scales)) if "src" in needs else None}
 
-
-def _sum_blocks(terms: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
-    """For each of `scales`, the sum of the terms that share it."""
-    for dim, size in zip((-2, -1), block or (), strict=False):
-        if scales.ndim and (count := scales.shape[dim]) not in (1, terms.shape[dim]):
-            rows = terms.movedim(dim, -1)
-            rows = torch.nn.functional.pad(rows, (0, count * size - rows.shape[-1])).unflatten(-1, (count, size))
-            terms = sum_to(rows, (*rows.shape[:-1], 1), rows.dtype).squeeze(-1).movedim(-1, dim)
-    return sum_to(terms, scales.shape, scales.dtype)
+        forward = call._replace(tag=None, dst_zero_points=None, out_dtype=None)
+        before_chain = forward._replace(dst_scales=None, chain=NO_CHAIN)
+        scaled_grad = reorder(ReorderCall(grad, dst_scales=dst_scales))
+        grad, found = chain_gradients(scaled_grad, lambda: reorder(before_chain), call.chain, needs)
+        if dst_scales is not None and "dst_scales" in needs:
+            found["dst_scales"] = -sum_over_blocks(scaled_grad * reorder(forward), dst_scales, call.block)
+        if src_scales is not None and "src_scales" in needs:
+            centred = reorder(before_chain._replace(src_scales=None))
+            found["src_scales"] = sum_over_blocks(grad * centred, src_scales, call.block)
+        if "src" in needs:
+            found["src"] = reorder(as_src(grad))
+        return found

@@ -1,5 +1,5 @@
 """Quantized weights on Hopper. Only the left operand of a product can come from registers, so the roles are swapped:
-each team decodes two strips of the weights there, and multiplies them by all of the tile's rows.
+each consumer decodes two strips of the weights there, and multiplies them by all of the tile's rows.
 """
 
 from triton.experimental import gluon
@@ -48,9 +48,9 @@ def _unsigned(dtype):
 @gluon.jit
 def _look_up(table, strides, group, columns, depths, BLOCK: gl.constexpr):
     """As whole words, since narrower values are repacked as they arrive, and so waited for. Offsets fit in 31 bits."""
-    offsets = columns // BLOCK.outer * strides[1] + depths // BLOCK.inner * strides[2]
+    offsets = columns // BLOCK.outer * strides.outer + depths // BLOCK.inner * strides.inner
     bits = table.to(gl.pointer_type(_unsigned(table.dtype.element_ty)))
-    return gl.load(bits + group.to(gl.int64) * strides[0] + offsets).to(gl.uint32)
+    return gl.load(bits + group.to(gl.int64) * strides.group + offsets).to(gl.uint32)
 
 
 @gluon.jit
@@ -59,14 +59,16 @@ def _entries(t, s, place, k, STRIP: gl.constexpr, C: gl.constexpr):
 
     Past the weights' edges any entry will do: those columns are not stored, and those depths meet zeros.
     """
-    first, bound = strip(s, place[4], STRIP, EDGE, C)
+    first, bound = strip(s, place.column, STRIP, EDGE, C)
     columns = gl.minimum(first + gl.arange(0, EDGE, gl.SliceLayout(1, ENTRIES))[:, None], bound - 1)
-    depths = gl.minimum(k + RUN * gl.arange(0, 4, gl.SliceLayout(0, ENTRIES))[None, :], s.whole - 1)
+    depths = gl.minimum(k + RUN * gl.arange(0, 4, gl.SliceLayout(0, ENTRIES))[None, :], s.dense_size - 1)
     scales, zero_points = 0, 0
     if C.weights.scaled == "decode":
-        scales = _look_up(t.weights[1], s.weights[1], place[0], columns, depths, C.weights.scale_block)
-    if t.weights[2] is not None:
-        zero_points = _look_up(t.weights[2], s.weights[2], place[0], columns, depths, C.weights.zero_block)
+        scales = _look_up(t.weights.scales, s.weights.scales, place.group, columns, depths, C.weights.scale_block)
+    if t.weights.zero_points is not None:
+        zero_points = _look_up(
+            t.weights.zero_points, s.weights.zero_points, place.group, columns, depths, C.weights.zero_block
+        )
     return scales, zero_points
 
 
@@ -77,12 +79,12 @@ def _as_stored(bits, table):
 
 @gluon.jit
 def _of_step(t, looked_up, done, C: gl.constexpr):
-    """One step's entries, handed round among the threads that share a column."""
+    """One step's entries, shuffled among the threads that share a column."""
     LAYOUT: gl.constexpr = gl.SliceLayout(2, _operand_layout(C.weights.paired, True))
     runs = gl.full((EDGE, 2), done % 2 * 2, gl.int32, LAYOUT) + gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
     prepared = prepare(
-        _as_stored(looked_up[0], t.weights[1]) if C.weights.scaled == "decode" else None,
-        None if t.weights[2] is None else _as_stored(looked_up[1], t.weights[2]),
+        _as_stored(looked_up[0], t.weights.scales) if C.weights.scaled == "decode" else None,
+        None if t.weights.zero_points is None else _as_stored(looked_up[1], t.weights.zero_points),
         C.weights,
     )
     entries = ()
@@ -114,16 +116,16 @@ def _decoded(fetched, SUMS: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: gl.constexpr, C: gl.constexpr):
-    """The sums of the team's two strips over the tile's first ROWS rows, each as [columns, rows]."""
+def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr):
+    """The sums of the consumer's two strips over the tile's first ROWS rows, each as [columns, rows]."""
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     first = gl.zeros((EDGE, ROWS), gl.float32, SUMS)
     second = first
-    entries = (_entries(t, s, place, 0, 2 * TEAM, C), _entries(t, s, place, 0, 2 * TEAM + 1, C))
-    for done in range(steps):  # While one team decodes, the other multiplies. Decoding a step ahead is slower.
+    entries = (_entries(t, s, place, 0, 2 * CONSUMER, C), _entries(t, s, place, 0, 2 * CONSUMER + 1, C))
+    for done in range(steps):  # While one consumer decodes, the other multiplies. Decoding a step ahead is slower.
         wait_until_full(ring, step + done, C)
         stage = (step + done) % C.stages
-        index = stage * (C.width // EDGE) + 2 * TEAM
+        index = stage * (C.width // EDGE) + 2 * CONSUMER
         fetched = (_fetch(t, ring, index, entries[0], done, C), _fetch(t, ring, index + 1, entries[1], done, C))
         left, right = _decoded(fetched[0], SUMS, C), _decoded(fetched[1], SUMS, C)
         x = as_matrices(ring.src, C.rows // ROWS * C.stages, ROWS, C.depth).index(C.rows // ROWS * stage)
@@ -131,7 +133,7 @@ def multiply_decoded(t, s, ring, place, step, steps, ROWS: gl.constexpr, TEAM: g
         also_started = warpgroup_mma(right, x.permute((1, 0)), second, is_async=True)
         if done % 2 == 1:
             k = (done + 1) * C.depth
-            entries = (_entries(t, s, place, k, 2 * TEAM, C), _entries(t, s, place, k, 2 * TEAM + 1, C))
+            entries = (_entries(t, s, place, k, 2 * CONSUMER, C), _entries(t, s, place, k, 2 * CONSUMER + 1, C))
         first, second, _, _ = warpgroup_mma_wait(0, deps=(started, also_started, left, right))
         release(ring, step + done, C)
     return first, second

@@ -1,7 +1,20 @@
-"""Every private Gluon call of the device code."""
+"""Every private Gluon call of the device code, and the names that differ between its releases."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+
+def _renamed(owner, new, old):
+    """From Triton 3.9 the old name still exists, and raises when it is called."""
+    return getattr(owner, new if hasattr(owner, new) else old)
+
+
+tma_load = _renamed(tma, "async_load", "async_copy_global_to_shared")
+tma_store = _renamed(tma, "async_store", "async_copy_shared_to_global")
+copy_to_shared = _renamed(async_copy, "async_load", "async_copy_global_to_shared")
+_reinterpret = _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
 
 @gluon.jit
@@ -9,9 +22,9 @@ def as_matrices(buffers, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.co
     """Swizzled buffers regrouped. A matrix over 128 bytes wide lies as buffers of that width, side by side."""
     BITS: gl.constexpr = buffers.dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(COLUMNS * BITS // 8, 128), BITS, rank=2)
-    return buffers._reinterpret(buffers.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)
+    return _reinterpret(buffers, buffers.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)
 
 
 @gluon.jit
 def as_words(buffers, COUNT: gl.constexpr, ROWS: gl.constexpr, WORDS: gl.constexpr):
-    return buffers._reinterpret(gl.int32, [COUNT, ROWS, WORDS], gl.NVMMASharedLayout(4 * WORDS, 32, rank=2))
+    return _reinterpret(buffers, gl.int32, [COUNT, ROWS, WORDS], gl.NVMMASharedLayout(4 * WORDS, 32, rank=2))

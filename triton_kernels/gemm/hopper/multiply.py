@@ -1,4 +1,4 @@
-"""A Hopper team's products. Sums come out as a tuple of strips, each [64, 64]."""
+"""A consumer warpgroup's products. Sums come out as a tuple of strips, each [64, 64]."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -49,22 +49,22 @@ def _start(
         w = as_matrices(ring.weights, PARTS * C.stages, WIDTH, C.depth).index(PARTS * stage + PART).permute((1, 0))
     else:
         w = as_matrices(ring.weights, PARTS * C.stages, C.depth, WIDTH).index(PARTS * stage + PART)
-    return warpgroup_mma(x.permute((1, 0)) if C.cuts_k else x, w, sums, use_acc=ADD, is_async=True)
+    return warpgroup_mma(x.permute((1, 0)) if C.ragged_k else x, w, sums, use_acc=ADD, is_async=True)
 
 
 @gluon.jit
-def _in_one_sum(ring, step, steps, count, TEAM: gl.constexpr, C: gl.constexpr):
-    """The first team ends as far ahead as the ring allows, so that part of each epilogue meets the other's product."""
+def _in_one_sum(ring, step, steps, count, CONSUMER: gl.constexpr, C: gl.constexpr):
+    """The first consumer ends as far ahead as the ring allows, so that each epilogue overlaps the other's product."""
     wait_until_full(ring, step, C)
-    sums = _start(ring, step, _zeros(C.width, C), TEAM, 0, C.width, False, C)
+    sums = _start(ring, step, _zeros(C.width, C), CONSUMER, 0, C.width, False, C)
     for done in range(1, steps):
-        if TEAM == 1:
+        if CONSUMER == 1:
             wait_for_hand_over(ring, count, done == gl.maximum(steps - (C.stages - 1), 1))
         wait_until_full(ring, step + done, C)
-        sums = _start(ring, step + done, sums, TEAM, 0, C.width, True, C)
+        sums = _start(ring, step + done, sums, CONSUMER, 0, C.width, True, C)
         sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(sums,)))
         release(ring, step + done - 1, C)
-    if TEAM == 0:
+    if CONSUMER == 0:
         hand_over(ring, count)
     result = warpgroup_mma_wait(0, deps=(sums,))
     release(ring, step + steps - 1, C)
@@ -84,7 +84,7 @@ def _scale(ring, step, BLOCK: gl.constexpr, STRIP: gl.constexpr, C: gl.constexpr
 
 @gluon.jit
 def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
-    """Each step's product is scaled and added outside the tensor cores, while the other team multiplies."""
+    """Each step's product is scaled and added outside the tensor cores, while the other consumer multiplies."""
     SCALED: gl.constexpr = ring.row_scales is not None or ring.strip_scales is not None
     sums = _strips(_zeros(C.width, C).to(gl.float32 if SCALED else C.accumulator))
     for done in range(steps):  # Not from `step`: Triton 3.6 drops a carried value that only bounds an inner loop.
@@ -106,13 +106,17 @@ def _step_by_step(ring, step, steps, BLOCK: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply(ring, step, steps, count, TEAM: gl.constexpr, C: gl.constexpr):
-    return _step_by_step(ring, step, steps, TEAM, C) if C.stepwise else _in_one_sum(ring, step, steps, count, TEAM, C)
+def multiply(ring, step, steps, count, CONSUMER: gl.constexpr, C: gl.constexpr):
+    return (
+        _step_by_step(ring, step, steps, CONSUMER, C)
+        if C.stepwise
+        else _in_one_sum(ring, step, steps, count, CONSUMER, C)
+    )
 
 
 @gluon.jit
 def drain(ring, step, steps, C: gl.constexpr):
-    """Let a tile go by in which this team has no rows."""
+    """Let a tile go by in which this consumer has no rows."""
     for done in range(steps):
         wait_until_full(ring, step + done, C)
         release(ring, step + done, C)

@@ -20,11 +20,11 @@ def prefetch_epilogue(t, s, place, C: gl.constexpr):
     first, bound = strip(s, column, lanes(C.width) // EDGE, EDGE, C)
     columns = gl.minimum(first + lanes(C.width) % EDGE, bound - 1).to(gl.int64)
     if t.bias is not None:
-        _prefetch(t.bias + group.to(gl.int64) * s.bias[1] + columns * s.bias[2])
+        _prefetch(t.bias + group.to(gl.int64) * s.bias.outer + columns * s.bias.inner)
     if C.weights.scaled == "finish":
-        _prefetch(entry_pointers(t.weights[1], s.weights[1], group, columns, C.weights.scale_block))
+        _prefetch(entry_pointers(t.weights.scales, s.weights.scales, group, columns, C.weights.scale_block))
     if C.src.scaled == "finish" and not C.gather:
-        _prefetch(entry_pointers(t.src[1], s.src[1], 0, rows, C.src.scale_block))
+        _prefetch(entry_pointers(t.src.scales, s.src.scales, 0, rows, C.src.scale_block))
     for i in gl.static_range(len(t.operands)):
         pointer = t.operands[i] if s.operands[3 * i] is None else t.operands[i] + group.to(gl.int64) * s.operands[3 * i]
         if s.operands[3 * i + 1] is not None:

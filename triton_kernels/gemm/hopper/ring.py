@@ -1,32 +1,35 @@
-"""What Hopper's loader and teams agree on.
+"""The buffers and barriers through which the producer warps feed the two consumer warpgroups.
 
-step    how many stages this processor has gone through
+step    how many stages this multiprocessor has gone through
 count   how many tiles it has gone through
-place   what schedule.locate returns
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ..schedule import Place
+
 EDGE = gl.constexpr(64)  # Rows in a block, and columns in a strip.
 STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-QUEUE = gl.constexpr(8)  # The loader is never this many tiles ahead of a team: there are at most 6 stages.
-PLACE = gl.constexpr(5)  # Its numbers.
+QUEUE = gl.constexpr(8)  # The producer is never this many tiles ahead of a consumer: there are at most 6 stages.
+PLACE_FIELDS = gl.constexpr(len(Place._fields))  # A queued tile takes a word for each.
+
+Shared = gl.shared_memory_descriptor
 
 
 class Ring(NamedTuple):
-    src: Any  # Buffers, two for each stage.
-    weights: Any  # Buffers, one for each strip of each stage.
-    row_scales: Any  # One for each row of each stage, where they change from step to step.
-    strip_scales: Any
-    full: Any  # Barriers, one for each stage.
-    empty: Any
-    places: Any  # The queue of tiles, and a barrier for each entry.
-    posted: Any
-    multiplied: Any  # Another for each entry: the first team is through with it.
+    src: Shared  # Buffers, two for each stage.
+    weights: Shared  # Buffers, one for each strip of each stage.
+    row_scales: Shared | None  # One for each row of each stage, where they change from step to step.
+    strip_scales: Shared | None
+    full: Shared  # Barriers, one for each stage.
+    empty: Shared
+    places: Shared  # The queue of tiles.
+    posted: Shared  # A barrier for each entry of the queue: the producer has written it.
+    multiplied: Shared  # Another for each entry: the first consumer has multiplied that tile.
 
 
 @gluon.jit
@@ -44,27 +47,28 @@ def all_groups(C: gl.constexpr):
 def measure(s, place, C: gl.constexpr):
     """The rows from the tile's first to its group's last, and the tile's steps. An empty sum takes one, of zeros."""
     _, _, size, row, _ = place
-    if C.cuts_k:
-        height, steps = s.whole - row, gl.maximum((size + C.depth - 1) // C.depth, 1)
+    if C.ragged_k:
+        height, steps = s.dense_size - row, gl.maximum((size + C.depth - 1) // C.depth, 1)
     else:
-        height, steps = size - row, (s.whole + C.depth - 1) // C.depth
+        height, steps = size - row, (s.dense_size + C.depth - 1) // C.depth
     return height, steps
 
 
 @gluon.jit
 def post(ring, count, place):
-    for i in gl.static_range(PLACE):
-        ring.places.index(count % QUEUE * PLACE + i).store(lanes(1) + place[i])
+    for i in gl.static_range(PLACE_FIELDS):
+        ring.places.index(count % QUEUE * PLACE_FIELDS + i).store(lanes(1) + place[i])
     mbarrier.arrive(ring.posted.index(count % QUEUE))
 
 
 @gluon.jit
 def posted_place(ring, count):
     mbarrier.wait(ring.posted.index(count % QUEUE), count // QUEUE & 1)
-    place = ()
-    for i in gl.static_range(PLACE):
-        place += (gl.sum(ring.places.index(count % QUEUE * PLACE + i).load(lanes(1).type.layout), 0),)
-    return place
+    fields = ()
+    for i in gl.static_range(PLACE_FIELDS):
+        fields += (gl.sum(ring.places.index(count % QUEUE * PLACE_FIELDS + i).load(lanes(1).type.layout), 0),)
+    group, start, size, row, column = fields
+    return Place(group, start, size, row, column)
 
 
 @gluon.jit
@@ -84,7 +88,7 @@ def wait_until_full(ring, step, C: gl.constexpr):
 
 @gluon.jit
 def wait_until_empty(ring, step, C: gl.constexpr):
-    """Until the teams have released the step that last used this one's stage."""
+    """Until the consumers have released the step that last used this one's stage."""
     mbarrier.wait(ring.empty.index(step % C.stages), (step // C.stages & 1) ^ 1)
 
 

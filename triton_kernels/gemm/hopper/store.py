@@ -1,7 +1,7 @@
-"""A Hopper team's results to memory, a strip at a time, through staging buffers and TMA.
+"""A consumer warpgroup's results to memory, a strip at a time, through staging buffers and TMA.
 
-outputs   the descriptors of dst and of the saved pre-activation, and the team's staging buffers
-stored    how many strips the team has stored, which picks the next buffer
+outputs   the descriptors of dst and of the saved pre-activation, and the consumer's staging buffers
+stored    how many strips the consumer has stored, which picks the next buffer
 """
 
 from triton.experimental import gluon
@@ -10,7 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.tools.ragged_tma import to_ragged_indices
 
 from ..finish import finish, finish_pair, rescale
-from ..schedule import span, strip
+from ..schedule import Masked, span, strip
+from .gluon_internals import tma_store
 from .ring import EDGE, STRIP_LAYOUT
 
 NOWHERE = gl.constexpr(1 << 30)  # A column that TMA clips.
@@ -22,11 +23,11 @@ def _store_strip(values, descriptor, staging, stored, group, start, size, row, c
     tma.store_wait(staging.shape[0] - 1)
     buffer.store(values.reshape(buffer.shape))
     fence_async_shared()
-    if C.cuts_k:
-        tma.async_copy_shared_to_global(descriptor, [group, row, column], buffer)
+    if C.ragged_k:
+        tma_store(descriptor, [group, row, column], buffer)
     else:
         a, b, c = to_ragged_indices(start, size, row)
-        tma.async_copy_shared_to_global(descriptor, [a, b, c, column], buffer)
+        tma_store(descriptor, [a, b, c, column], buffer)
     return stored + 1
 
 
@@ -37,14 +38,14 @@ def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, FIRST: 
     group, start, size, row, column = place
     row += BLOCK * EDGE
     column = column // C.columns * C.columns + FIRST * EDGE // C.strips  # So Triton knows it for a multiple.
-    indices = (row if C.cuts_k else start + row) + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
-    rows = (indices, indices < (s.whole if C.cuts_k else start + size))
+    indices = (row if C.ragged_k else start + row) + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
+    rows = Masked(indices, indices < (s.dense_size if C.ragged_k else start + size))
     lanes = gl.arange(0, EDGE, gl.SliceLayout(0, STRIP_LAYOUT))[None, :]
     # All loads come before the first store, whose barriers would make each wait on its own.
     values, results = (), ()
     for i in gl.static_range(len(sums)):
         first, bound = strip(s, column, i, EDGE, C)
-        columns = (first + lanes, first + lanes < bound)
+        columns = Masked(first + lanes, first + lanes < bound)
         values += (rescale(sums[i], t, s, group, rows, columns, C),)
         if not C.gated:
             results += (finish(values[i], t, s, group, rows, columns, dst.dtype, C),)
@@ -71,11 +72,11 @@ def _clear(descriptor, staging, start, size, width, C: gl.constexpr):
 
 
 @gluon.jit
-def clear_tail(t, s, cut, outputs, C: gl.constexpr):
+def clear_tail(t, s, ragged_size, outputs, C: gl.constexpr):
     """Zeros for the rows of no group."""
     dst, saved, staging = outputs
-    tail, _ = span(t, s, cut, s.groups + gl.program_id(0) * 0, C)
+    tail, _ = span(t, s, ragged_size, s.groups + gl.program_id(0) * 0, C)
     if C.clears_tail:
-        _clear(dst, staging, tail, cut - tail, s.columns, C)
+        _clear(dst, staging, tail, ragged_size - tail, s.columns, C)
     if saved is not None:
-        _clear(saved, staging, tail, cut - tail, s.columns * C.strips, C)
+        _clear(saved, staging, tail, ragged_size - tail, s.columns * C.strips, C)

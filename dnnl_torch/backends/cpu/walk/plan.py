@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ....core.chain import Step
-from ....core.dispatch import Implementation, Run
+from ....core.dispatch import Implementation, Program, Run
 from ....core.errors import Reason
 from ....core.types import F64, S32, S64
 from ....problems.walk import Walk
@@ -56,19 +56,19 @@ def tilings(walk: Walk) -> list[tiling.Tiling]:
     return found + [each for table in walk.tables for each in tiling.clearing(table)]
 
 
-def plan(family: str, walk: Walk) -> Run:
+def plan(family: str, walk: Walk) -> Program:
     steps = walk.arithmetic and chain.native_chain(family, walk.chain, exact=walk.arithmetic is S64)
     computed = walk.work * sum(map(_step_work, walk.chain))
     write = _native(family, steps, tilings(walk), _moved(walk) + computed, _filled(walk))
     if not walk.tables:
-        return write
+        return Program(write)
     add_up = _native(family, None, [each for table in walk.tables for each in tiling.of_table(table)], walk.work)
 
     def run(*tensors: Tensor) -> None:
         write(*tensors)
         add_up(*tensors)
 
-    return run
+    return Program(run)
 
 
 def _moved(walk: Walk) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, make_dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,7 +15,9 @@ from torch import Tensor
 from ....core import faults
 from ....core.spec import Spec
 from ....core.types import E8M0, F32, S8, DataType
-from ....problems.products import Factor, Gate
+from ....formats.stored import Stored
+from ....problems.activation import Gate
+from ....problems.factor import Factor
 from .. import chain
 from ..launch import Launch, constants, triton_type
 from .arithmetic import FP8, Arithmetic, Side, is_exact
@@ -27,33 +29,59 @@ PROMOTION_DEPTH = 128
 FEWEST_LANES = 128
 """Models with up to this many experts share their compiled kernels."""
 
-Strides = tuple[int, int, int]
+
+class Strides(NamedTuple):
+    """Rows of src and dst, and columns of the weights, are `outer`."""
+
+    group: int
+    outer: int
+    inner: int
+
+
+class FactorStrides(NamedTuple):
+    data: Strides
+    scales: Strides
+    zero_points: Strides
+    end: None = None
 
 
 class Sizes(NamedTuple):
-    """The kernels' `s`. Strides go by group, by outer index and by inner index.
+    """The kernels' `s`.
 
     A tuple of tuples ends in None: without that, Triton 3.6 forgets the constants within them (any 1) at a branch.
     """
 
     groups: int
-    whole: int  # Of M and K, the one that the offsets do not cut.
+    dense_size: int  # Of M and K, the one that the offsets do not cut.
     columns: int
     column_tiles: int
     offsets: int  # Their stride.
     dst: Strides
     saved: Strides
     bias: Strides
-    src: tuple[Strides | None, ...]  # Of the data, the scales and the zero points.
-    weights: tuple[Strides | None, ...]
-    weights_across: tuple[Strides | None, ...]  # With K as the outer index.
+    src: FactorStrides
+    weights: FactorStrides
+    weights_across: FactorStrides  # With K as the outer index.
     operands: tuple[int | None, ...]
     numbers: tuple[float, ...]
     mailbox: Tensor
     end: None = None
 
 
-GateOptions = make_dataclass("GateOptions", [*Gate._fields, "limited", "fast"], frozen=True)
+@dataclass(frozen=True)
+class GateOptions:
+    """A `Gate` as device code takes it."""
+
+    alg: str
+    alpha: float
+    beta: float
+    gated: bool
+    interleaved: bool
+    limit: float
+    up_offset: float
+    squared: bool
+    limited: bool
+    fast: bool  # The result has too few bits to show an approximate exponential.
 
 
 @dataclass(frozen=True)
@@ -68,23 +96,23 @@ class Options:
     swap: bool
     strips: int
     group_lanes: int
-    cuts_k: bool
+    ragged_k: bool
     even_k: bool
     routed: bool
     gather: int
     src: Side
     weights: Side
     weights_across: Side
-    operand: Any
-    accumulator: Any
+    operand: tl.dtype
+    accumulator: tl.dtype
     precision: str
     imprecise_depth: int | None
     stepwise: bool  # Each step's product is added to the sums in f32, by the kernel itself.
     exact: bool
-    gate: Any  # GateOptions, or None.
+    gate: GateOptions | None
     steps: tuple[str | int, ...]
     fast: bool
-    overlap: bool
+    dependent_launch: bool
 
     @property
     def gated(self) -> bool:
@@ -97,7 +125,7 @@ class Options:
 
     @property
     def copies(self) -> bool:
-        """Whether Hopper's loader has more to fetch than TMA can."""
+        """Whether Hopper's producer has more to fetch than TMA can."""
         return bool(self.gather or self.src.scaled == "step" or self.weights.scaled == "step")
 
     @property
@@ -106,25 +134,25 @@ class Options:
 
     @property
     def clears_tail(self) -> bool:
-        return not self.routed and not self.cuts_k
+        return not self.routed and not self.ragged_k
 
 
-def gate_options(gate: Gate, result: DataType) -> Any:
-    return GateOptions(*gate, limited=math.isfinite(gate.limit), fast=result.bits <= 16)
+def gate_options(gate: Gate, result: DataType) -> GateOptions:
+    return GateOptions(**gate._asdict(), limited=math.isfinite(gate.limit), fast=result.bits <= 16)
 
 
 def _strides(spec: Spec | None) -> Strides:
     """4-bit codes are addressed by the byte."""
     if spec is None:
-        return 0, 0, 0
+        return Strides(0, 0, 0)
     by_group, outer, inner = (0, *spec.strides)[-3:]
     if spec.type.bits == 4:
-        return by_group // 2, (outer + 1) // 2, (inner + 1) // 2
-    return by_group, outer, inner
+        return Strides(by_group // 2, (outer + 1) // 2, (inner + 1) // 2)
+    return Strides(by_group, outer, inner)
 
 
-def _factor_strides(factor: Factor) -> tuple[Strides | None, ...]:
-    return *map(_strides, factor[:3]), None
+def _factor_strides(factor: Factor) -> FactorStrides:
+    return FactorStrides(_strides(factor.data), _strides(factor.scales), _strides(factor.zero_points))
 
 
 def sizes(p: Product, tile: Tile) -> Sizes:
@@ -132,7 +160,7 @@ def sizes(p: Product, tile: Tile) -> Sizes:
     numbers = chain.arguments(p.chain, p.dst.type).numbers
     return Sizes(
         groups,
-        m if p.cuts_k else k,
+        m if p.ragged_k else k,
         n,
         max(triton.cdiv(n, tile.columns), 1),
         p.offsets.strides[0],
@@ -155,8 +183,8 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
         *tile,
         strips=p.strips,
         group_lanes=triton.next_power_of_2(max(groups, FEWEST_LANES)),
-        cuts_k=p.cuts_k,
-        even_k=not p.cuts_k and k % tile.depth == 0,
+        ragged_k=p.ragged_k,
+        even_k=not p.ragged_k and k % tile.depth == 0,
         routed=p.routed,
         gather=p.gather,
         src=how.src,
@@ -171,25 +199,25 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
         gate=p.gate and gate_options(p.gate, p.dst.type),
         steps=steps,
         fast=fast,
-        overlap=p.gpu.overlaps_launches,
+        dependent_launch=p.gpu.has_dependent_launch,
     )
 
 
-def _typed(factor: Factor, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(
-        spec and tensor.view(torch.uint8 if spec.type is E8M0 else spec.type.storage)
-        for spec, tensor in zip(factor[:3], tensors, strict=True)
-    )
+def _typed(factor: Factor, stored: Stored[Tensor]) -> Stored[Tensor]:
+    """Without the form, for whose text Triton would compile the kernel afresh. A compiled kernel ignores it."""
+    specs = {"data": factor.data, **factor.tables}
+    types = {name: torch.uint8 if spec.type is E8M0 else spec.type.storage for name, spec in specs.items()}
+    return Stored(**{name: getattr(stored, name).view(dtype) for name, dtype in types.items()}, form=None)  # type: ignore[arg-type]
 
 
 def _retype(p: Product, t: Tensors) -> Tensors:
     return t._replace(src=_typed(p.src, t.src), weights=_typed(p.weights, t.weights))
 
 
-def bind(kernel: Any, blocks: int, p: Product, s: Sizes, c: Options, **others: Any) -> Launch:
+def bind(kernel: triton.JITFunction, blocks: int, p: Product, s: Sizes, c: Options, **others: object) -> Launch:
     """A launch that takes the call's `Tensors` first."""
     _, m, k, _ = p.sizes
-    if "cut" in kernel.arg_names:
-        others["cut"] = k if p.cuts_k else m
-    others = {"num_warps": c.warps, "num_stages": c.stages, **p.gpu.overlap_option, **others}
+    if "ragged_size" in kernel.arg_names:
+        others["ragged_size"] = k if p.ragged_k else m
+    others = {"num_warps": c.warps, "num_stages": c.stages, **p.gpu.launch_options, **others}
     return Launch(kernel, (max(blocks, 1),), p.device, functools.partial(_retype, p), s=s, C=constants(c), **others)

@@ -10,22 +10,31 @@ from typing import NamedTuple
 from ....core.errors import Reason
 from ....core.spec import Spec
 from ....core.types import BF16, E4M3, E5M2, E8M0, F4, F32, FLOATS, S4, S8, S32, U4, U8, DataType
-from ....problems.products import Factor
+from ....formats.format import WHOLE
+from ....problems.factor import Factor
 from .. import device
-from .product import Product
+from .product import Product, Tile
 
 FP8 = (E4M3, E5M2)
 _FACTORS = (*FLOATS, *FP8, S8, U8, S4, U4, F4)
 _RESULTS = (*FLOATS, *FP8, S8, U8, S32)
 _SCALES = (*FLOATS, *FP8, E8M0)
-MAX_GROUPS = 8192  # A block holds a count for each group in its registers.
+MAX_GROUPS_IN_A_BLOCK = 8192  # A block holds a count for each group in its registers.
 SHALLOWEST_STEP = 32  # The depth of one 8-bit instruction.
 _EXACT_DEPTH = 1 << 16  # Sums of this many 8-bit products cannot overflow s32.
-_WHOLE = 1 << 30
+
+_PTX_DECODERS: dict[tuple[DataType, DataType | None, DataType | None], str] = {
+    (S8, None, None): "s8_to_bf16",
+    **{(U4, scales, U8): "nibbles_to_bf16" for scales in (BF16, E8M0)},
+    **{(F4, scales, None): "nibbles_to_bf16" for scales in (BF16, E8M0)},
+}
+"""The fast readers of decode.py, by a format's types: of the codes, of scales that vary along K, and of zero points."""
 
 
 @dataclass(frozen=True)
-class Block:
+class TableBlock:
+    """How many indices share an entry of a table."""
+
     outer: int
     inner: int
 
@@ -39,8 +48,8 @@ class Side:
     k_major: bool
     decoder: str  # One of decode.py's.
     scaled: str  # "decode", after each "step" of K, at the "finish", or "".
-    scale_block: Block
-    zero_block: Block
+    scale_block: TableBlock
+    zero_block: TableBlock
 
     @property
     def k_inner(self) -> bool:
@@ -51,7 +60,7 @@ class Side:
     def across(self) -> Side:
         scales, zeros = self.scale_block, self.zero_block
         return dataclasses.replace(
-            self, scale_block=Block(scales.inner, scales.outer), zero_block=Block(zeros.inner, zeros.outer)
+            self, scale_block=TableBlock(scales.inner, scales.outer), zero_block=TableBlock(zeros.inner, zeros.outer)
         )
 
 
@@ -64,24 +73,24 @@ class Arithmetic(NamedTuple):
     def step_limit(self) -> int:
         """The deepest step that stays within a block of scales."""
         blocks = [side.scale_block.inner for side in (self.src, self.weights) if side.scaled == "step"]
-        return min((block & -block for block in blocks), default=_WHOLE)
+        return min((block & -block for block in blocks), default=WHOLE)
 
     @property
     def scales_steps(self) -> bool:
-        return self.step_limit < _WHOLE
+        return self.step_limit < WHOLE
 
     @property
     def decodes(self) -> bool:
         return self.src.decoder != "none" or self.weights.decoder != "none"
 
 
-def _block(entries: Spec | None, block: tuple[int, int]) -> Block:
+def _block(entries: Spec | None, block: tuple[int, int]) -> TableBlock:
     strides = entries.strides[-2:] if entries else (0, 0)
-    return Block(*(size if stride else _WHOLE for size, stride in zip(block, strides, strict=True)))
+    return TableBlock(*(size if stride else WHOLE for size, stride in zip(block, strides, strict=True)))
 
 
 def _scale_depth(factor: Factor) -> int:
-    return _block(factor.scales, factor.scale_block).inner
+    return _block(factor.scales, factor.scales_block).inner
 
 
 def _k_major(data: Spec) -> bool:
@@ -90,7 +99,7 @@ def _k_major(data: Spec) -> bool:
 
 def _multiplies_as_stored(p: Product, factors: tuple[Factor, Factor]) -> bool:
     src, weights = (factor.data.type for factor in factors)
-    integers = src in (S8, U8) and weights is S8 and p.sizes[2] <= _EXACT_DEPTH
+    integers = src in (S8, U8) and weights is S8 and p.sizes.k <= _EXACT_DEPTH
     return (integers or (src in FP8 and weights in FP8) or (src is weights and src in FLOATS)) and all(
         not factor.zero_points and _scale_depth(factor) % SHALLOWEST_STEP == 0 for factor in factors
     )
@@ -99,35 +108,26 @@ def _multiplies_as_stored(p: Product, factors: tuple[Factor, Factor]) -> bool:
 def _common_type(p: Product, factors: tuple[Factor, Factor]) -> DataType:
     """Decoding rounds to it, which a result of 16 bits or fewer can bear."""
     wide = {factor.data.type for factor in factors} & set(FLOATS)
-    rounds = any(factor.zero_points or _scale_depth(factor) < _WHOLE for factor in factors)
-    if len(wide) > 1 or (rounds and (not wide or p.dst.type.bits > 16)):
+    rounds = any(factor.zero_points or _scale_depth(factor) < WHOLE for factor in factors)
+    if len(wide) > 1 or (rounds and (not wide or (p.rounded_to or p.dst.type).bits > 16)):
         return F32
     return wide.pop() if wide else BF16
 
 
 def _pairs_share_entries(factor: Factor) -> bool:
     """Whether the two codes of each byte have one scale and one zero point."""
-    blocks = _block(factor.scales, factor.scale_block), _block(factor.zero_points, factor.zero_point_block)
+    blocks = _block(factor.scales, factor.scales_block), _block(factor.zero_points, factor.zero_points_block)
     return all((block.inner if _k_major(factor.data) else block.outer) % 2 == 0 for block in blocks)
 
 
 def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> str:
-    stored, zero_points = factor.data.type, factor.zero_points
-    plain = scaled != "decode" and not zero_points
-    if plain and (stored is operand or operand.bits == 8):
-        return "u8_to_s8" if stored is U8 else "none"
-    if has_ptx and operand is BF16:
-        if plain and stored is S8:
-            return "s8_to_bf16"
-        fits = stored is F4 or (stored is U4 and zero_points and zero_points.type is U8)
-        if (
-            fits
-            and _pairs_share_entries(factor)
-            and scaled == "decode"
-            and factor.scales
-            and factor.scales.type in (BF16, E8M0)
-        ):
-            return "nibbles_to_bf16"
+    format = factor.format
+    scales = format.scales.type if format.scales and scaled == "decode" else None
+    zero_points = format.zero_points.type if format.zero_points else None
+    if not (scales or zero_points) and (format.codes is operand or operand.bits == 8):
+        return "u8_to_s8" if format.codes is U8 else "none"
+    if has_ptx and operand is BF16 and (format.codes.bits == 8 or _pairs_share_entries(factor)):
+        return _PTX_DECODERS.get((format.codes, scales, zero_points), "through_f32")
     return "through_f32"
 
 
@@ -137,7 +137,7 @@ def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
     operand = p.weights.data.type if as_stored else _common_type(p, factors)
 
     def side(factor: Factor) -> Side:
-        blocked = _scale_depth(factor) < _WHOLE
+        blocked = _scale_depth(factor) < WHOLE
         scaled = "" if not factor.scales else "finish" if not blocked else "step" if as_stored else "decode"
         return Side(
             factor.data.type.name,
@@ -145,11 +145,18 @@ def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
             _k_major(factor.data),
             _decoder(factor, operand, scaled, p.gpu.backend == "cuda"),
             scaled,
-            _block(factor.scales, factor.scale_block),
-            _block(factor.zero_points, factor.zero_point_block),
+            _block(factor.scales, factor.scales_block),
+            _block(factor.zero_points, factor.zero_points_block),
         )
 
     return Arithmetic(operand, *map(side, factors))
+
+
+def variant(p: Product, tile: Tile, tensor_cores: bool) -> str:
+    """For `explain`: the tile, the type that is multiplied, and the reader of quantized weights."""
+    how = arithmetic(p, tensor_cores=tensor_cores)
+    reader = "" if how.weights.decoder == "none" else f" {how.weights.decoder}"
+    return f"{tile.rows}x{tile.columns * p.strips}x{tile.depth} {how.operand}{reader}"
 
 
 def is_exact(p: Product) -> bool:
@@ -174,20 +181,22 @@ def objections(p: Product) -> Iterator[str]:
     yield from (f"{Reason.DATATYPE}: an operand is {one}" for one in others if one.bits < 8 or one is E8M0)
     if is_exact(p) and (p.bias or p.chain or not _multiplies_as_stored(p, factors)):
         yield f"{Reason.DATATYPE}: only a bare product of s8 or u8 by s8 is exact, up to K = {_EXACT_DEPTH}"
+    for further in (*p.src.further_tables, *p.weights.further_tables):
+        yield f"{Reason.SCALES}: a factor has {further}, and no reader takes that"
     if p.src.zero_points or (p.weights.zero_points and p.weights.zero_points.type.bits < 8):
         yield f"{Reason.ZERO_POINTS}: they are on src, or of 4 bits"
-    if p.sizes[0] > MAX_GROUPS:
-        yield f"{Reason.SHAPE}: there are {p.sizes[0]} groups, and {MAX_GROUPS} is the most"
+    if p.sizes.groups > MAX_GROUPS_IN_A_BLOCK:
+        yield f"{Reason.SHAPE}: there are {p.sizes.groups} groups, and {MAX_GROUPS_IN_A_BLOCK} is the most"
     for factor in factors:
         if factor.data.type.bits == 4 and not _bytes_are_whole(p, factor):
             yield f"{Reason.TAG}: 4-bit rows start or are cut within a byte"
     quantized = p.weights.data.type.bits <= 8 or p.weights.scales
-    if quantized and p.strips == 2 and not _k_major(factors[1].data) and p.sizes[3] % 128:
+    if quantized and p.strips == 2 and not _k_major(factors[1].data) and p.sizes.n % 128:
         yield f"{Reason.TAG}: quantized weights have N fastest, and the gate's halves are no multiple of 128"
 
 
 def _bytes_are_whole(p: Product, factor: Factor) -> bool:
-    if p.cuts_k:
+    if p.ragged_k:
         return False
     if _k_major(factor.data):
         return factor.data.shape[-1] % 2 == 0

@@ -7,9 +7,10 @@ import math
 
 from ....core.spec import Spec
 from ....core.types import F32
-from ....problems.products import Factor
+from ....formats.stored import Stored
+from ....problems.factor import Factor
+from ..rounding import power_of_two
 from .product import Multiply, Product, Tensors
-from .tiled import power_of_two
 
 
 def quantized(p: Product) -> Product:
@@ -19,7 +20,7 @@ def quantized(p: Product) -> Product:
     rows, k = p.src.data.shape
     codes = Spec.dense((rows, k), p.dynamic.type, p.device)
     if p.dynamic.block:
-        src = Factor(codes, _scales(p), scale_block=(1, p.dynamic.block))
+        src = Factor(codes, _scales(p), scales_block=(1, p.dynamic.block))
     else:
         src = Factor(codes, _scales(p).broadcast_to((rows, k), "scales"))
     return dataclasses.replace(p, src=src, dynamic=None)
@@ -42,12 +43,12 @@ def quantizing(p: Product, multiply: Multiply) -> Multiply:
     width = power_of_two(k, max(p.dynamic.block or 0, 256), 2048)
     launch = Launch(
         quantize_rows, (rows,), p.device, strides=p.src.data.strides, width=k, LIMIT=float(p.dynamic.type.max),
-        BLOCK=p.dynamic.block, WIDTH=width, num_warps=min(width // 256, 4), **p.gpu.overlap_arguments,
+        BLOCK=p.dynamic.block, WIDTH=width, num_warps=min(width // 256, 4), **p.gpu.launch_arguments,
     )  # fmt: skip
 
     def run(t: Tensors) -> None:
         codes, scales = new_codes(), new_scales()
-        launch(codes, scales, t.src[0])
-        multiply(t._replace(src=(codes, scales, None)))
+        launch(codes, scales, t.src.data)
+        multiply(t._replace(src=Stored(codes, scales)))
 
     return run

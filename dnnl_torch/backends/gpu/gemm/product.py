@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ....core.spec import Spec
-from ....problems.products import Gate, GroupedGemm
+from ....core.types import DataType
+from ....formats.stored import Stored
+from ....problems.activation import Gate
+from ....problems.grouped_gemm import GemmSizes, GroupedGemm
 from ..device import Gpu, gpu_for
 
 
@@ -19,22 +22,23 @@ class Product(GroupedGemm):
     saved: Spec | None = None  # Where the sums go before the gate.
     routed: bool = False  # The offsets are the end of moe's routing, and rows of no group may stay unwritten.
     gather: int = 0  # Top k, if src is moe's tokens and the routing says which one each row is.
+    rounded_to: DataType | None = None  # If dst is an f32 intermediate: the type of the result that it goes into.
 
     @property
-    def sizes(self) -> tuple[int, int, int, int]:
-        """G, and M, K and N, of which M and N are dst's."""
-        return self.offsets.shape[0], self.dst.shape[-2], self.src.data.shape[1], self.dst.shape[-1]
+    def sizes(self) -> GemmSizes:
+        """M and N are dst's."""
+        return GemmSizes(self.offsets.shape[0], self.dst.shape[-2], self.src.data.shape[1], self.dst.shape[-1])
 
     @property
     def strips(self) -> int:
-        """The weights' columns behind each of dst's."""
+        """A strip is a run of the weights' columns. With a gate, two of them make one of dst's."""
         return 2 if self.gate and self.gate.gated else 1
 
     @property
     def mean_rows(self) -> float:
         """Rows of dst for a group."""
         groups, m, _, _ = self.sizes
-        return m if self.cuts_k else m / groups
+        return m if self.ragged_k else m / groups
 
     @property
     def gpu(self) -> Gpu:
@@ -42,11 +46,11 @@ class Product(GroupedGemm):
 
 
 class Tensors(NamedTuple):
-    """A call's tensors, as kernels take them. Each factor is its data, scales and zero points."""
+    """A call's tensors, as kernels take them."""
 
     dst: Tensor
-    src: tuple[Any, Any, Any]
-    weights: tuple[Any, Any, Any]
+    src: Stored[Tensor]
+    weights: Stored[Tensor]
     offsets: Tensor
     bias: Tensor | None = None
     saved: Tensor | None = None
@@ -65,7 +69,7 @@ class Tile(NamedTuple):
 Multiply = Callable[[Tensors], None]
 
 
-class Kernel(NamedTuple):
+class GemmKernel(NamedTuple):
     name: str
     objections: Callable[[Product], Iterable[str]]
     tile: Callable[[Product], Tile]

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 
 from ....core.types import F32
+from ..rounding import power_of_two
 from . import arithmetic
-from .product import Kernel, Multiply, Product, Tile
+from .product import GemmKernel, Multiply, Product, Tile
 
 LONG_K = 1024
-
-
-def power_of_two(wanted: float, least: int, most: int) -> int:
-    return min(1 << (max(math.ceil(wanted), least) - 1).bit_length(), most)
 
 
 def _decoding(k: int, paired: bool) -> tuple[int, int, int]:
@@ -24,12 +21,12 @@ def _decoding(k: int, paired: bool) -> tuple[int, int, int]:
 
 def _tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
-    rows, long_k = power_of_two(2 * p.mean_rows, 16, 128), p.sizes[2] > LONG_K
+    rows, long_k = power_of_two(2 * p.mean_rows, 16, 128), p.sizes.k > LONG_K
     if how.operand is F32:
         return _fitted(p, Tile(min(rows, 64), 64, 32, 4, 3))
     if how.decodes and rows == 16 and p.gpu.backend == "cuda":
         # With under four warps Triton takes the older instruction, and reads codes from shared memory in wider pieces.
-        columns, depth, warps = _decoding(p.sizes[2], how.weights.paired)
+        columns, depth, warps = _decoding(p.sizes.k, how.weights.paired)
         depth = min(depth, how.step_limit)
         return _fitted(p, Tile(power_of_two(2 * p.mean_rows, 8, 16), columns, depth, warps, 3, swap=True))
     if rows <= 64:  # Bound by reading the weights: many narrow, deep tiles.
@@ -55,9 +52,9 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     from .arguments import bind, options, sizes
 
     groups, m, _, _ = p.sizes
-    row_tiles = groups * math.ceil(m / tile.rows) if p.cuts_k else min(m // tile.rows + groups + 1, m)
+    row_tiles = groups * math.ceil(m / tile.rows) if p.ragged_k else min(m // tile.rows + groups + 1, m)
     s = sizes(p, tile)
     return bind(tiled, row_tiles * s.column_tiles, p, s, options(p, tile, arithmetic.arithmetic(p)))
 
 
-TILED = Kernel("triton:tiled", arithmetic.objections, _tile, _plan)
+TILED = GemmKernel("triton:tiled", arithmetic.objections, _tile, _plan)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ....core.errors import Reason
+from ..rounding import power_of_two
 from . import arithmetic
-from .product import Kernel, Multiply, Product, Tile
-from .tiled import power_of_two
+from .product import GemmKernel, Multiply, Product, Tile
+
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+    from ..launch import Launch
 
 MOST_ROWS = 16
 """Rows of one group each read its weights, so this pays only while few of them meet."""
@@ -18,8 +23,8 @@ MOST_DECODED = 1 << 25
 def objections(p: Product) -> Iterator[str]:
     yield from arithmetic.objections(p)
     groups, m, k, n = p.sizes
-    if p.cuts_k or not arithmetic.arithmetic(p).weights.k_major:
-        yield f"{Reason.TAG}: K is cut, or is not the weights' fastest dimension"
+    if p.ragged_k or not arithmetic.arithmetic(p).weights.k_major:
+        yield f"{Reason.TAG}: K is ragged_size, or is not the weights' fastest dimension"
     if arithmetic.is_exact(p):
         yield f"{Reason.DATATYPE}: it adds in f32, and the result must be exact"
     if m > min(MOST_ROWS, max(groups // 4, 1)):
@@ -30,7 +35,7 @@ def objections(p: Product) -> Iterator[str]:
 
 def tile(p: Product) -> Tile:
     """Small blocks, as many of them keep more loads in flight and end more evenly."""
-    k, bits = p.sizes[2], p.weights.data.type.bits
+    k, bits = p.sizes.k, p.weights.data.type.bits
     if bits <= 8:  # One warp reads 4 KiB at a step, so that a thread's piece of src serves several columns.
         depth = power_of_two(k / 2, 256, 4096 // bits)
         return Tile(1, 32768 // (bits * depth * p.strips), depth, 1, 1)
@@ -41,13 +46,13 @@ def tile(p: Product) -> Tile:
 
 def summing_tile(p: Product, top_k: int) -> Tile:
     """For a block that reads all of a token's experts side by side."""
-    k, rows = p.sizes[2], power_of_two(top_k, 1, MOST_ROWS)
+    k, rows = p.sizes.k, power_of_two(top_k, 1, MOST_ROWS)
     if k % 1024 == 0 and rows <= 2:
         return Tile(rows, 8 // rows, 1024, 2, 1)
     return Tile(rows, 16 // rows, 256, 2, 1)
 
 
-def bind(kernel: Any, rows: int, p: Product, tile: Tile, **others: Any) -> Any:
+def bind(kernel: JITFunction, rows: int, p: Product, tile: Tile, **others: object) -> Launch:
     from . import arguments
 
     s, c = arguments.sizes(p, tile), arguments.options(p, tile, arithmetic.arithmetic(p, tensor_cores=False))
@@ -57,7 +62,7 @@ def bind(kernel: Any, rows: int, p: Product, tile: Tile, **others: Any) -> Any:
 def _plan(p: Product, tile: Tile) -> Multiply:
     from ....triton_kernels.gemm.vector import by_offsets
 
-    return bind(by_offsets, p.sizes[1], p, tile)
+    return bind(by_offsets, p.sizes.m, p, tile)
 
 
 def _sorted_objections(p: Product) -> Iterator[str]:
@@ -66,4 +71,4 @@ def _sorted_objections(p: Product) -> Iterator[str]:
         yield f"{Reason.SHAPE}: there are no rows, or they come from moe's routing"
 
 
-VECTOR = Kernel("triton:vector", _sorted_objections, tile, _plan)
+VECTOR = GemmKernel("triton:vector", _sorted_objections, tile, _plan)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton.language as tl
 
 from ....triton_kernels.walk import tile
 from .tiling import Axis, Tiling, Way
 
 
-def number(value: int, constant: bool = False) -> Any:
+def number(value: int, constant: bool = False) -> tile.Number:
+    """Odd and above 1, since Triton compiles a kernel afresh for an integer that is 1 or a multiple of 16."""
     return tl.constexpr(2 * value + 3) if constant else 2 * value + 3
 
 
@@ -25,7 +24,7 @@ def axis(of: Axis, digit: int) -> tile.Axis:
     return tile.Axis(tl.constexpr(of.extent), tl.constexpr(digit), number(of.size, of.fixed or not of.loops), counts)
 
 
-def programs(tiling: Tiling) -> dict[str, Any]:
+def programs(tiling: Tiling) -> dict[str, object]:
     """A program's first digits count tiles, and the others are the outer loops."""
     counts = [each.tiles for each in tiling.tiled] + [loop.count for loop in tiling.outer]
     digits = [next((i for i, tiled in enumerate(tiling.tiled) if tiled is each), -1) for each in tiling.axes]
@@ -33,7 +32,7 @@ def programs(tiling: Tiling) -> dict[str, Any]:
 
 
 def operand(tiling: Tiling, position: int, offset: int, way: Way) -> tile.Operand:
-    def over(of: Axis) -> tuple[Any, ...]:
+    def over(of: Axis) -> tuple[tile.Number, ...]:
         if position and not of.varies(position):
             return ()
         strides = enumerate(of.strides(position))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....core.dispatch import Implementation, Run
+from ....core.dispatch import Implementation, Program, Run
 from ....core.errors import Reason
 from ....core.types import BF16, E8M0, F64, S64, U32, U64
 from ....layout.compensation import Table
@@ -44,7 +43,7 @@ def _writes_whole_bytes(nest: Nest) -> bool:
     return first.strides[0] == 1 and not any(step % 2 for step in steps)
 
 
-def _index_type(*reaches: int) -> Any:
+def _index_type(*reaches: int) -> object:
     import triton.language as tl
 
     return tl.uint64 if max(reaches) >= 1 << 31 else tl.uint32
@@ -102,7 +101,7 @@ def _launch_table(walk: Walk, table: Table) -> Run:
     )
 
 
-def _plan(walk: Walk) -> Run:
+def _plan(walk: Walk) -> Program:
     nests = [_launch_nest(walk, nest) for nest in walk.nests]
     tables = [_launch_table(walk, table) for table in walk.tables]
     has_e8m0 = any(operand.type is E8M0 for operand in walk.operands)
@@ -115,7 +114,7 @@ def _plan(walk: Walk) -> Run:
         for launch in tables:
             launch(tensors[0])
 
-    return run
+    return Program(run)
 
 
 IMPLEMENTATIONS = (

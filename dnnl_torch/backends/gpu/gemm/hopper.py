@@ -1,0 +1,83 @@
+"""Plans for the warp-specialized kernel, which is written in Gluon for Hopper."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from ....core.errors import Reason
+from ....core.spec import Spec
+from ....core.types import F32, S32
+from . import arithmetic
+from .product import GemmKernel, Multiply, Product, Tensors, Tile
+from .tma import as_stored, shared_objections
+
+EDGE = 64
+"""The kernel moves squares of this size, or 128 bytes of K."""
+
+
+def _objections(p: Product) -> Iterator[str]:
+    yield from shared_objections(p)
+    how = arithmetic.arithmetic(p)
+    if p.gpu.capability != 90:
+        yield f"{Reason.ISA}: it is for sm_90"
+    if how.operand is F32:
+        yield f"{Reason.DATATYPE}: the factors are f32"
+    if how.step_limit < 1024 // how.operand.bits or (
+        how.weights.scaled == "step" and how.weights.scale_block.outer % EDGE
+    ):
+        yield f"{Reason.SCALES}: a block is under 128 bytes deep, or no multiple of {EDGE} columns wide"
+    for side, scales in ((how.src, p.src.scales), (how.weights, p.weights.scales)):
+        if side.scaled == "step" and scales and scales.type is not F32:
+            yield f"{Reason.SCALES}: they vary along K, and are {scales.type}"
+    if how.decodes and (p.ragged_k or how.weights.scale_block.inner % 32 or how.weights.zero_block.inner % 32):
+        yield f"{Reason.SCALES}: weights are decoded, and K is cut or a block is no multiple of 32 deep"
+    if how.decodes and any(
+        table and (table.span >= 1 << 31 or table.type.bits > 32) for table in (p.weights.scales, p.weights.zero_points)
+    ):
+        yield f"{Reason.SCALES}: a table spans 2^31 entries or more, or has 64-bit ones"
+    if p.gather and (p.sizes.k % 16 or p.src.data.strides[0] % 16):  # All that Triton knows of a size.
+        yield f"{Reason.STRIDES}: gathered rows are no multiple of 16 elements long and apart"
+    if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes.n % EDGE:
+        yield f"{Reason.SHAPE}: the gate's halves are no multiple of {EDGE} columns wide"
+
+
+def _tile(p: Product) -> Tile:
+    how = arithmetic.arithmetic(p)
+    groups, _, _, n = p.sizes
+    depth, wide_tiles = 1024 // how.operand.bits, groups * n * p.strips / 256
+    if not how.decodes and p.mean_rows < 128 and wide_tiles < 2 * p.gpu.processors:  # Their last wave would be thin.
+        return Tile(128, 128 // p.strips, depth, 4, 5 if how.scales_steps else 6)
+    stages = 5 if how.decodes and not how.weights.paired else 4  # What 4-bit stages leave is L1, for their scales.
+    return Tile(128, 256 // p.strips, depth, 4, stages)
+
+
+def _plan(p: Product, tile: Tile) -> Multiply:
+    from ....triton_kernels.common.signals import clear
+    from ....triton_kernels.gemm.hopper.kernel import warp_specialized
+    from ..launch import Launch, TmaDescriptors
+    from .arguments import bind, options, sizes
+
+    how = arithmetic.arithmetic(p)
+    new_counter = Spec.dense((1,), S32, p.device).allocator()
+    clear_counter = Launch(clear, (1,), p.device, num_warps=1, **p.gpu.launch_arguments)
+    # fp8 sums need more bits than tensor cores keep, and Triton has no s8 instruction as wide as a tile.
+    c = dataclasses.replace(options(p, tile, how), stepwise=how.scales_steps or how.operand.bits == 8)
+    launch = bind(warp_specialized, p.gpu.processors, p, sizes(p, tile), c, maxnreg=168)
+
+    def descriptors(spec: Spec, width: int, ragged: bool) -> TmaDescriptors:
+        return TmaDescriptors(spec, (1, EDGE, width)[-spec.ndim :], ragged=ragged, gluon=True)
+
+    dst, saved = descriptors(p.dst, EDGE, not p.ragged_k), p.saved and descriptors(p.saved, EDGE, True)
+    stored_src, stored_weights = as_stored(p)
+    src = descriptors(stored_src, tile.depth, p.ragged_k)
+    weights = descriptors(stored_weights, tile.depth // 2 if how.weights.paired else tile.depth, p.ragged_k)
+
+    def multiply(t: Tensors) -> None:
+        clear_counter(taken := new_counter())
+        launch(t, dst(t.dst), saved and saved(t.saved), src(t.src.data), weights(t.weights.data), taken)  # type: ignore[arg-type]
+
+    return multiply
+
+
+GLUON = GemmKernel("triton:gluon", _objections, _tile, _plan)
