@@ -142,5 +142,5 @@ def fingerprint(value: object) -> Hashable:
     if isinstance(value, (list, tuple)):
         return tuple(map(fingerprint, value))
     if isinstance(value, (float, int)):
-        return kind, repr(value)  # == would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN.
+        return kind.__name__, repr(value)  # == would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN.
     return value

@@ -185,9 +185,9 @@ class Packed(Tensor):
         return _wrap(with_tables(inner["buffer"], tables, form), dtype, (size, stride))
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Overload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
-    ) -> object:  # type: ignore[override]
+    ) -> object:
         if func in _OPERATORS:
             return _OPERATORS[func](*args, **(kwargs or {}))
         # Under inference_mode, composite operators such as `to` and `mT` arrive whole.

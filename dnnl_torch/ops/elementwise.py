@@ -20,7 +20,7 @@ from ..runtime.operator import PrimitiveOperator, can_skip_dispatcher, needs_gra
 from .reorder import reorder, unpacked
 from .walk import bind_walk
 
-Call = TypeVar("Call", EltwiseCall[Tensor], BinaryCall[Tensor])
+Call = TypeVar("Call", bound=EltwiseCall[Tensor] | BinaryCall[Tensor])
 
 
 class ElementwiseOperator(PrimitiveOperator[Call, Elementwise]):

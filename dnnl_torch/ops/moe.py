@@ -95,7 +95,7 @@ class _MoeBackward(ProductOperator[BackwardCall, MoeBackward]):
         is_as_written = specify(call.saved) == plan.problem.forward.saved  # Hooks and vmap may have moved it.
 
         def run(call: BackwardCall, tensors: Sequence[Tensor], out: Tensor | None) -> list[Tensor]:
-            gradients = MoeGradients._make([allocate and allocate() for allocate in allocators])
+            gradients = MoeGradients(*[allocate() if allocate else None for allocate in allocators])
             backward(gradients, call if is_as_written else call._replace(saved=_dense_copy(call.saved)))
             return [gradient for gradient in gradients if gradient is not None]
 

@@ -17,7 +17,7 @@ from ..core.errors import InvalidArguments, Unimplemented
 from ..core.records import leaves, map_leaves, replaced
 from ..core.spec import T
 from ..core.types import E8M0, F32, data_type
-from ..formats.stored import Stored, dequantize, spread
+from ..formats.stored import Stored, dequantize, spread, with_tables
 from ..layout import packed
 from ..layout.compensation import Compensation
 from ..layout.form import Form
@@ -170,7 +170,7 @@ def _dequantized(tensor: Packed) -> Tensor:
         name: spread(table, tensor.shape, block) if table.ndim else table
         for name, table in packed.further_tables(tensor).items()
     }
-    return dequantize(Stored(reorder(packed.from_stored(usual), out_dtype=torch.float32), **further))
+    return dequantize(with_tables(reorder(packed.from_stored(usual), out_dtype=torch.float32), further))
 
 
 def _write_into(out: Tensor, call: Call) -> Tensor:
@@ -259,5 +259,6 @@ class _Repack(torch.autograd.Function):
         return None, None, reorder(grad, out_dtype=ctx.dtype)
 
 
-_REORDER, _BUFFERS = register(_Reorder()), register(_ReorderBuffers())
+_REORDER: _Reorder = register(_Reorder())
+_BUFFERS = register(_ReorderBuffers())
 _PACK = register_packing("_pack", Signature(_PackCall, without=["forms"], types={"out_dtype": "str?"}), _pack)

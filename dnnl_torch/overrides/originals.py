@@ -34,7 +34,7 @@ def kernel(name: str, device_type: str) -> Callable[..., object]:
     packet, _, overload = name.partition(".")
     op, generic_key = getattr(getattr(torch.ops.aten, packet), overload or "default"), _generic_key(name)
 
-    def generic(keys: object, *args: object, **kwargs: object) -> object:
+    def generic(keys: _C.DispatchKeySet, *args: object, **kwargs: object) -> object:
         with _C.DisableTorchFunction():
             return op._op_dk(generic_key, *args, **kwargs)
 
@@ -43,7 +43,7 @@ def kernel(name: str, device_type: str) -> Callable[..., object]:
     call = torch.library.get_kernel(op, device_type.upper()).call_boxed if _HAS_GET_KERNEL else generic
     tensors = [i for i, argument in enumerate(op._schema.arguments) if isinstance(argument.type, _C.TensorType)]
 
-    def original(keys: object, *args: object, **kwargs: object) -> object:
+    def original(keys: _C.DispatchKeySet, *args: object, **kwargs: object) -> object:
         try:
             return call(keys, *args, **kwargs)
         except RuntimeError:  # Asking first would slow every call down.

@@ -222,9 +222,7 @@ def broadcast_shape(specs: dict[str, Spec]) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _result(
-    inputs: Sequence[Spec], out: Spec | None, out_dtype: DataType | torch.dtype | None, default: DataType
-) -> Spec:
+def _result(inputs: Sequence[Spec], out: Spec | None, out_dtype: ResultType, default: DataType) -> Spec:
     """`out`, checked, or else a new tensor. The inputs come broadcast to its shape."""
     shape, device = inputs[0].shape, inputs[0].device
     named = None if out_dtype is None else data_type(out_dtype, "out_dtype")

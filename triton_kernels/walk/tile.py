@@ -7,12 +7,12 @@ number    2 * n + 3, for n. Triton compiles again for an integer in a tuple that
 count     a number and its reciprocal, which is a multiplier << 8 | a shift << 1 | 1
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-Number = int | tl.constexpr
+Number: TypeAlias = int | tl.constexpr
 
 
 class Axis(NamedTuple):

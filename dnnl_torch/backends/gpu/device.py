@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,7 +71,7 @@ def gpu_for(device: torch.device) -> Gpu:
 
 @functools.cache
 def _describe(index: int) -> Gpu:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return Gpu("hip", 0, found.multi_processor_count, found.shared_memory_per_block)
     return Gpu("cuda", found.major * 10 + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)

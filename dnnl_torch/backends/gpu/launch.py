@@ -6,7 +6,7 @@ Importing this imports Triton, so back ends do it inside `plan`.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,6 +34,8 @@ def triton_type(data_type: DataType) -> tl.dtype:
 class _Constant(tl.constexpr):
     """The compiler looks through a constexpr by itself, but the interpreter does not."""
 
+    value: Sized
+
     def __getattr__(self, name: str) -> object:
         return getattr(self.__dict__.get("value"), name)
 
@@ -54,7 +56,7 @@ def constants(record: Record) -> Record:
     return dataclasses.replace(record, **{name: wrapped(value) for name, value in vars(record).items()})
 
 
-def _addresses(value: Any) -> Any:
+def _addresses(value: object) -> object:
     """The launcher asks the driver about each tensor, and takes an address as it is."""
     if isinstance(value, tuple):
         return tuple(map(_addresses, value))
@@ -66,7 +68,7 @@ class _Compiled(NamedTuple):
     launcher: Callable[..., None]
     function: int
     metadata: object
-    trailing: tuple[object, ...]
+    trailing: Sequence[object]
 
 
 class Launch:
@@ -83,6 +85,7 @@ class Launch:
         grid: Sequence[int],
         device: torch.device,
         retype: Retype | None = None,
+        /,
         **bound: object,
     ) -> None:
         self._kernel, self._device, self._retype = kernel, device, retype
@@ -114,7 +117,7 @@ class Launch:
         if compiled is not None:  # The interpreter compiles nothing.
             parameters = self._kernel.params[len(leading) :]
             trailing = [self._bound.get(parameter.name, parameter.default) for parameter in parameters]
-            addresses = _addresses(tuple(trailing))
+            addresses = [_addresses(value) for value in trailing]
             self._compiled = _Compiled(compiled, compiled.run, compiled.function, compiled.packed_metadata, addresses)
 
 

@@ -4,7 +4,7 @@ step    how many stages this multiprocessor has gone through
 count   how many tiles it has gone through
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,7 +17,7 @@ STRIP_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 1
 QUEUE = gl.constexpr(8)  # The producer is never this many tiles ahead of a consumer: there are at most 6 stages.
 PLACE_FIELDS = gl.constexpr(len(Place._fields))  # A queued tile takes a word for each.
 
-Shared = gl.shared_memory_descriptor
+Shared: TypeAlias = gl.shared_memory_descriptor
 
 
 class Ring(NamedTuple):
