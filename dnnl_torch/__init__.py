@@ -12,6 +12,8 @@ from .ops.grouped_gemm import grouped_gemm
 from .ops.moe import moe
 from .ops.quantize import quantize
 from .ops.reorder import reorder
+from .ops.rms_norm import rms_norm
+from .ops.route import route
 from .overrides import override
 from .problems.activation import Activation
 
@@ -33,6 +35,8 @@ __all__ = [
     "post",
     "quantize",
     "reorder",
+    "rms_norm",
+    "route",
     "synchronize",
     "using",
 ]

@@ -60,6 +60,11 @@ def _biased_moe(x, w, down, ids, shares, bias, down_bias):
     return dt.moe(x, w, down, ids, shares, gate_up_bias=bias, down_bias=down_bias, activation=gate, interleaved=True)
 
 
+def _biased_route(x, column):
+    ids, weights = dt.route(x, TOP, scoring="sigmoid", normalize=False, bias=column, scale=2.5)
+    return weights + ids
+
+
 def _writes(x, w, offsets, y):
     out = torch.empty_like(y)
     dt.grouped_gemm(x, w, offsets, out=out)
@@ -74,6 +79,8 @@ PUBLIC = {
     "reorder": Call(lambda x, column: dt.reorder(x, "ba", dst_scales=column[None]), ("x", "column")),
     "grouped_gemm": Call(lambda x, w, offsets, bias: dt.grouped_gemm(x, w, offsets, bias), ("x", "w", "bias")),
     "moe": Call(lambda x, w, down, ids, shares: dt.moe(x, w, down, ids, shares), ("x", "w", "down", "shares")),
+    "rms_norm": Call(lambda x, column: dt.rms_norm(x, column), ("x", "column")),
+    "route": Call(lambda x: dt.route(x, TOP)[1], ("x",)),
 }
 OTHERS = {
     "eltwise chain": Call(
@@ -87,6 +94,8 @@ OTHERS = {
     "grouped_gemm packed": Call(lambda x, w4, offsets: dt.grouped_gemm(x, w4, offsets), ("x",)),
     "moe biased": Call(_biased_moe, ("x", "w", "down", "shares", "bias", "down_bias")),
     "moe packed": Call(lambda x, w4, down8, ids, shares: dt.moe(x, w4, down8, ids, shares), ("x", "shares")),
+    "rms_norm residual": Call(lambda x, column: torch.mul(*dt.rms_norm(x, column, residual=x.cos())), ("x", "column")),
+    "route biased": Call(_biased_route, ("x",)),
     "out": Call(_writes),
 }
 CALLS = PUBLIC | OTHERS

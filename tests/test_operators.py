@@ -26,7 +26,7 @@ def operator_calls(call, device="cpu"):
 @each_call(quick=["grouped_gemm", "moe"])
 def test_opcheck(device, call):
     for op, args in operator_calls(call, device).items():
-        if op is torch.ops.dnnl_torch._moe_backward.default or op is torch.ops.dnnl_torch._reorder_buffers.default:
+        if op.name().endswith("_backward") or op is torch.ops.dnnl_torch._reorder_buffers.default:
             args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]  # They have no derivative.
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 

@@ -7,7 +7,7 @@ from .cpu.walk import plan as cpu_walk
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
 from .gpu.walk import plan as gpu_walk
-from .reference import grouped_gemm, moe, walk
+from .reference import grouped_gemm, moe, rms_norm, route, walk
 
 GROUPED_GEMM = (
     *gpu_grouped_gemm.IMPLEMENTATIONS,
@@ -17,4 +17,7 @@ GROUPED_GEMM = (
 )
 MOE = (*gpu_moe.FORWARD, *aten.MOE, *cpu_moe.FORWARD, *moe.FORWARD)
 MOE_BACKWARD = (*gpu_moe.BACKWARD, *aten.MOE_BACKWARD, *cpu_moe.BACKWARD, *moe.BACKWARD)
+RMS_NORM = rms_norm.FORWARD
+RMS_NORM_BACKWARD = rms_norm.BACKWARD
+ROUTE = route.IMPLEMENTATIONS
 WALK = (*gpu_walk.IMPLEMENTATIONS, *cpu_walk.IMPLEMENTATIONS, *walk.IMPLEMENTATIONS)

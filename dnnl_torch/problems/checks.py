@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping
 
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec
-from ..core.types import BOOL, E8M0, S32, S64, WIDE_DTYPES
+from ..core.types import BOOL, E8M0, F32, S32, S64, WIDE_DTYPES
 
 MAX_GROUPS = 2**16 - 1
 
@@ -62,3 +63,20 @@ def require_factor(spec: Spec, argument: str, groups: int) -> None:
     require_groups(groups)
     if any(isinstance(size, int) and size > MAX_SIZE for size in spec.shape):
         raise InvalidArguments(f"{argument} has shape {list(spec.shape)}; the limit is {MAX_SIZE} in each dimension")
+
+
+def whole_number(value: int, argument: str, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise InvalidArguments(f"{argument} is {_shown(value)}; expected an integer, {least} or more")
+    return int(value)
+
+
+def finite_number(value: float, argument: str) -> float:
+    """One that f32 can hold, since kernels take it so."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not abs(value) <= F32.max:
+        raise InvalidArguments(f"{argument} is {_shown(value)}; expected a finite number")
+    return float(value)
+
+
+def _shown(value: object) -> str:
+    return "a tensor" if isinstance(value, Spec) else f"{value!r:.60}"

@@ -44,6 +44,10 @@ class Field(NamedTuple):
     def is_list(self) -> bool:
         return "[]" in self.type
 
+    @property
+    def is_required(self) -> bool:
+        return self.default is _REQUIRED or (self.default is None and not self.type.endswith("?"))
+
     def of(self, call: object) -> Any:
         for step in self.path:
             call = getattr(call, step)
@@ -89,7 +93,7 @@ class Signature(Generic[C]):
     @property
     def schema(self) -> str:
         """The text between the parentheses. Only the arguments after the last required one can have defaults."""
-        last_required = max(i for i, field in enumerate(self.arguments) if field.default is _REQUIRED)
+        last_required = max(i for i, field in enumerate(self.arguments) if field.is_required)
         return ", ".join(
             f"{field.type} {field.name}" + (f"={_literal(field.default)}" if i > last_required else "")
             for i, field in enumerate(self.arguments)
