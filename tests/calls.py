@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dnnl_torch as dt
 from dnnl_torch import post
+from dnnl_torch.ops.rotate import rotate
 
 G, K, N, TOP = 3, 32, 16, 2
 
@@ -65,6 +66,11 @@ def _biased_route(x, column):
     return weights + ids
 
 
+def _rotates(x, y):
+    q, k = rotate(torch.stack((x, x.sin()))[None], x[None, None], y[None, :, :2], y[None, :, 2:4])
+    return torch.cat((q[0, 0], q[0, 1], k[0, 0]), 1)
+
+
 def _writes(x, w, offsets, y):
     out = torch.empty_like(y)
     dt.grouped_gemm(x, w, offsets, out=out)
@@ -96,6 +102,7 @@ OTHERS = {
     "moe packed": Call(lambda x, w4, down8, ids, shares: dt.moe(x, w4, down8, ids, shares), ("x", "shares")),
     "rms_norm residual": Call(lambda x, column: torch.mul(*dt.rms_norm(x, column, residual=x.cos())), ("x", "column")),
     "route biased": Call(_biased_route, ("x",)),
+    "rotate": Call(_rotates, ("x", "y")),
     "out": Call(_writes),
 }
 CALLS = PUBLIC | OTHERS

@@ -40,7 +40,8 @@ def test_opcheck_meets_every_operator():
     met = {op.name() for call in CALLS.values() for op in operator_calls(call)}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("dnnl_torch::")}
     composite = {"dnnl_torch::_pack", "dnnl_torch::_quantize"}  # The dispatcher sees only their parts.
-    assert registered - met == composite | {"dnnl_torch::_quantize_parts"}
+    checked_apart = {"dnnl_torch::_quantize_parts", "dnnl_torch::_attend"}
+    assert registered - met == composite | checked_apart
 
 
 @each_call(but=["out"])

@@ -7,8 +7,16 @@ from .cpu.walk import plan as cpu_walk
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
 from .gpu.walk import plan as gpu_walk
-from .reference import grouped_gemm, moe, rms_norm, route, walk
+from .reference import attention, grouped_gemm, moe, rms_norm, route, walk
 
+ATTEND = (
+    *gpu_attend.IMPLEMENTATIONS,
+    *attention.ATTEND,
+)
+ROTATE = (
+    *gpu_rotate.IMPLEMENTATIONS,
+    *attention.ROTATE,
+)
 GROUPED_GEMM = (
     *gpu_grouped_gemm.IMPLEMENTATIONS,
     *aten.GROUPED_GEMM,

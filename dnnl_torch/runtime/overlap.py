@@ -22,11 +22,13 @@ class _Extent(NamedTuple):
     element_bytes: int
 
 
-def check_overlap(kind: str, out: Tensor, inputs: Mapping[str, Tensor], in_place: Collection[str]) -> None:
+def check_overlap(
+    kind: str, out: Tensor, inputs: Mapping[str, Tensor], in_place: Collection[str], argument: str = "out"
+) -> None:
     """Refuse an `out` that shares memory with itself or an input, unless it is exactly one of those `in_place`."""
     if not out.is_contiguous() and _overlaps_itself(_extent(out)):
         raise InvalidArguments(
-            f"{kind}: out has shape {list(out.shape)} and strides {list(out.stride())}, so it overlaps itself"
+            f"{kind}: {argument} has shape {list(out.shape)} and strides {list(out.stride())}, so it overlaps itself"
         )
     storage = out.untyped_storage()
     start = storage.data_ptr()
@@ -41,7 +43,7 @@ def check_overlap(kind: str, out: Tensor, inputs: Mapping[str, Tensor], in_place
         ours, theirs, distance = _extent(out), _extent(tensor), tensor.data_ptr() - out.data_ptr()
         if not (may_be_out and distance == 0 and ours == theirs) and _overlap(ours, theirs, distance):
             allowed = "exactly that tensor or apart from it" if may_be_out else "apart from it"
-            raise InvalidArguments(f"{kind}: out overlaps {name}; expected it to be {allowed}")
+            raise InvalidArguments(f"{kind}: {argument} overlaps {name}; expected it to be {allowed}")
 
 
 def _extent(tensor: Tensor) -> _Extent:
