@@ -9,14 +9,8 @@ from .gpu import moe as gpu_moe
 from .gpu.walk import plan as gpu_walk
 from .reference import attention, grouped_gemm, moe, rms_norm, route, walk
 
-ATTEND = (
-    *gpu_attend.IMPLEMENTATIONS,
-    *attention.ATTEND,
-)
-ROTATE = (
-    *gpu_rotate.IMPLEMENTATIONS,
-    *attention.ROTATE,
-)
+ATTEND = (*attention.ATTEND,)
+ROTATE = (*attention.ROTATE,)
 GROUPED_GEMM = (
     *gpu_grouped_gemm.IMPLEMENTATIONS,
     *aten.GROUPED_GEMM,
