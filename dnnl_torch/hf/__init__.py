@@ -12,10 +12,11 @@ from .foreign import choose_quantizer
 from .internals import patch_from_pretrained
 from .loading import fill, load
 from .models import quantize
+from .optimize import optimize
 from .quantizer import METHOD
 from .saving import save
 
 ExpertsInterface.register(METHOD, experts_forward)
 patch_from_pretrained(METHOD, choose_quantizer, fill)
 
-__all__ = ["load", "quantize", "save"]
+__all__ = ["load", "optimize", "quantize", "save"]

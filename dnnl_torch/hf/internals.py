@@ -300,3 +300,15 @@ def apply_post_expert_norm(experts: nn.Module, rows: Tensor, expert_ids: Tensor)
 def implementation_of(experts: nn.Module) -> str | None:
     """The `experts_implementation` that the module's next call will use. `generate` switches it for a while."""
     return experts.config._experts_implementation  # type: ignore[union-attr, return-value]
+
+
+def experts_restorer(model: PreTrainedModel) -> Callable[[], None]:
+    """What puts the experts implementation of the model, and of each model within it, back as it is now."""
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    before = [config._experts_implementation for config in configs]
+
+    def restore() -> None:
+        for config, implementation in zip(configs, before, strict=True):
+            config._experts_implementation_internal = implementation
+
+    return restore

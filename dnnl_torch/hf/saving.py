@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedModel
 
 from ..core.errors import InvalidArguments
 from ..layout.packed import Packed, form_of
 from .folders import CONFIG, WEIGHT_FILE, current_files, replacing
-from .internals import offload_files, saves_only_an_adapter, uncompiled
+from .internals import offload_files, saves_only_an_adapter
 from .loading import MIXED_TYPES, model_class, rehearse
 from .projections import projections_of
 from .quantizer import VERSION, Config, Quantizer
+from .wrappers import is_from_peft, unwrapped
 
 # Files that are not ours to delete, and that `from_pretrained` would heed over ours or on top of them.
 _RIVALS = {"adapter_config.json": "a PEFT adapter", "shard-*-model-*-of-*.safetensors": "a distributed checkpoint"}
@@ -57,12 +57,9 @@ def _write(model: PreTrainedModel, path: Path) -> None:
 
 
 def _unwrapped(model: torch.nn.Module) -> PreTrainedModel:
-    if isinstance(model, torch.nn.Module):
-        inner = model.module if isinstance(model, DistributedDataParallel | DataParallel) else uncompiled(model)
-        if inner is not model:
-            return _unwrapped(inner)
-        if any(type(module).__module__.startswith("peft.") for module in model.modules()):
-            raise _has_adapter()
+    model = unwrapped(model)
+    if isinstance(model, torch.nn.Module) and any(map(is_from_peft, model.modules())):
+        raise _has_adapter()
     if not isinstance(model, PreTrainedModel):
         raise InvalidArguments(f"save: model is a {type(model).__name__}; expected a transformers model")
     return model
