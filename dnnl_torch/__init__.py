@@ -8,9 +8,11 @@ from .layout.compensation import Compensation
 from .layout.packed import Packed
 from .ops import attend as _attend  # noqa: F401  Exported programs name private operators too.
 from .ops import rotate as _rotate  # noqa: F401
+from .ops import dense  # noqa: F401  It lets F.linear take a Packed.
 from .ops.binary import binary
 from .ops.eltwise import eltwise
 from .ops.grouped_gemm import grouped_gemm
+from .ops.matmul import matmul
 from .ops.moe import moe
 from .ops.quantize import quantize
 from .ops.reorder import reorder
@@ -31,6 +33,7 @@ __all__ = [
     "eltwise",
     "explain",
     "grouped_gemm",
+    "matmul",
     "moe",
     "nn",
     "override",

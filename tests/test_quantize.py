@@ -134,7 +134,7 @@ def test_a_weight_that_is_not_finite_names_its_expert(value, word, scheme, devic
     [
         (torch.ones(1, 2, 2), "nf4", "the schemes are " + ", ".join(SCHEMES)),
         (torch.ones(1, 2, 2), torch.int8, "the schemes are"),
-        (torch.ones(2, 2), "int8", r"shape \[2, 2\]; expected dense \[G, K, N\]"),
+        (torch.ones(2), "int8", r"shape \[2\]; expected dense \[G, K, N\] or \[K, N\]"),
         (torch.ones(1, 2, 2, dtype=torch.int8), "int8", "in f32, bf16, f16 or f64"),
         (torch.ones(1, 2, 2).to_sparse(), "int8", "sparse or nested"),
         (torch.ones(2**16, 1, 1), "int8", "the limit of 65535"),

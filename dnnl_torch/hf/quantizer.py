@@ -16,7 +16,7 @@ from ..core.errors import InvalidArguments, Unimplemented
 from ..formats.schemes import SCHEMES, scheme_name
 from ..layout.packed import Packed, form_of
 from ..layout.scales import check_block
-from ..ops.quantize import K_FASTEST, allocate
+from ..ops.quantize import allocate, k_fastest
 from ..ops.reorder import reorder
 from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held
 from .projections import Projection, layers_of, projections_of
@@ -199,7 +199,7 @@ def _in_stored_layout(projection: Projection, config: Config) -> Packed:
     weights, block = projection.get(), None if config.block is None else tuple(config.block)
     if not isinstance(weights, Packed) or form_of(weights).scheme != config.scheme or weights.block != block:
         raise InvalidArguments(f"{projection.path} is not in the scheme of the model, {config.scheme}")
-    stored = weights if weights.tag == K_FASTEST else reorder(weights, K_FASTEST)
+    stored = weights if weights.tag == (tag := k_fastest(weights.ndim)) else reorder(weights, tag)
     assert isinstance(stored, Packed)
     return stored
 

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from ..core.errors import InvalidArguments, Unimplemented
 from ..core.spec import spec_of
-from ..core.torch_internals import Overload, in_dispatch_mode, mark_parameter, tracking_versions, wrapper_subclass
+from ..core.torch_internals import (
+    Overload,
+    in_dispatch_mode,
+    mark_parameter,
+    tracking_versions,
+    without_subclass_functions,
+    wrapper_subclass,
+)
 from ..core.types import WIDE_DTYPES
 from ..formats.stored import FURTHER_TABLES, TABLES, Stored, with_tables
 from .compensation import ENTRY_BYTES, Compensation
@@ -114,11 +121,16 @@ class Packed(Tensor):
     @property
     def mT(self) -> Tensor:  # type: ignore[override]
         """Kept unless traced: making it costs as much as a launch, and torch.compile's guards need it to last."""
-        if (self.requires_grad and torch.is_grad_enabled()) or type(self.buffer) is not Tensor or in_dispatch_mode():
-            return self.transpose(-2, -1)
-        kept = self._transposed
-        if kept is None or kept.requires_grad or _addresses(kept) != _addresses(self):  # A part's `.data` may be new.
-            kept = self._transposed = _transpose(self, -2, -1)
+        with without_subclass_functions():
+            if (
+                (self.requires_grad and torch.is_grad_enabled())
+                or type(self.buffer) is not Tensor
+                or in_dispatch_mode()
+            ):
+                return self.transpose(-2, -1)
+            kept = self._transposed
+            if kept is None or kept.requires_grad or _addresses(kept) != _addresses(self):  # A part's .data may be new.
+                kept = self._transposed = _transpose(self, -2, -1)
         return kept
 
     @property
@@ -185,11 +197,24 @@ class Packed(Tensor):
         return _wrap(with_tables(inner["buffer"], tables, form), dtype, (size, stride))
 
     @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        """For functions that PyTorch would take apart into views and products before `__torch_dispatch__` saw them."""
+        with without_subclass_functions():
+            result = FUNCTIONS[func](*args, **kwargs or {}) if func in FUNCTIONS else NotImplemented
+            return func(*args, **kwargs or {}) if result is NotImplemented else result
+
+    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Overload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
     ) -> object:
-        if func in _OPERATORS:
-            return _OPERATORS[func](*args, **(kwargs or {}))
+        if func in OPERATORS:
+            return OPERATORS[func](*args, **(kwargs or {}))
         # Under inference_mode, composite operators such as `to` and `mT` arrive whole.
         if (result := func.decompose(*args, **(kwargs or {}))) is NotImplemented:
             _unsupported(str(func))
@@ -249,9 +274,10 @@ def wrap_buffer(buffer: Tensor, form: Form) -> Packed:
 
 def refuse_gradient(result: Tensor, *operands: Tensor | None) -> Tensor:
     """`result`, whose backward raises if it is asked for the gradient of a `Packed` among `operands`."""
-    for operand in operands:
-        if isinstance(operand, Packed) and operand.requires_grad and torch.is_grad_enabled():
-            result = result + _Frozen.apply(operand) if result.is_floating_point() else result
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if isinstance(operand, Packed) and operand.requires_grad and result.is_floating_point():
+                result = result + _Frozen.apply(operand)
     return result
 
 
@@ -371,7 +397,10 @@ def _unsupported(operation: str) -> NoReturn:
     )
 
 
-_OPERATORS: dict[Overload, Callable[..., object]] = {
+FUNCTIONS: dict[object, Callable[..., object]] = {}
+"""Filled by ops/dense.py. Each gives `NotImplemented` for arguments that it leaves to PyTorch."""
+
+OPERATORS: dict[Overload, Callable[..., object]] = {
     aten.alias.default: lambda packed: _view(packed, form_of(packed)),
     aten.detach.default: lambda packed: _view(packed, form_of(packed)),
     aten.clone.default: _move(aten.clone.default),

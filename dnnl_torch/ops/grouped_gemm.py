@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -11,19 +11,15 @@ from ..backends import ordered
 from ..core.chain import PostOp, encode, operand_name
 from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments
-from ..core.records import leaves, replaced
-from ..core.types import data_type
 from ..formats.stored import Stored
 from ..layout import packed
 from ..layout.packed import Packed
 from ..problems.grouped_gemm import GroupedGemm, GroupedGemmCall, describe_grouped_gemm
 from ..runtime.autograd import Runner
 from ..runtime.library import register
-from ..runtime.operator import refuse_autograd
 from ..runtime.signature import Signature
 from .gradients.grouped_gemm import GroupedGemmGradients
-from .product import ProductOperator
-from .reorder import reorder
+from .product import ProductOperator, result_dtype
 
 Call = GroupedGemmCall[Tensor]
 
@@ -91,16 +87,6 @@ def _factor(
     return packed.unwrapped(Stored(data, scales, zero_points))
 
 
-def result_dtype(kind: str, out_dtype: torch.dtype | str, out: Tensor | None) -> torch.dtype | None:
-    type = data_type(out_dtype, f"{kind}: out_dtype")
-    if isinstance(out, Packed):
-        if type.name != out.data_type:
-            raise InvalidArguments(f"{kind}: out_dtype is {type}; expected out's type, {out.data_type}")
-    elif type.dtype is None:
-        raise InvalidArguments(f"{kind}: out_dtype is {type}; only a Packed holds that, so give one as out")
-    return type.dtype
-
-
 class _GroupedGemm(ProductOperator[Call, GroupedGemm]):
     name = "grouped_gemm"
     out_name = "_grouped_gemm_out"
@@ -109,13 +95,6 @@ class _GroupedGemm(ProductOperator[Call, GroupedGemm]):
     public_tables = ("scales", "zero_points")
     lowered = ("src", "weights", "bias")
     gradients = GroupedGemmGradients(lambda call: GROUPED_GEMM(call))
-
-    def first_call(self, call: Call, out: Tensor | None, key: Hashable) -> object:
-        if not isinstance(out, Packed):
-            return super().first_call(call, out, key)
-        refuse_autograd(self.kind, out, leaves(call, Tensor))
-        exact = {"f64": torch.float64, "s32": torch.int32}.get(out.data_type) if out.scales is None else None
-        return reorder(self(replaced(call, out_dtype=exact or torch.float32)), out=out)
 
     def bind_plan(self, plan: Plan[GroupedGemm], call: Call) -> Runner[Call]:
         multiply, allocate = plan.run, plan.problem.dst.allocator()

@@ -20,6 +20,7 @@ from ..formats.stored import Stored, with_tables
 from ..layout import packed
 from ..layout.form import Form
 from ..layout.packed import Packed
+from ..layout.tags import Tag
 from ..problems.checks import require_factor
 from ..runtime.autograd import Runner
 from ..runtime.library import register, register_packing
@@ -27,7 +28,6 @@ from ..runtime.operator import Operator
 from ..runtime.signature import Signature
 from .reorder import reorder
 
-K_FASTEST = "acb"
 _ARGUMENT = "quantize: weights"
 
 
@@ -40,18 +40,24 @@ Call = _QuantizeCall[Tensor]
 
 
 def quantize(weights: Tensor, scheme: str) -> Packed:
-    """Weights [G, K, N] in one of int8, w8a8, int4, w4a8, mxfp4, fp8 and fp8_block, for `grouped_gemm` and `moe`.
+    """Weights [G, K, N] or [K, N] in one of the schemes int8, w8a8, int4, w4a8, mxfp4, fp8 and fp8_block.
 
-    The result stands for `weights` in their own dtype, and is frozen. Pass stacked `nn.Linear` weights as `w.mT`.
+    The result stands for `weights` in their own dtype, and is frozen. Pass `nn.Linear`'s weights as `w.mT`.
     """
     name = scheme_name(scheme)
     _check_kind(weights, _ARGUMENT)
     return cast(Packed, _QUANTIZE(_QuantizeCall(weights.detach(), name)))
 
 
+def k_fastest(ndim: int) -> str:
+    """The tag of quantized weights."""
+    return "acb" if ndim == 3 else "ba"
+
+
 def check_weights(weights: Tensor, argument: str) -> None:
     """Refuse whatever `quantize` cannot take, without a temporary."""
     _check_kind(weights, argument)
+    is_dense, weights = weights.ndim == 2, _as_groups(weights)
     try:
         require_factor(spec_of(weights), "it", len(weights) or 1)
     except InvalidArguments as error:
@@ -60,7 +66,8 @@ def check_weights(weights: Tensor, argument: str) -> None:
         extremes = torch.stack((weights.detach().amin((1, 2)), weights.detach().amax((1, 2))))
         for expert in (~extremes.float().isfinite()).any(0).nonzero().flatten().tolist():
             value = "NaN" if extremes[:, expert].isnan().any() else "a value that is infinite in f32"
-            raise InvalidArguments(f"{argument} holds {value} in expert {expert}; expected finite weights")
+            where = "" if is_dense else f" in expert {expert}"
+            raise InvalidArguments(f"{argument} holds {value}{where}; expected finite weights")
 
 
 def _check_kind(weights: Tensor, argument: str) -> None:
@@ -68,15 +75,21 @@ def _check_kind(weights: Tensor, argument: str) -> None:
         raise InvalidArguments(f"{argument} is a {type(weights).__name__}; expected an ordinary tensor")
     if weights.layout is not torch.strided or weights.is_nested:
         raise InvalidArguments(f"{argument} is sparse or nested; expected a dense tensor")
-    if weights.ndim != 3 or weights.dtype not in WIDE_DTYPES:
+    if weights.ndim not in (2, 3) or weights.dtype not in WIDE_DTYPES:
         raise InvalidArguments(
             f"{argument} is {weights.dtype} of shape {list(weights.shape)}; "
-            "expected dense [G, K, N] in f32, bf16, f16 or f64"
+            "expected dense [G, K, N] or [K, N] in f32, bf16, f16 or f64"
         )
 
 
+def _as_groups(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0) if tensor.ndim == 2 else tensor
+
+
 def _form(scheme: str, shape: torch.Size, block: Sequence[int] | None) -> Form:
-    return Form.checked([int(size) for size in shape], SCHEMES[scheme].codes, K_FASTEST, block, scheme=scheme)
+    return Form.checked(
+        [int(size) for size in shape], SCHEMES[scheme].codes, k_fastest(len(shape)), block, scheme=scheme
+    )
 
 
 def allocate(
@@ -84,13 +97,13 @@ def allocate(
 ) -> Packed:
     """Quantized weights that are yet to be written. K is fastest in the codes and in each table."""
     form, tables = _form(scheme, shape, block), SCHEMES[scheme].tables
-    groups, rows, columns = form.shape
+    *groups, rows, columns = form.shape
 
     def empty(table: Table) -> Tensor:
         height, width = (block or (WHOLE, 1)) if table.block == tables["scales"].block else table.block
         counts = math.ceil(columns / width), 1 if height == WHOLE else math.ceil(rows / height)
         return torch.empty(
-            groups, *counts, dtype=torch.uint8 if table.type is E8M0 else table.type.storage, device=device
+            *groups, *counts, dtype=torch.uint8 if table.type is E8M0 else table.type.storage, device=device
         ).mT
 
     parts = Stored(form.empty(device), form=str(form), **{name: empty(table) for name, table in tables.items()})
@@ -106,7 +119,8 @@ def _result(call: Call) -> Packed:
 def _write_parts(call: Call, tensors: Sequence[Tensor], out: Tensor | None) -> list[Tensor]:
     result = _result(call)  # First, so that a size past the memory fails before anything is read.
     check_weights(weights := call.weights, _ARGUMENT)
-    format, (groups, rows, columns) = SCHEMES[scheme_name(call.scheme)], weights.shape
+    format, weights = SCHEMES[scheme_name(call.scheme)], _as_groups(weights)
+    groups, rows, columns = weights.shape
     assert format.choose
     if not weights.numel():
         return [part.fill_(1) for part in packed.tensors_of(result)]
@@ -120,11 +134,11 @@ def _write_parts(call: Call, tensors: Sequence[Tensor], out: Tensor | None) -> l
 
 
 def _slice(weights: Packed, first: int, stop: int) -> Packed:
-    """A view of some experts."""
+    """A view of some experts. Dense weights count as one."""
     form = packed.form_of(weights)
-    part = dataclasses.replace(form, shape=(stop - first, *form.shape[1:]))
-    start = first * math.prod(form.shape[1:]) * form.type.bits // 8
-    tables = {name: table[first:stop] for name, table in packed.stored(weights).tables().items()}
+    part = dataclasses.replace(form, shape=(stop - first, *form.shape[-2:]), tag=Tag((0, 2, 1)))
+    start = first * math.prod(form.shape[-2:]) * form.type.bits // 8
+    tables = {name: _as_groups(table)[first:stop] for name, table in packed.stored(weights).tables().items()}
     return packed.from_stored(
         with_tables(weights.buffer[start : start + part.nbytes], tables, str(part)), weights.dtype
     )

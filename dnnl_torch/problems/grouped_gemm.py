@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Annotated, Generic
 
 import torch
 from typing_extensions import NamedTuple
@@ -24,7 +24,7 @@ from .factor import Factor, activations_of, describe_factor, logical_data
 class GroupedGemmCall(NamedTuple, Generic[T]):
     src: Stored[T]
     weights: Stored[T]
-    offsets: T
+    offsets: Annotated[T | None, "Tensor"]  # None only where matmul runs a plan.
     bias: T | None = None
     src_block: Sequence[int] | None = None
     weight_block: Sequence[int] | None = None
@@ -49,7 +49,7 @@ class GroupedGemm:
 
     src: Factor
     weights: Factor
-    offsets: Spec
+    offsets: Spec | None  # None is one group with all the rows.
     dst: Spec
     bias: Spec | None = None
     chain: Chain = ()
@@ -63,7 +63,7 @@ class GroupedGemm:
     @property
     def sizes(self) -> GemmSizes:
         (m, k), n = self.src.data.shape, self.dst.shape[-1]
-        return GemmSizes(self.offsets.shape[0], m, k, n)
+        return GemmSizes(self.offsets.shape[0] if self.offsets else 1, m, k, n)
 
     @property
     def device(self) -> torch.device:
@@ -87,6 +87,7 @@ class GroupedGemm:
 def describe_grouped_gemm(call: GroupedGemmCall[Spec], context: Context) -> GroupedGemm:
     required = {"src": call.src.data, "weights": call.weights.data, "offsets": call.offsets}
     require_tensors(required | given(bias=call.bias, out=context.out))
+    assert call.offsets
     src, weights = logical_data(call.src, "src"), logical_data(call.weights, "weights")
     shape, groups = _result_shape(src, weights, call.offsets), call.offsets.shape[0]
     if weights.ndim == 2:

@@ -35,9 +35,13 @@ class Masked(NamedTuple):
 @triton.jit
 def _offsets(t, s, ragged_size, group, C: tl.constexpr):
     """A group's start and end as they were given. Group G holds the rows past the last offset."""
-    offsets = t.offsets + 2 * ragged_size if C.routed else t.offsets
-    start = tl.load(offsets + (group - 1) * s.offsets, (group > 0) & (group <= s.groups), 0)
-    return start, tl.where(group < s.groups, tl.load(offsets + group * s.offsets, group < s.groups, 0), ragged_size)
+    if C.has_offsets:
+        offsets = t.offsets + 2 * ragged_size if C.routed else t.offsets
+        start = tl.load(offsets + (group - 1) * s.offsets, (group > 0) & (group <= s.groups), 0)
+        end = tl.load(offsets + group * s.offsets, group < s.groups, 0)
+    else:
+        start, end = tl.where(group > 0, ragged_size, 0), ragged_size
+    return start, tl.where(group < s.groups, end, ragged_size)
 
 
 @triton.jit
@@ -50,7 +54,7 @@ def span(t, s, ragged_size, group, C: tl.constexpr):
 
 @triton.jit
 def check_offsets(t, s, ragged_size, groups, C: tl.constexpr):
-    if not C.routed:  # noqa: SIM102  The outer test is made at compile time.
+    if C.has_offsets and not C.routed:  # noqa: SIM102  The outer test is made at compile time.
         if tl.program_id(0) == 0:
             start, end = _offsets(t, s, ragged_size, groups, C)
             report_first(

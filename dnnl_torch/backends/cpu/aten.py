@@ -45,7 +45,8 @@ def moe_objections(p: Moe) -> Iterator[str]:
 
 @torch.no_grad()
 def grouped_gemm(p: GroupedGemm, dst: Tensor, call: GroupedGemmCall[Tensor]) -> None:
-    spans, bias = spans_of(call.offsets.tolist(), p.sizes.k if p.ragged_k else p.sizes.m), call.bias
+    spans = spans_of(call.offsets, p.sizes.k if p.ragged_k else p.sizes.m)
+    bias = p.bias.view(call.bias) if p.bias and call.bias is not None else None
     dst, src, weights = p.dst.view(dst), p.src.data.view(call.src.data), p.weights.data.view(call.weights.data)
     for group, span in enumerate(spans):
         if p.ragged_k:

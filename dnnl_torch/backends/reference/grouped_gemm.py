@@ -19,9 +19,10 @@ from .chain import apply_chain
 from .conversion import convert, widen
 
 
+@torch.no_grad()
 def grouped_gemm(p: GroupedGemm, dst: Tensor, call: GroupedGemmCall[Tensor]) -> None:
     _, m, k, n = p.sizes
-    spans = spans_of(call.offsets.tolist(), k if p.ragged_k else m)
+    spans = spans_of(call.offsets, k if p.ragged_k else m)
     types = (p.src.data.type, p.weights.data.type)
     exact = F64 in (*types, p.dst.type) or not any(type.is_float for type in types)
     dtype = torch.float64 if exact else torch.float32
@@ -36,14 +37,17 @@ def grouped_gemm(p: GroupedGemm, dst: Tensor, call: GroupedGemmCall[Tensor]) -> 
         if span.start < span.stop:
             r[span] = x[span] @ values_of(p.weights, call.weights, dtype, group)
             row_groups[span] = group
-            if call.bias is not None:
-                r[span] += call.bias[group].to(dtype)
-    r = apply_chain(r, p.chain, call.chain.post_operands, row_groups)
+            if p.bias and call.bias is not None:
+                r[span] += p.bias.view(call.bias)[group].to(dtype)
+    specs = (spec for step in p.chain for spec in step.operands)
+    operands = [spec.view(operand) for spec, operand in zip(specs, call.chain.post_operands or (), strict=True)]
+    r = apply_chain(r, p.chain, operands, row_groups)
     r[spans[-1].stop :] = 0
-    dst.copy_(convert(r, p.dst.type))
+    p.dst.view(dst).copy_(convert(r, p.dst.type))
 
 
-def spans_of(ends: list[int], limit: int) -> list[slice]:
+def spans_of(offsets: Tensor | None, limit: int) -> list[slice]:
+    ends = [limit] if offsets is None else offsets.tolist()
     spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
     for position, span in enumerate(spans):
         if not span.start <= span.stop <= limit:

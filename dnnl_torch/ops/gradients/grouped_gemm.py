@@ -42,7 +42,7 @@ class GroupedGemmGradients(Gradients[Call]):
 
     def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor | None]:
         call, needs, dtypes = saved.call, saved.needs, {name: spec.type.storage for name, spec in saved.specs.items()}
-        work = _common(dtypes["src"], dtypes["weights"]) or _common(grad.dtype) or torch.bfloat16
+        work = gradient_dtype(dtypes["src"], dtypes["weights"], grad.dtype)
         found: dict[str, Tensor | None] = {}
         if call.chain.post_ops:
             exact = working_dtype(grad, call.src.data, call.weights.data, *(call.chain.post_operands or ()))
@@ -89,14 +89,23 @@ class GroupedGemmGradients(Gradients[Call]):
         """`factor * (grad @ w.mT)`. Quantized weights are read as they lie, and rows past the last group stay zero."""
         if w.stored.scales is not None and w.stored.data.dtype in WIDE_DTYPES:
             w = _Side(Stored(w.values(grad.dtype)))
-        (weights, block), chain = w.mT, NO_CHAIN if factor is None else EncodedChain("mul", [factor])
+        weights, block = transposed(w.stored, 3), w.given_block and w.given_block[::-1]
+        chain = NO_CHAIN if factor is None else EncodedChain("mul", [factor])
         return self._multiply(GroupedGemmCall(Stored(grad), weights, offsets, None, None, block, chain, dtype))
 
 
-def _common(*dtypes: torch.dtype) -> torch.dtype | None:
-    """The type in which gradients meet tensors of these. Narrower ones and integers do not count."""
-    wide = {dtype for dtype in dtypes if dtype in WIDE_DTYPES}
-    return functools.reduce(torch.promote_types, wide) if wide else None
+def gradient_dtype(src: torch.dtype, weights: torch.dtype, grad: torch.dtype) -> torch.dtype:
+    """The type in which a gradient meets the factors. Integers and floats of under 16 bits do not count."""
+    wide = {src, weights}.intersection(WIDE_DTYPES) or {grad}.intersection(WIDE_DTYPES) or {torch.bfloat16}
+    return functools.reduce(torch.promote_types, wide)
+
+
+def transposed(weights: Stored[Tensor], ndim: int) -> Stored[Tensor]:
+    """As the gradient of src meets them: with no scheme, since gradients are not quantized on the fly."""
+    tables = {name: _in_rank(table, ndim).mT for name, table in weights.tables().items()}
+    if not weights.form:
+        return with_tables(weights.data.mT, tables)
+    return with_tables(weights.data, tables, _transposed_form(weights.form))
 
 
 class _Side(NamedTuple):
@@ -108,14 +117,6 @@ class _Side(NamedTuple):
     @property
     def block(self) -> Sequence[int] | None:
         return self.given_block or (Form.parse(self.stored.form).block if self.stored.form else None)
-
-    @property
-    def mT(self) -> _Side:
-        """Of 3-D weights."""
-        data, form, block = self.stored.data, self.stored.form, self.given_block
-        tables = {name: _in_rank(table, 3).mT for name, table in self.stored.tables().items()}
-        stored = with_tables(data, tables, _transposed(form)) if form else with_tables(data.mT, tables)
-        return _Side(stored, block and (block[1], block[0]))
 
     def values(self, dtype: torch.dtype) -> Tensor:
         if self.stored.has_further_tables:
@@ -148,8 +149,7 @@ class _Side(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _transposed(form: str) -> str:
-    """Without the scheme, since gradients are not quantized on the fly."""
+def _transposed_form(form: str) -> str:
     return str(dataclasses.replace(Form.parse(form).mT, scheme=None))
 
 

@@ -99,6 +99,7 @@ class Options:
     ragged_k: bool
     even_k: bool
     routed: bool
+    has_offsets: bool
     gather: int
     src: Side
     weights: Side
@@ -134,7 +135,7 @@ class Options:
 
     @property
     def clears_tail(self) -> bool:
-        return not self.routed and not self.ragged_k
+        return self.has_offsets and not self.routed and not self.ragged_k
 
 
 def gate_options(gate: Gate, result: DataType) -> GateOptions:
@@ -163,7 +164,7 @@ def sizes(p: Product, tile: Tile) -> Sizes:
         m if p.ragged_k else k,
         n,
         max(triton.cdiv(n, tile.columns), 1),
-        p.offsets.strides[0],
+        p.offsets.strides[0] if p.offsets else 0,
         _strides(p.dst),
         _strides(p.saved),
         _strides(p.bias),
@@ -186,6 +187,7 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
         ragged_k=p.ragged_k,
         even_k=not p.ragged_k and k % tile.depth == 0,
         routed=p.routed,
+        has_offsets=p.offsets is not None,
         gather=p.gather,
         src=how.src,
         weights=how.weights,

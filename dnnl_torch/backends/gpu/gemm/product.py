@@ -27,7 +27,7 @@ class Product(GroupedGemm):
     @property
     def sizes(self) -> GemmSizes:
         """M and N are dst's."""
-        return GemmSizes(self.offsets.shape[0], self.dst.shape[-2], self.src.data.shape[1], self.dst.shape[-1])
+        return GemmSizes(super().sizes.groups, self.dst.shape[-2], self.src.data.shape[1], self.dst.shape[-1])
 
     @property
     def strips(self) -> int:
@@ -51,7 +51,7 @@ class Tensors(NamedTuple):
     dst: Tensor
     src: Stored[Tensor]
     weights: Stored[Tensor]
-    offsets: Tensor
+    offsets: Tensor | None
     bias: Tensor | None = None
     saved: Tensor | None = None
     operands: tuple[Tensor, ...] = ()

@@ -19,11 +19,20 @@ def _decoding(k: int, paired: bool) -> tuple[int, int, int]:
     return (16, 512, 1) if paired and k % 512 == 0 else (32, 256, 2)
 
 
+def _dense_tile(p: Product, rows: int, how: arithmetic.Arithmetic) -> Tile:
+    """One group has few tiles. They are narrow, to reach every multiprocessor, and deep, to keep loads in flight."""
+    columns = power_of_two(p.sizes.n / p.gpu.processors / 2, 16, 64)
+    depth = min(4096 // p.weights.data.type.bits if rows == 16 else 128, 512, how.step_limit)
+    return Tile(rows, columns, depth, columns // 16, 4, swap=True)
+
+
 def _tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
     rows, long_k = power_of_two(2 * p.mean_rows, 16, 128), p.sizes.k > LONG_K
     if how.operand is F32:
         return _fitted(p, Tile(min(rows, 64), 64, 32, 4, 3))
+    if p.offsets is None and rows <= 64:
+        return _fitted(p, _dense_tile(p, rows, how))
     if how.decodes and rows == 16 and p.gpu.backend == "cuda":
         # With under four warps Triton takes the older instruction, and reads codes from shared memory in wider pieces.
         columns, depth, warps = _decoding(p.sizes.k, how.weights.paired)
@@ -52,7 +61,9 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     from .arguments import bind, options, sizes
 
     groups, m, _, _ = p.sizes
-    row_tiles = groups * math.ceil(m / tile.rows) if p.ragged_k else min(m // tile.rows + groups + 1, m)
+    row_tiles = (
+        groups * math.ceil(m / tile.rows) if p.ragged_k or p.offsets is None else min(m // tile.rows + groups + 1, m)
+    )
     s = sizes(p, tile)
     return bind(tiled, row_tiles * s.column_tiles, p, s, options(p, tile, arithmetic.arithmetic(p)))
 

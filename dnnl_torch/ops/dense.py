@@ -1,0 +1,55 @@
+"""PyTorch's dense layers on a 2-D `Packed`, so that `nn.Linear` and `nn.Embedding` can hold one."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats.stored import blocked_dims, with_tables
+from ..layout import packed
+from ..layout.packed import Packed
+from .matmul import matmul
+from .reorder import reorder
+
+
+def _is_matrix(weights: Tensor) -> bool:
+    return type(weights) is Packed and weights.ndim == 2
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return matmul(input, weight.mT, bias) if _is_matrix(weight) else NotImplemented
+
+
+def _matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return matmul(input, other, out=out) if _is_matrix(other) else NotImplemented
+
+
+def _embedding(weight: Packed, indices: Tensor, *training_options: object) -> Tensor:
+    """Only the rows that are asked for are decoded, where each lies in bytes of its own."""
+    form, parts, rows = packed.form_of(weight), packed.stored(weight), indices.flatten()
+    if (
+        str(form.tag) != "ab"
+        or form.shape[1] * form.type.bits % 8
+        or form.compensation
+        or parts.permutation is not None
+    ):
+        return F.embedding(indices, reorder(weight, out_dtype=weight.dtype))
+
+    def entries(table: Tensor) -> Tensor:
+        if table.ndim == 0 or len(table) == 1:
+            return table
+        height = dict(blocked_dims(table.shape, form.shape, form.block)).get(0, 1)
+        return table.index_select(0, rows if height == 1 else rows // height)
+
+    codes = parts.data.view(form.shape[0], -1).index_select(0, rows).flatten()
+    chosen = dataclasses.replace(form, shape=(int(len(rows)), form.shape[1]), block=form.block and (1, form.block[1]))  # noqa: RUF046
+    tables = {name: entries(table) for name, table in parts.tables().items()}
+    values = reorder(packed.from_stored(with_tables(codes, tables, str(chosen)), weight.dtype), out_dtype=weight.dtype)
+    return values.view(*indices.shape, form.shape[1])
+
+
+packed.FUNCTIONS.update({F.linear: _linear, **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul)})
+packed.OPERATORS[torch.ops.aten.embedding.default] = _embedding
