@@ -33,6 +33,9 @@ class Call(NamedTuple):
             "column": lambda: normal(k).abs() + 1,
             "w": lambda: normal(G, n, k).mT / k**0.5,
             "down": lambda: normal(G, n // 2, k) / n**0.5,
+            "dense": lambda: normal(n, k).mT / k**0.5,
+            "dense_bias": lambda: normal(n),
+            "dense4": lambda: dt.quantize(makers["dense"](), "int4"),
             "bias": lambda: normal(G, n),
             "down_bias": lambda: normal(G, k),
             "scales": lambda: normal(G, n),
@@ -72,8 +75,10 @@ def _rotates(x, y):
 
 
 def _writes(x, w, offsets, y):
+def _writes(x, w, offsets, y, dense):
     out = torch.empty_like(y)
     dt.grouped_gemm(x, w, offsets, out=out)
+    dt.matmul(x, dense, post_ops=[post.sum(out)], out=out)
     dt.binary(out, y, "mul", out=out)
     dt.eltwise(out, "tanh", out=out)
     return dt.reorder(out, out=y.new_empty(y.mT.shape).mT)
@@ -85,6 +90,7 @@ PUBLIC = {
     "reorder": Call(lambda x, column: dt.reorder(x, "ba", dst_scales=column[None]), ("x", "column")),
     "grouped_gemm": Call(lambda x, w, offsets, bias: dt.grouped_gemm(x, w, offsets, bias), ("x", "w", "bias")),
     "moe": Call(lambda x, w, down, ids, shares: dt.moe(x, w, down, ids, shares), ("x", "w", "down", "shares")),
+    "matmul": Call(lambda x, dense, dense_bias: dt.matmul(x, dense, dense_bias), ("x", "dense", "dense_bias")),
     "rms_norm": Call(lambda x, column: dt.rms_norm(x, column), ("x", "column")),
     "route": Call(lambda x: dt.route(x, TOP)[1], ("x",)),
 }
@@ -98,6 +104,11 @@ OTHERS = {
     "grouped_gemm chain": Call(_long_gemm, ("x", "w", "bias", "row", "scales", "y")),
     "grouped_gemm cutting K": Call(lambda x, y, offsets: dt.grouped_gemm(x.mT, y, offsets), ("x", "y")),
     "grouped_gemm packed": Call(lambda x, w4, offsets: dt.grouped_gemm(x, w4, offsets), ("x",)),
+    "matmul chain": Call(
+        lambda x, dense, y: dt.matmul(x[None], dense, post_ops=[post.eltwise("tanh"), post.binary("mul", y)]),
+        ("x", "dense", "y"),
+    ),
+    "matmul packed": Call(lambda x, dense4: dt.matmul(x, dense4), ("x",)),
     "moe biased": Call(_biased_moe, ("x", "w", "down", "shares", "bias", "down_bias")),
     "moe packed": Call(lambda x, w4, down8, ids, shares: dt.moe(x, w4, down8, ids, shares), ("x", "shares")),
     "rms_norm residual": Call(lambda x, column: torch.mul(*dt.rms_norm(x, column, residual=x.cos())), ("x", "column")),

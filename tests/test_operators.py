@@ -197,7 +197,8 @@ FLOPS = {  # forward, backward
     "grouped_gemm packed": (PRODUCT, PRODUCT),
     "moe": (LAYER, 2 * LAYER),
     "moe packed": (LAYER, LAYER),
-    "out": (PRODUCT, 0),
+    "matmul": (PRODUCT, 2 * PRODUCT),
+    "out": (2 * PRODUCT, 0),
     **dict.fromkeys(["eltwise", "binary", "reorder"], (0, 0)),  # As for PyTorch's own.
 }
 

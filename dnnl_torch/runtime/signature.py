@@ -128,7 +128,9 @@ def _members(record: type) -> Iterator[tuple[str, Any, type | None]]:
 def _fields(record: type, path: tuple[str, ...], prefixes: Mapping[str, str]) -> Iterator[Field]:
     for name, annotation, nested in _members(record):
         if nested:
-            yield from _fields(nested, (*path, name), prefixes)
+            first, *others = _fields(nested, (*path, name), prefixes)
+            is_optional = typing.get_args(annotation) == (T | None,)  # A `Stored` whose data may be absent.
+            yield from (first._replace(type="Tensor?", default=None) if is_optional else first, *others)
             continue
         argument = name
         if record is Stored:

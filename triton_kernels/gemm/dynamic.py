@@ -24,9 +24,20 @@ def _scale(largest, LIMIT: tl.constexpr):
 
 
 @triton.jit
+def _codes(x, scales, TYPE: tl.constexpr):
+    return narrow(tl.div_rn(x, tl.where(scales == 0.0, 1.0, scales)), TYPE)
+
+
+@triton.jit
 def _store(codes, columns, width, x, scales):
-    values = tl.div_rn(x, tl.where(scales == 0.0, 1.0, scales))
-    tl.store(codes + columns, narrow(values, codes.dtype.element_ty), columns < width)
+    tl.store(codes + columns, _codes(x, scales, codes.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def requantized(blocks, TYPE: tl.constexpr, LIMIT: tl.constexpr):
+    """What is left of each row of `blocks`, in f32, once it has been quantized with a scale of its own."""
+    scales = _scale(tl.max(_magnitudes(blocks), 1), LIMIT)[:, None]
+    return widen(_codes(blocks, scales, TYPE)) * scales
 
 
 @triton.jit

@@ -205,7 +205,7 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
     )
 
 
-def _typed(factor: Factor, stored: Stored[Tensor]) -> Stored[Tensor]:
+def typed(factor: Factor, stored: Stored[Tensor]) -> Stored[Tensor]:
     """Without the form, for whose text Triton would compile the kernel afresh. A compiled kernel ignores it."""
     specs = {"data": factor.data, **factor.tables}
     types = {name: torch.uint8 if spec.type is E8M0 else spec.type.storage for name, spec in specs.items()}
@@ -213,7 +213,7 @@ def _typed(factor: Factor, stored: Stored[Tensor]) -> Stored[Tensor]:
 
 
 def _retype(p: Product, t: Tensors) -> Tensors:
-    return t._replace(src=_typed(p.src, t.src), weights=_typed(p.weights, t.weights))
+    return t._replace(src=typed(p.src, t.src), weights=typed(p.weights, t.weights))
 
 
 def bind(kernel: triton.JITFunction, blocks: int, p: Product, s: Sizes, c: Options, **others: object) -> Launch:
