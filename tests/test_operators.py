@@ -42,6 +42,7 @@ def test_opcheck_meets_every_operator():
     composite = {"dnnl_torch::_pack", "dnnl_torch::_quantize"}  # The dispatcher sees only their parts.
     checked_apart = {"dnnl_torch::_quantize_parts", "dnnl_torch::_attend"}
     assert registered - met == composite | checked_apart
+    assert registered - met == composite | {"dnnl_torch::_quantize_parts", "dnnl_torch::_project"}
 
 
 @each_call(but=["out"])

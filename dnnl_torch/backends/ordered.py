@@ -1,11 +1,13 @@
 """Each primitive's implementations, best first."""
 
-from .cpu import aten
+from . import stepwise
+from .cpu import aten, isa
 from .cpu import grouped_gemm as cpu_grouped_gemm
 from .cpu import moe as cpu_moe
 from .cpu.walk import plan as cpu_walk
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
+from .gpu import project as gpu_project
 from .gpu.walk import plan as gpu_walk
 from .reference import attention, grouped_gemm, moe, rms_norm, route, walk
 
@@ -23,3 +25,7 @@ RMS_NORM = rms_norm.FORWARD
 RMS_NORM_BACKWARD = rms_norm.BACKWARD
 ROUTE = route.IMPLEMENTATIONS
 WALK = (*gpu_walk.IMPLEMENTATIONS, *cpu_walk.IMPLEMENTATIONS, *walk.IMPLEMENTATIONS)
+PROJECT = (
+    *gpu_project.IMPLEMENTATIONS,
+    *stepwise.implementations(stepwise.Rankings(WALK, RMS_NORM, GROUPED_GEMM), ("triton", *isa.FAMILIES, "ref")),
+)

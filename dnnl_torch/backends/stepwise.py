@@ -50,7 +50,9 @@ def _objections(rankings: Rankings, family: str, p: Project) -> Iterator[str]:
         own = [each for each in ranking if each.name.startswith(family)]
         chosen, declined = choose(own, problem)
         if chosen is None:
-            yield from dict.fromkeys(reason for reasons in declined.values() for reason in reasons) or [f"{Reason.ENGINE}: it has no kernel for a step"]
+            yield from dict.fromkeys(reason for reasons in declined.values() for reason in reasons) or [
+                f"{Reason.ENGINE}: it has no kernel for a step"
+            ]
             return
 
 

@@ -72,7 +72,9 @@ def project(
         if norm is not None:
             is_stored = in_depth & (tl.program_id(0) == 0)
             if residual is not None:
-                x = (widen(tl.load(residual + row * residual_stride + depths, in_depth, 0.0)) + x * residual_scale).to(TYPE)
+                x = (widen(tl.load(residual + row * residual_stride + depths, in_depth, 0.0)) + x * residual_scale).to(
+                    TYPE
+                )
                 tl.store(total + row * s.dense_size + depths, x, is_stored)
                 x = widen(x)
             x = (x * tl.rsqrt(tl.sum(x * x, 0) / s.dense_size + eps) * widen(gains)).to(TYPE)

@@ -47,7 +47,9 @@ def _objections(p: Project) -> Iterator[str]:
         yield f"{Reason.TAG}: the weights or the biases differ in more than N"
     if any(spec and spec.strides[-1] != 1 for spec in (p.src, *((p.norm.weight, p.norm.residual) if p.norm else ()))):
         yield f"{Reason.STRIDES}: a row is not dense"
-    if not (0 < first.sizes.m <= MOST_ROWS and 0 < first.sizes.k <= LONGEST_K and all(each.sizes.n for each in p.products)):
+    if not (
+        0 < first.sizes.m <= MOST_ROWS and 0 < first.sizes.k <= LONGEST_K and all(each.sizes.n for each in p.products)
+    ):
         yield f"{Reason.SHAPE}: it takes 1 to {MOST_ROWS} rows of 1 to {LONGEST_K}, and no empty weights"
 
 
