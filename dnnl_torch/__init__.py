@@ -6,9 +6,6 @@ from .core.faults import synchronize
 from .core.request import explain, using
 from .layout.compensation import Compensation
 from .layout.packed import Packed
-from .ops import attend as _attend  # noqa: F401  Exported programs name private operators too.
-from .ops import rotate as _rotate  # noqa: F401
-from .ops import dense  # noqa: F401  It lets F.linear take a Packed.
 from .ops.binary import binary
 from .ops.eltwise import eltwise
 from .ops.grouped_gemm import grouped_gemm

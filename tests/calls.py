@@ -74,7 +74,6 @@ def _rotates(x, y):
     return torch.cat((q[0, 0], q[0, 1], k[0, 0]), 1)
 
 
-def _writes(x, w, offsets, y):
 def _writes(x, w, offsets, y, dense):
     out = torch.empty_like(y)
     dt.grouped_gemm(x, w, offsets, out=out)

@@ -40,9 +40,8 @@ def test_opcheck_meets_every_operator():
     met = {op.name() for call in CALLS.values() for op in operator_calls(call)}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("dnnl_torch::")}
     composite = {"dnnl_torch::_pack", "dnnl_torch::_quantize"}  # The dispatcher sees only their parts.
-    checked_apart = {"dnnl_torch::_quantize_parts", "dnnl_torch::_attend"}
+    checked_apart = {"dnnl_torch::_quantize_parts", "dnnl_torch::_attend", "dnnl_torch::_project"}
     assert registered - met == composite | checked_apart
-    assert registered - met == composite | {"dnnl_torch::_quantize_parts", "dnnl_torch::_project"}
 
 
 @each_call(but=["out"])
