@@ -8,11 +8,13 @@ from .cpu.walk import plan as cpu_walk
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
 from .gpu import project as gpu_project
+from .gpu.attention import attend as gpu_attend
+from .gpu.attention import rotate as gpu_rotate
 from .gpu.walk import plan as gpu_walk
 from .reference import attention, grouped_gemm, moe, rms_norm, route, walk
 
-ATTEND = (*attention.ATTEND,)
-ROTATE = (*attention.ROTATE,)
+ATTEND = (*gpu_attend.IMPLEMENTATIONS, *attention.ATTEND)
+ROTATE = (*gpu_rotate.IMPLEMENTATIONS, *attention.ROTATE)
 GROUPED_GEMM = (
     *gpu_grouped_gemm.IMPLEMENTATIONS,
     *aten.GROUPED_GEMM,

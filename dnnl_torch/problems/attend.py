@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Annotated, Generic
 
@@ -14,7 +13,16 @@ from ..core.dispatch import Context
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec, T
 from ..core.types import BOOL, S64
-from .checks import MAX_SIZE, given, require_floats, require_rank, require_shape, require_tensors
+from .checks import (
+    MAX_SIZE,
+    finite_number,
+    given,
+    require_floats,
+    require_rank,
+    require_shape,
+    require_tensors,
+    whole_number,
+)
 from .rotate import Rotation, describe_rotation
 
 
@@ -144,7 +152,7 @@ def describe_attend(call: AttendCall[Spec], context: Context) -> Attend:
         q_norm=call.q_norm,
         k_norm=call.k_norm,
         eps=_size(call.eps, "eps"),
-        window=MAX_SIZE if call.window is None else min(_count(call.window, "window"), MAX_SIZE),
+        window=MAX_SIZE if call.window is None else min(whole_number(call.window, "window", 1), MAX_SIZE),
         sinks=call.sinks,
         mask=call.mask,
         clip=None if call.clip is None else _size(call.clip, "clip"),
@@ -158,19 +166,13 @@ def _describe_sizes(call: AttendCall[Spec]) -> AttendSizes:
     if any(isinstance(size, int) and not 0 < size <= MAX_SIZE for size in shape[1:]):
         raise InvalidArguments(f"keys has shape {list(shape)}; expected KV, capacity and D from 1 to {MAX_SIZE}")
     require_shape(call.values, shape, "values", "that of keys")
-    if (heads := _count(call.heads, "heads")) % key_heads:
+    if (heads := whole_number(call.heads, "heads", 1)) % key_heads:
         raise InvalidArguments(f"heads is {heads}; expected a multiple of the cache's {key_heads} key heads")
     require_shape(call.qkv, (sequences, (heads + 2 * key_heads) * channels), "qkv", "[B, (heads + 2 * KV) * D]")
     return AttendSizes(sequences, heads, key_heads, capacity, channels)
 
 
-def _count(value: int, argument: str) -> int:
-    if type(value) is not int or value < 1:
-        raise InvalidArguments(f"{argument} is {value!r:.60}; expected a positive integer")
-    return value
-
-
 def _size(value: float, argument: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value < math.inf:
-        raise InvalidArguments(f"{argument} is {value!r:.60}; expected a finite number that is not negative")
-    return float(value)
+    if (number := finite_number(value, argument)) < 0:
+        raise InvalidArguments(f"{argument} is {number}; expected 0 or more")
+    return number

@@ -1,0 +1,1 @@
+"""Plans for the rotary embedding and for attention over a cache."""
