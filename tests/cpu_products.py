@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
+from typing import NamedTuple
 
 import torch
 
 import dnnl_torch as dt
+from dnnl_torch.backends.cpu import isa
 from tests.products import BF16, powers_of_two, wide
 
-SCHEMES = ("int8", "w8a8", "int4", "mxfp4")
+SCHEMES = ("int8", "w8a8", "int4", "w4a8", "mxfp4")
 F4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 
@@ -46,3 +48,22 @@ def with_parts(packed, change):
     for part in filter(lambda part: part is not None, (moved.buffer, moved.scales, moved.zero_points)):
         part.set_(change(part))
     return moved
+
+
+class Task(NamedTuple):
+    """One thread's part of a product."""
+
+    method: str
+    reader: str
+    rows: int
+
+
+@contextlib.contextmanager
+def recorded():
+    """Gives a list, which at the end holds every task that the C++ has multiplied."""
+    tasks = []
+    isa.native.start_recording()
+    try:
+        yield tasks
+    finally:
+        tasks += (Task(*kernel, rows) for kernel, rows in isa.native.stop_recording())

@@ -76,7 +76,7 @@ def test_offsets_cut_k_in_any_order(family, m, tags, dtype):
 def test_schemes_both_ways(family, scheme, k, dtype):
     packed, values = quantized(scheme, len(FEW_ROWS), k, 26)
     src = small(sum(FEW_ROWS), k, dtype=dtype)
-    src[:, 3] = 127  # So that quantizing on the fly loses nothing.
+    src[:, 3::32] = 127  # So that quantizing on the fly loses nothing.
     result = dt.grouped_gemm(src.requires_grad_(), packed, ends(FEW_ROWS))
     assert_exact(result, true_product(src.detach(), values, FEW_ROWS))
     result.backward(grad := small(*result.shape, dtype=dtype))
@@ -230,7 +230,7 @@ def test_any_blocks_of_scales_and_zero_points(family, dtype, block, tag):
 def test_layer_of_quantized_experts(family, scheme, tokens):
     tensors = layer(tokens, 2, 2, 64, 32, dtype=BF16, bias=True)
     # Small enough to keep the gate smooth, and on the grid that quantizing on the fly will choose.
-    tensors["hidden"] = small(tokens, 64, dtype=BF16, limit=127).index_fill(1, torch.tensor(3), 127) / 2**14
+    tensors["hidden"] = small(tokens, 64, dtype=BF16, limit=127).index_fill(1, torch.tensor([3, 35]), 127) / 2**14
     (gate_up, gate_up_values), (down, down_values) = quantized(scheme, 2, 64, 64), quantized(scheme, 2, 32, 64)
     ours = {name: tensors[name].requires_grad_() for name in ("hidden", "expert_weights")}
     exact = {name: wide(tensor).detach().requires_grad_() for name, tensor in ours.items()}
@@ -241,7 +241,7 @@ def test_layer_of_quantized_experts(family, scheme, tokens):
     expected.backward(wide(grad))
     pairs = [(result, expected.detach()), *((ours[name].grad, exact[name].grad) for name in ours)]
     for actual, wanted in pairs:
-        assert (wide(actual) - wanted).norm() < (0.04 if scheme == "w8a8" else 0.01) * wanted.norm()
+        assert (wide(actual) - wanted).norm() < (0.04 if scheme.endswith("a8") else 0.01) * wanted.norm()
 
 
 def _train(tensors, grad):

@@ -24,13 +24,6 @@ NIBBLES = ["s4", "u4", "f4_e2m1"]
 TUNED = [torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int8, torch.uint8]
 
 
-@pytest.fixture(params=isa.usable_families(), ids="{}-cpu".format)
-def family(request):
-    """Unlike `target`, it fails a test whose call the family declines."""
-    with dt.using(request.param):
-        yield request.param
-
-
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()

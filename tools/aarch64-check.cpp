@@ -11,7 +11,7 @@ namespace {
 using namespace dt;
 
 constexpr int kPortable = 0, kThreads = 2;
-constexpr int64_t kK = 160, kN = 37, kScaleBlock = 32;
+constexpr int64_t kK = 160, kN = 37;
 
 template <class T>
 std::vector<T> random_integers(int64_t count, int low, int high) {

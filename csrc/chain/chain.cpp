@@ -10,10 +10,10 @@
 namespace dt {
 namespace {
 
-// Lanes in a block. Up to three such buffers, and mostly one, share L1 with the operands' lines.
-constexpr int64_t kBlock = 2048;
+// Lanes in a chunk. Up to three such buffers, and mostly one, share L1 with the operands' lines.
+constexpr int64_t kChunk = 2048;
 // Short enough that what one step fetches ahead arrives while the others compute.
-constexpr int64_t kUncachedBlock = 384;
+constexpr int64_t kUncachedChunk = 384;
 
 constexpr int code(Type type) { return static_cast<int>(type); }
 
@@ -102,17 +102,17 @@ void Chain::run_views(const View& src, const View& dst, Extent extent, const Vie
     extent = {1, extent.rows * extent.columns};
   }
   if (run_direct(src, dst, extent, operands)) return;
-  const int64_t size = src.ahead ? kUncachedBlock : kBlock;
+  const int64_t size = src.ahead ? kUncachedChunk : kChunk;
   const int64_t columns = std::min(extent.columns, size), rows = size / columns;
   for (int64_t row = 0; row < extent.rows; row += rows) {
     for (int64_t column = 0; column < extent.columns; column += columns) {
-      const Extent block{std::min(rows, extent.rows - row), std::min(columns, extent.columns - column)};
-      run_block(moved(src, row, column), moved(dst, row, column), block, operands, {row, column});
+      const Extent chunk{std::min(rows, extent.rows - row), std::min(columns, extent.columns - column)};
+      run_chunk(moved(src, row, column), moved(dst, row, column), chunk, operands, {row, column});
     }
   }
 }
 
-// Runs the chain if one kernel can do it all, with no block in between.
+// Runs the chain if one kernel can do it all, with no chunk in between.
 bool Chain::run_direct(const View& src, const View& dst, Extent extent, const View* operands) const noexcept {
   if (empty()) {
     if (!is_lanes(src) && !is_lanes(dst)) return false;
@@ -130,27 +130,27 @@ bool Chain::run_direct(const View& src, const View& dst, Extent extent, const Vi
     return true;
   }
   if (other.column_stride != 0 || other.type != src.type) return false;
-  alignas(64) int32_t column[kBlock];
-  for (int64_t row = 0; row < extent.rows; row += kBlock) {
-    const Extent block{std::min(kBlock, extent.rows - row), extent.columns};
-    const View lanes = as_other(moved(other, row, 0), block, column);
-    kernel({moved(src, row, 0), lanes, lanes, moved(dst, row, 0), block}, stage.constants);
+  alignas(64) int32_t column[kChunk];
+  for (int64_t row = 0; row < extent.rows; row += kChunk) {
+    const Extent chunk{std::min(kChunk, extent.rows - row), extent.columns};
+    const View lanes = as_other(moved(other, row, 0), chunk, column);
+    kernel({moved(src, row, 0), lanes, lanes, moved(dst, row, 0), chunk}, stage.constants);
   }
   return true;
 }
 
-void Chain::run_block(const View& src, const View& dst, Extent extent, const View* operands,
+void Chain::run_chunk(const View& src, const View& dst, Extent extent, const View* operands,
                       Position at) const noexcept {
-  alignas(64) int32_t running[kBlock], other[kBlock], condition[kBlock];
-  const View block{running, lanes_, extent.columns};
+  alignas(64) int32_t running[kChunk], other[kChunk], condition[kChunk];
+  const View chunk{running, lanes_, extent.columns};
   View value = as_lanes(src, extent, running);
   if (value.row_stride == 0 && value.data == running) {  // One row for all, which the first step would overwrite.
-    load_[code(src.type)](src, block, extent);
-    value = block;
+    load_[code(src.type)](src, chunk, extent);
+    value = chunk;
   }
   for (const Stage& stage : stages_) {
     const View scalar{const_cast<int32_t*>(&stage.scalar), lanes_, 0, 0};
-    Pass pass{value, scalar, scalar, &stage == &stages_.back() && is_lanes(dst) ? dst : block, extent};
+    Pass pass{value, scalar, scalar, &stage == &stages_.back() && is_lanes(dst) ? dst : chunk, extent};
     if (stage.other >= 0) pass.other = as_other(moved(operands[stage.other], at.row, at.column), extent, other);
     if (stage.condition >= 0) {
       pass.condition = as_lanes(moved(operands[stage.condition], at.row, at.column), extent, condition);

@@ -1,4 +1,4 @@
-// A chain of dnnl_torch/core/chain.py's steps, run one at a time over a block of 32-bit lanes that stays in L1.
+// A chain of dnnl_torch/core/chain.py's steps, run one at a time over a chunk of 32-bit lanes that stays in L1.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace dt {
 
-// Where a block lies in the whole result, for the sake of the chain's operands.
+// Where a chunk lies in the whole result, for the sake of the chain's operands.
 struct Position {
   int64_t row = 0, column = 0, group = 0;
 };
@@ -61,7 +61,7 @@ class Chain {
   Stage make_stage(int isa, Step step);
   bool is_lanes(const View& view) const { return view.type == lanes_ && view.column_stride == 1; }
   bool run_direct(const View& src, const View& dst, Extent extent, const View* operands) const noexcept;
-  void run_block(const View& src, const View& dst, Extent extent, const View* operands, Position at) const noexcept;
+  void run_chunk(const View& src, const View& dst, Extent extent, const View* operands, Position at) const noexcept;
   View as_lanes(const View& view, Extent extent, void* buffer) const noexcept;
   View as_other(const View& view, Extent extent, void* buffer) const noexcept;
 

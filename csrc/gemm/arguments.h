@@ -1,21 +1,45 @@
 // What the bindings of grouped_gemm and moe share. Layouts are the named tuples of backends/cpu/operands.py.
 #pragma once
 
+#include <pybind11/stl.h>
+
 #include "base/bindings.h"
 #include "gemm/grouped.h"
 
+// record.name. Interning the name once makes this several times faster than attr("name").
+#define DT_FIELD(record, name)                                        \
+  ::dt::field_of(record, [] {                                         \
+    static PyObject* const kName = PyUnicode_InternFromString(#name); \
+    return kName;                                                     \
+  }())
+
 namespace dt {
+
+inline py::object field_of(py::handle record, PyObject* name) { return py::getattr(record, name); }
 
 inline Array parse_array(py::handle layout) {
   if (layout.is_none()) return {};
   const auto [type, group_stride, line_stride, step, line_block, block] =
       layout.cast<std::tuple<int, int64_t, int64_t, int64_t, int64_t, int64_t>>();
-  return {nullptr, Type(type), group_stride, line_stride, step, line_block, block};
+  return {kUnbound, Type(type), group_stride, line_stride, step, line_block, block};
 }
 
 inline Operand parse_operand(py::handle layout) {
   return {parse_array(layout.attr("values")), parse_array(layout.attr("scales")),
           parse_array(layout.attr("zero_points")), layout.attr("along_k").cast<bool>()};
+}
+
+inline Quantization parse_quantization(py::handle code) { return Quantization(code.cast<int>()); }
+
+// What add(report) adds, as the fields of operands.py's KernelUse.
+template <class Add>
+py::list report_of(const Multiplier& multiplier, Add add) {
+  Report report(multiplier.chooser());
+  add(report);
+  py::list uses;
+  for (const KernelUse& use : report.uses())
+    uses.append(py::make_tuple(use.product, use.kernel.first, use.kernel.second, use.fewest_rows, use.most_rows));
+  return uses;
 }
 
 // A tensor's data, or null for None.
@@ -29,10 +53,11 @@ inline void* address_of(py::handle tensor) {
   return data;
 }
 
-inline void bind(Operand& operand, py::handle values, py::handle scales, py::handle zero_points) {
-  operand.values.data = address_of(values);
-  operand.scales.data = address_of(scales);
-  operand.zero_points.data = address_of(zero_points);
+// Gives an operand the tensors of a Stored.
+inline void bind(Operand& operand, py::handle stored) {
+  operand.values.data = address_of(DT_FIELD(stored, data));
+  operand.scales.data = address_of(DT_FIELD(stored, scales));
+  operand.zero_points.data = address_of(DT_FIELD(stored, zero_points));
 }
 
 // What a native call needs of Python: the number of threads, and the exception for a bad index.

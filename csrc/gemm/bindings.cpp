@@ -3,7 +3,7 @@
 namespace dt {
 namespace {
 
-// Called with tensors, as the descriptor GroupedGemm states.
+// It runs as the descriptor GroupedGemm states, and reads the tensors of a GroupedGemmCall by name.
 class Plan {
  public:
   Plan(int isa, py::handle layout, std::shared_ptr<Chain> chain, py::handle host)
@@ -14,25 +14,30 @@ class Plan {
     problem_.dst = parse_array(layout.attr("dst"));
     std::tie(problem_.groups, problem_.m, problem_.k, problem_.n) =
         layout.attr("sizes").cast<std::tuple<int64_t, int64_t, int64_t, int64_t>>();
-    problem_.cuts_k = layout.attr("cuts_k").cast<bool>();
-    problem_.quantizes = layout.attr("quantizes").cast<bool>();
+    problem_.ragged_k = layout.attr("ragged_k").cast<bool>();
+    problem_.quantization = parse_quantization(layout.attr("quantization"));
     problem_.exact = layout.attr("exact").cast<bool>();
   }
 
-  void run(py::handle dst, py::handle src, py::handle weights, py::handle offsets, py::handle bias,
-           py::handle src_scales, py::handle weight_scales, py::handle src_zero_points, py::handle weight_zero_points,
-           py::handle chain_operands) const {
+  void run(py::handle dst, py::handle call) const {
     GroupedGemm problem = problem_;
-    bind(problem.src, src, src_scales, src_zero_points);
-    bind(problem.weights, weights, weight_scales, weight_zero_points);
-    problem.offsets.data = address_of(offsets);
+    bind(problem.src, DT_FIELD(call, src));
+    bind(problem.weights, DT_FIELD(call, weights));
+    problem.offsets.data = address_of(DT_FIELD(call, offsets));
     problem.dst.data = address_of(dst);
 
     const void* operands[Chain::kMaxOperands];
     int count = 0;
-    if (!bias.is_none()) operands[count++] = address_of(bias);
-    for (int i = 0; count < chain_->operand_count(); ++i) operands[count++] = address_of(chain_operands[py::int_(i)]);
+    if (const py::object bias = DT_FIELD(call, bias); !bias.is_none()) operands[count++] = address_of(bias);
+    if (count < chain_->operand_count()) {
+      const py::object tensors = DT_FIELD(DT_FIELD(call, chain), post_operands);
+      for (int i = 0; count < chain_->operand_count(); ++i) operands[count++] = address_of(tensors[py::int_(i)]);
+    }
     host_.run([&](int threads) { problem.run(multiplier_, *chain_, operands, threads); });
+  }
+
+  py::list kernels() const {
+    return report_of(multiplier_, [&](Report& report) { problem_.report(report); });
   }
 
  private:
@@ -45,7 +50,10 @@ class Plan {
 const Bindings kBindings([](py::module_& module) {
   py::class_<Plan>(module, "GroupedGemm")
       .def(py::init<int, py::handle, std::shared_ptr<Chain>, py::handle>())
-      .def("run", &Plan::run);
+      .def("run", &Plan::run)
+      .def("kernels", &Plan::kernels);
+  module.def("start_recording", start_recording);
+  module.def("stop_recording", stop_recording);
 });
 
 }  // namespace

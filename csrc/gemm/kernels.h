@@ -1,115 +1,148 @@
-// What each ISA gives the matrix products. Threads, blocking and chains belong to the one driver.
+// What each ISA gives the matrix products. Threads, cache blocking and post-ops belong to the one driver.
 //
-// Kernels work on 32-bit words. A word holds one, two or four neighbours along K, as its Format says.
+// A product multiplies the rows of x by the columns of the weights, in one of two ways. A stream kernel takes a few
+// rows, and reads each weight once, where it lies. A tile kernel takes packed copies of both operands: a strip, whose
+// words it broadcasts, and a panel, which it loads as vectors. pack.h describes those.
+//
+// Kernels work on 32-bit words. A word holds one, two or four neighbours along K, by the width of its elements.
 #pragma once
 
 #include <vector>
 
-#include "base/types.h"
+#include "gemm/formats.h"
 
 namespace dt {
 
 using Word = int32_t;
 
-// A tile kernel takes this many words of K at a time, up to a limit.
-inline constexpr int64_t kDepthStep = 4, kMaxDepth = 256;
+// The most words of K that one call of a tile kernel takes.
+inline constexpr int64_t kMaxDepth = 256;
 
 // Words between the lines of a strip. It is no power of two, so that they fall in different cache sets.
 inline constexpr int64_t kStripStride = kMaxDepth + 16;
 
-// Whether tiles take any other stride too. That costs nothing where an address can be the sum of two registers.
-#if defined(__x86_64__)
-inline constexpr bool kAnyStripStride = true;
-#else
-inline constexpr bool kAnyStripStride = false;
-#endif
-
-// Every tile's height divides this, and is at most half of it.
+// The lines of a strip. Every tile's height divides this, and is at most half of it.
 inline constexpr int64_t kStripLines = 24;
 
-// Runs of elements that are dense in memory.
+// Rows or columns of a matrix, each of which is dense in memory.
 struct Lines {
   const char* data;
-  int64_t stride;                  // In bytes.
-  const int32_t* picks = nullptr;  // If given, line i is the picks[i]-th.
+  int64_t stride;                    // In bytes.
+  const int32_t* indices = nullptr;  // If given, the lines are gathered: line i is the matrix's indices[i]-th.
 
-  DT_INLINE const char* operator[](int64_t i) const { return data + (picks ? picks[i] : i) * stride; }
-  DT_INLINE Lines from(int64_t i) const { return picks ? Lines{data, stride, picks + i} : Lines{(*this)[i], stride}; }
+  DT_INLINE const char* operator[](int64_t i) const { return data + (indices ? indices[i] : i) * stride; }
+  DT_INLINE Lines from(int64_t i) const {
+    return indices ? Lines{data, stride, indices + i} : Lines{(*this)[i], stride};
+  }
 };
 
-// Element j of line i stands for (code - zero_points[e]) * scales[e], with e = i * stride + (phase + j) / block.
-// With no scales, it stands for itself.
+// Lines along K of an operand in one of kFormats, each with its line of every table that the format has.
+struct FormattedLines {
+  Lines codes, scales, zero_points;
+
+  DT_INLINE FormattedLines from(int64_t i) const { return {codes.from(i), scales.from(i), zero_points.from(i)}; }
+};
+
+// Any tables, widened to f32. Element j of line i stands for (code - zero_points[e]) * scales[e], with
+// e = i * stride + (phase + j) / block. With no scales, it stands for itself.
 struct BlockScales {
   const float *scales = nullptr, *zero_points = nullptr;
   int64_t stride = 0, block = 0, phase = 0;
 };
 
-// Memory that is wanted soon. A tile kernel asks for `rate` of its cache lines at each step, and moves on.
+// The weights that will be packed next, as `lines` lines of `bytes` each. A tile kernel prefetches `rate` of their
+// cache lines at each of its steps along K, and leaves its place here for the next tile.
 struct Lookahead {
   const char* line = nullptr;
   int64_t lines = 0, stride = 0, bytes = 0, offset = 0, rate = 0;
 };
 
-// sums[i * stride + j] += strip[i * strip_stride + p] . panel[p * width + j], in order of p, for all i < height,
-// j < width and p < depth. With `fresh`, sums start from zero. Unless kAnyStripStride, the stride is kStripStride.
+// sums[i * stride + j] += line i of the strip . lane j of the panel, in order of K, for all i < height and j < width.
+// `depth` counts words, and is a whole number of steps. With `fresh`, sums start from zero.
 struct Tile {
   int64_t height, width;
   void (*run)(const Word* strip, int64_t strip_stride, const Word* panel, int64_t depth, Word* sums, int64_t stride,
               bool fresh, Lookahead&) noexcept;
 };
 
-// What the caller needs of the sums.
-enum class Precision {
-  exact,  // s32, from bytes with no tables.
-  f32,
-  bf16,  // f32 too, but they will be rounded, and so what they multiply may be.
+// The tiles that multiply one type of elements. Integer elements give s32 sums, unless they are scaled by blocks.
+struct TileSet {
+  Type element;
+  Type weight_element;       // If it is u8, the weights are s8 plus 128, which compensate() takes out of the sums.
+  std::vector<Tile> shapes;  // By width, then by height.
+
+  // A step along K covers so many elements with so many words, and a call takes at most `most_steps`.
+  int64_t step_elements, step_words, most_steps;
+
+  // Whether a strip's lines may be any number of words apart. If not, they are kStripStride apart.
+  bool takes_any_stride = false;
+
+  // Joins neighbouring lines of elements into `depth` lines of `count` words, each padded to a whole vector.
+  void (*zip)(Lines from, int64_t depth, int64_t count, Word* to, int64_t to_stride) noexcept = nullptr;
+
+  // If given, it narrows a panel's words in place, to the form that the tiles load.
+  void (*narrow_panel)(Word* panel, int64_t words) noexcept = nullptr;
+
+  // Takes 128 times the sum of x from each of a row's sums.
+  void (*compensate)(Word* sums, int64_t count, const int8_t* x, int64_t depth) noexcept = nullptr;
+
+  // Tiles that scale their sums by blocks pack for themselves: weights into a strip, and x into a panel. A step is a
+  // block.
+  void (*pack_strip)(const FormattedLines& weights, int64_t lines, int64_t blocks, Word* to) noexcept = nullptr;
+  void (*pack_panel)(const FormattedLines& x, int64_t lines, int64_t blocks, int64_t width,
+                     Word* to) noexcept = nullptr;
+
+  bool scales_blocks() const { return pack_strip; }
+  bool has_integer_sums() const { return element != Type::f32 && element != Type::bf16 && !scales_blocks(); }
 };
 
-inline constexpr int64_t kNibbleBlock = 32;
-
-// A few rows against weights that are read once, as they lie: sums[i * sums_stride + j] += x[i] . column j.
+// A few rows against weights as they lie: sums[i * sums_stride + j] += x[i] . column j.
 struct Stream {
-  const Word* x;  // Each row is padded with zeros to a multiple of the kernel's elements * lanes.
+  const Word* x;  // Each row is padded with zeros to whole runs, and is prepared if the kernel asks for that.
   int64_t x_stride, rows;
-  Lines weights;  // Columns for a dots kernel, and rows for an axpy one.
+  FormattedLines weights;  // Columns for a dot kernel. An axpy kernel, which adds up scaled rows, takes rows.
   int64_t columns, depth;
-  Lines scales, zero_points;  // For each kNibbleBlock of a 4-bit column: bf16 and u8 for u4, or e8m0 for f4.
   Word* sums;
   int64_t sums_stride;
 };
 
+// A row of the table from the weights' format to the kernel that reads it.
 struct StreamKernel {
-  void (*run)(const Stream&) noexcept = nullptr;
+  Format weights;
+  Type element;  // What the weights are multiplied as.
+  bool along_k;  // Whether it takes dot products with columns that lie along K. If not, it is an axpy.
+  int64_t most_rows;
+  void (*run)(const Stream&) noexcept;
 
-  // For 4-bit weights, each run of elements * lanes of x is transposed to `elements` vectors. This turns them, in
-  // place, into `parts` vectors.
-  void (*prepare)(float* run) noexcept = nullptr;
-  int64_t elements = 8, parts = 0;
+  // A run is so many elements of a row of x. A kernel for 4-bit weights takes each run as `prepared_words` words in an
+  // order of its own, which one of the two functions writes: from f32, or from so many blocks in Format::s8_blocks.
+  int64_t run_elements, prepared_words = 0;
+  void (*prepare_floats)(const float* x, Word* to) noexcept = nullptr;
+  void (*prepare_blocks)(const int8_t* codes, const float* scales, int64_t blocks, Word* to) noexcept = nullptr;
+
+  // Bytes that must divide the address of every column. The driver copies columns that lie otherwise.
+  int64_t alignment = 1;
 };
 
 // Writes `count` elements of each of `lines` lines, `to_stride` bytes apart. 4-bit counts, phases and blocks are even.
 using Decode = void (*)(Lines from, int64_t lines, int64_t count, const BlockScales&, char* to,
                         int64_t to_stride) noexcept;
 
-// One way to multiply. Integer elements give s32 sums, and the others f32.
-struct Format {
-  Type element;
-  Type weight_element;      // If it is u8, the weights are s8 plus 128, and the driver takes that out of the sums.
-  std::vector<Tile> tiles;  // By width, then by height.
-
-  // Joins neighbouring lines of elements into `depth` lines of `count` words, each padded to a whole vector.
-  void (*zip)(Lines from, int64_t depth, int64_t count, Word* to, int64_t to_stride) noexcept;
-};
-
-// Each look-up gives null if this CPU has no such kernel, or none that is worth its while.
 struct TileKernels {
-  const Format* (*find)(Type element);  // f32, bf16, s8, or s32 for any bytes.
+  TileSet floats;                     // f32, into which anything can be decoded.
+  TileSet integers;                   // Any bytes, widened, with exact sums.
+  std::vector<TileSet> dot_products;  // Pairs of bf16 or fours of s8, where this CPU has instructions that pay.
 };
 
+// In a table of streams, the kernels for one format and element come in rising order of rows.
 struct StreamKernels {
-  // `along_k` asks for dot products with whole columns. Otherwise it adds up scaled rows: an axpy.
-  StreamKernel (*find)(Type weights, Type element, bool along_k, int64_t rows);
-  int64_t lanes;
+  std::vector<StreamKernel> table;
+};
+
+// Format::int4 weights by an x in Format::s8_blocks, as integers that are scaled once a block. An ISA may have none.
+struct W4A8Kernels {
+  std::vector<StreamKernel> streams;
+  std::optional<TileSet> tiles;
 };
 
 struct PackKernels {
@@ -122,11 +155,8 @@ struct PackKernels {
   void (*scale_floats)(Word* row, int64_t count, float scale, const float* scales) noexcept;
   void (*scale_integers)(Word* row, int64_t count, float scale, const float* scales) noexcept;
 
-  // Takes 128 times the sum of x from each of row's integers.
-  void (*compensate)(Word* row, int64_t count, const int8_t* x, int64_t depth) noexcept;
-
-  // codes = row / scale, for the scale that takes the largest magnitude to 127. Returns that scale.
-  float (*quantize)(const float* row, int64_t count, int8_t* codes) noexcept;
+  // For each `block` elements of a row: codes = row / scale, for the scale that takes their largest magnitude to 127.
+  void (*quantize)(const float* row, int64_t count, int64_t block, int8_t* codes, float* scales) noexcept;
 
   float (*dot)(const float* a, const float* b, int64_t count) noexcept;
 };

@@ -1,17 +1,12 @@
-// The micro-kernel for many rows, in each format and in each shape that fills the registers.
-#include "gemm/kernels.h"
-#include "gemm/products.h"
-#include "gemm/registers.h"
+// The micro-kernel for many rows, for each product and in each shape that fills the registers.
+#include "base/isa.h"
+#include "gemm/arch.h"
 
 namespace dt::DT_ISA {
 namespace {
 
-[[maybe_unused]] DT_INLINE void advance(Lookahead& ahead) {
-  for (int64_t i = 0; i < ahead.rate && ahead.lines > 0; ++i) {
-    prefetch(ahead.line + ahead.offset);
-    if ((ahead.offset += kCacheLine) >= ahead.bytes) ahead.offset = 0, ahead.line += ahead.stride, --ahead.lines;
-  }
-}
+// The words of K in one turn of the loop.
+constexpr int kDepthStep = 4;
 
 // A row of the tile is Count vectors, each a group of L registers.
 template <class Product, int Height, int Count, int L>
@@ -21,21 +16,21 @@ void multiply(const Word* strip_words, int64_t strip_stride, const Word* panel_w
   using V = typename Product::template Vector<L>;
   const auto *strip = reinterpret_cast<const Scalar*>(strip_words), *end = strip + depth;
   const int64_t apart = kAnyStripStride ? strip_stride : kStripStride;
-  const auto* panel = reinterpret_cast<const Scalar*>(panel_words);
+  const auto* panel = reinterpret_cast<const typename Product::PanelElement*>(panel_words);
   const auto place = [&](int i) DT_LAMBDA {
     return reinterpret_cast<Scalar*>(sum_words) + i / Count * stride + i % Count * lanes<V>();
   };
   Lookahead ahead = lookahead;
   with_registers<V, Height * Count>([&](auto&& sums) DT_LAMBDA {
     do {
-      if constexpr (kPrefetches) advance(ahead);
+      advance(ahead);
       unroll<kDepthStep>([&](int p) DT_LAMBDA {
-        with_registers<V, Count>([&](auto&& line) DT_LAMBDA {
-          unroll<Count>([&](int j) DT_LAMBDA { line[j] = load<V>(panel + j * lanes<V>()); });
-          unroll<Height * Count>([&](int i) DT_LAMBDA {
-            sums[i] = Product::add_product(sums[i], strip[i / Count * apart + p], line[i % Count]);
-          });
-        });
+        with_loaded<Count>([&](int j) DT_LAMBDA { return Product::template load_panel<V>(panel + j * lanes<V>()); },
+                           [&](auto&& line) DT_LAMBDA {
+                             unroll<Height * Count>([&](int i) DT_LAMBDA {
+                               sums[i] = Product::add_product(sums[i], strip[i / Count * apart + p], line[i % Count]);
+                             });
+                           });
         panel += Count * lanes<V>();
       });
     } while ((strip += kDepthStep) < end);
@@ -45,30 +40,10 @@ void multiply(const Word* strip_words, int64_t strip_stride, const Word* panel_w
   if constexpr (kPrefetches) lookahead = ahead;
 }
 
-template <class Product, int Registers, int... Heights>
-void add_tiles(std::vector<Tile>& tiles) {
-#if DT_RVV
-  constexpr int kCount = 1, kGroup = Registers;
-#else
-  constexpr int kCount = Registers, kGroup = 1;
-#endif
-  (tiles.push_back({Heights, Registers * lanes<Floats<1>>(), multiply<Product, Heights, kCount, kGroup>}), ...);
-}
-
-template <class Product>
-std::vector<Tile> tiles() {
-  std::vector<Tile> all;
-#if DT_AVX512
-  add_tiles<Product, 1, 12>(all), add_tiles<Product, 2, 12>(all), add_tiles<Product, 3, 8>(all);
-  add_tiles<Product, 4, 2, 4, 6>(all);
-#elif DT_RVV
-  add_tiles<Product, 1, 12>(all), add_tiles<Product, 2, 12>(all), add_tiles<Product, 4, 2, 4, 6>(all);
-#elif defined(__riscv)
-  add_tiles<Product, 1, 2, 4>(all);  // Each lane takes a scalar register.
-#else
-  add_tiles<Product, 1, 12>(all), add_tiles<Product, 2, 2, 4, 6>(all);
-#endif
-  return all;
+template <class Product, int Width, int... Heights>
+void add_tiles(std::vector<Tile>& tiles, TileShapes<Width, Heights...>) {
+  constexpr int kGroup = tile_group(Width);
+  (tiles.push_back({Heights, Width * lanes<Floats<1>>(), multiply<Product, Heights, Width / kGroup, kGroup>}), ...);
 }
 
 template <class Element>
@@ -83,25 +58,32 @@ void zip(Lines from, int64_t depth, int64_t count, Word* to, int64_t to_stride) 
   }
 }
 
-template <class Product>
-const Format* format() {
-  static const Format kFormat{Product::kElement, Product::kWeightElement, tiles<Product>(),
-                              zip<typename Product::Element>};
-  return &kFormat;
+template <class Product, class... Shapes>
+TileSet tile_set(TypeList<Shapes...>) {
+  using Element = typename Product::Element;
+  constexpr int64_t kStepElements = kDepthStep * sizeof(Word) / sizeof(Element);
+  TileSet tiles{Product::kElement, Product::kWeightElement, {}, kStepElements, kDepthStep, kMaxDepth / kDepthStep};
+  (add_tiles<Product>(tiles.shapes, Shapes{}), ...);
+  tiles.takes_any_stride = kAnyStripStride;
+  tiles.zip = zip<Element>;
+  tiles.narrow_panel = Product::narrow_panel;
+  tiles.compensate = Product::compensate;
+  return tiles;
 }
 
-const Format* find(Type element) {
-#if DT_AVX512
-  static const bool has_pairs = BF16Pairs::pays(), has_quads = ByteQuads::pays();
-  if (element == Type::bf16 && has_pairs) return format<BF16Pairs>();
-  if (element == Type::s8 && has_quads) return format<ByteQuads>();
-#endif
-  return element == Type::f32 ? format<Singles>() : element == Type::s32 ? format<Integers>() : nullptr;
+template <class... Dots>
+TileKernels tile_kernels(TypeList<Dots...>) {
+  TileKernels all{tile_set<F32Product>(Tiles{}), tile_set<IntegerProduct>(Tiles{}), {}};
+  [[maybe_unused]] const auto add_if_it_pays = [&](auto dot) {
+    if (dot.pays()) all.dot_products.push_back(tile_set<decltype(dot)>(Tiles{}));
+  };
+  (add_if_it_pays(Dots{}), ...);
+  return all;
 }
 
 }  // namespace
 }  // namespace dt::DT_ISA
 
 namespace dt {
-DT_EXPORT_KERNELS(TileKernels, {DT_ISA::find})
+DT_EXPORT_KERNELS(TileKernels, DT_ISA::tile_kernels(DT_ISA::DotProducts{}))
 }

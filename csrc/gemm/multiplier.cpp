@@ -1,14 +1,10 @@
-// There are three ways through a block. The last two are chosen so as to transpose as little as can be.
-//
-//   few rows           stream the weights past them, unpacked
-//   weights along K    broadcast a strip of them, decoded if need be, against a panel of x. Sums come out transposed
-//   weights across K   decode a panel of them, and broadcast a strip of x against it. So too if K is short
+// The cache blocking around each of the chooser's methods.
 #include "gemm/multiplier.h"
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 
-#include "base/isa.h"
 #include "gemm/scratch.h"
 
 namespace dt {
@@ -16,46 +12,27 @@ namespace {
 
 constexpr int64_t kWord = sizeof(Word), kLineWords = kCacheLine / kWord;
 
-// A stream takes this much of K at a time.
-constexpr int64_t kStreamDepth = 8192;
+// A stream takes this much of K at a time, and copies this many columns at a time if it cannot read them in place.
+constexpr int64_t kStreamDepth = 8192, kCopiedColumns = 16;
 
 // What stays in the second-level cache: words of x's panels, or the sides of a panel of weights.
 constexpr int64_t kPanelWords = 64 << 10, kPanelDepth = 128, kPanelWidth = 256;
 
-thread_local struct { Buffer x, prepared, weights, transposed, sums, scales; } scratch;
-
-bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
+thread_local struct {
+  Buffer x, decoded, weights, transposed, sums, scales;
+} scratch;
 
 // An odd number of cache lines, so that rows fall in different sets.
 int64_t padded_stride(int64_t words) { return round_up(words, kLineWords) | kLineWords; }
 
 Lines lines_of(const Word* strip) { return {reinterpret_cast<const char*>(strip), kStripStride * kWord}; }
 
-// Takes away scales that are the same all along K, to be applied to the sums. They come back as one line.
-Array defer_scales(Operand& operand) {
-  const Array table = operand.scales;
-  const bool by_line = table.step == 0 && table.line_block == 1,
-             by_element = table.line_stride == 0 && table.block == 1;
-  if (!table.data || !(operand.along_k ? by_line : by_element)) return {};
-  operand.scales = {};
-  return {table.data, table.type, 0, 0, operand.along_k ? table.line_stride : table.step};
-}
-
-// Whether 4-bit weights have the tables of the int4 scheme, or of mxfp4.
-bool has_scheme_tables(const Operand& weights) {
-  const auto is = [](const Array& table, Type type) {
-    return table.data && table.type == type && table.step == 1 && table.block == kNibbleBlock && table.line_block == 1;
-  };
-  if (weights.values.type == Type::f4) return is(weights.scales, Type::e8m0);
-  return is(weights.scales, Type::bf16) && is(weights.zero_points, Type::u8);
-}
-
 template <class Visit>
 void for_each_part(Span span, int64_t size, Visit visit) {
   for (int64_t at = span.first; at < span.stop(); at += size) visit(Span{at, std::min(size, span.stop() - at)});
 }
 
-// Some of the weights, and where their first column lies among a job's sums.
+// The weights that are packed at one time, and where their first column lies in a row of the job's sums.
 struct Piece {
   Span k, columns;
   int64_t offset;
@@ -63,40 +40,46 @@ struct Piece {
 
 // visit(tile, line, lane) for the tiles that cover so many lines of a strip and lanes of a panel.
 template <class Visit>
-void for_each_tile(const Format& format, int64_t lines, int64_t lanes, Visit visit) {
+void for_each_tile(const TileSet& tiles, int64_t lines, int64_t lanes, Visit visit) {
   for (int64_t lane = 0, width; lane < lanes; lane += width) {
-    width = piece_width(format, lanes - lane);
-    const Tile* tile = &format.tiles.back();
+    width = piece_width(tiles, lanes - lane);
+    const Tile* tile = &tiles.shapes.back();
     while (tile->width != width) --tile;
     for (int64_t line = 0; line < lines; line += tile->height) {
-      while (tile != format.tiles.data() && tile[-1].width == width && tile[-1].height >= lines - line) --tile;
+      while (tile != tiles.shapes.data() && tile[-1].width == width && tile[-1].height >= lines - line) --tile;
       visit(*tile, line, lane);
     }
   }
 }
 
-}  // namespace
-
-struct Multiplier::Job {
-  Operand x, weights;
+// A task on its way through the kernel that was chosen for it. It has one range of columns or two.
+struct Job {
+  const Packer& packer;
+  const TileSet& tiles;
+  const Operand &x, &weights;
   Span rows, k, columns;
-  int64_t parts, twin;
-  const Format* format;
+  int64_t ranges, second_offset;
   Word* sums;
-  int64_t stride, part_stride;
+  int64_t stride, range_stride;  // Between the rows of the sums, and between the ranges in a row.
 
-  Span columns_of(int64_t part) const { return {columns.first + part * twin, columns.count}; }
-  bool has_integers() const { return format->element != Type::f32 && format->element != Type::bf16; }
+  Span columns_of(int64_t range) const { return {columns.first + range * second_offset, columns.count}; }
 
-  // visit(piece, next), for pieces of the weights of up to so many words and columns. After the last, next is empty.
+  void stream(const StreamKernel& kernel) const;
+  void stage_rows(const StreamKernel& kernel, Span some_k, Stream& stream) const;
+  void strip_tiles() const;
+  void panel_tiles() const;
+  void compensate() const;
+  void scale(const Array& row_scales, const Array& column_scales) const;
+
+  // visit(piece, next), for pieces of the weights of up to so much of K and so many columns. The last has an empty
+  // next.
   template <class Visit>
-  void for_each_piece(int64_t depth, int64_t width, Visit visit) const {
-    const int64_t limit = depth * kWord / size_of(format->element);
+  void for_each_piece(int64_t most_k, int64_t width, Visit visit) const {
     std::optional<Piece> waiting;
-    for_each_part(k, round_up(ceil_div(k.count, ceil_div(k.count, limit)), kNibbleBlock), [&](Span some_k) {
-      for (int64_t part = 0; part < parts; ++part) {
-        for_each_part(columns_of(part), width, [&](Span some_columns) {
-          const Piece next{some_k, some_columns, part * part_stride + some_columns.first - columns_of(part).first};
+    for_each_part(k, round_up(ceil_div(k.count, ceil_div(k.count, most_k)), kScaleBlock), [&](Span some_k) {
+      for (int64_t range = 0; range < ranges; ++range) {
+        for_each_part(columns_of(range), width, [&](Span some_columns) {
+          const Piece next{some_k, some_columns, range * range_stride + some_columns.first - columns_of(range).first};
           if (waiting) visit(*waiting, next);
           waiting = next;
         });
@@ -105,194 +88,186 @@ struct Multiplier::Job {
     visit(*waiting, Piece{});
   }
 
-  // To fetch the next piece while a strip of so many lines meets a panel of so many lanes.
+  // Spreads the prefetches of the next piece over the tiles in which a strip of `lines` meets a panel of `lanes`.
   Lookahead lookahead(int64_t lines, int64_t lanes, Span now, const Piece& next) const {
     const Span runs = weights.along_k ? next.columns : next.k, run = weights.along_k ? next.k : next.columns;
-    if (weights.picks || weights.values.step != 1 || runs.count == 0) return {};
-    int64_t tiles = 0;
-    for_each_tile(*format, lines, lanes, [&](const Tile&, int64_t, int64_t) { ++tiles; });
+    if (weights.indices || weights.values.step != 1 || runs.count == 0) return {};
+    int64_t steps = 0;
+    for_each_tile(tiles, lines, lanes,
+                  [&](const Tile&, int64_t, int64_t) { steps += ceil_div(now.count, tiles.step_elements); });
     const Lines from = weights.lines(runs.first, run.first);
     const int64_t bytes = weights.values.bytes(run.count) + reinterpret_cast<uintptr_t>(from.data) % kCacheLine;
-    const int64_t rate =
-        ceil_div(runs.count * ceil_div(bytes, kCacheLine), tiles * depth_of(now, *format) / kDepthStep);
-    return {from.data, runs.count, from.stride, bytes, 0, rate};
+    return {from.data, runs.count, from.stride, bytes, 0, ceil_div(runs.count * ceil_div(bytes, kCacheLine), steps)};
   }
 
   void add_product(Lines strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to, int64_t to_stride,
                    Lookahead& ahead) const {
-    const int64_t depth = depth_of(now, *format);
-    for_each_tile(*format, lines, lanes, [&](const Tile& tile, int64_t line, int64_t lane) {
+    const int64_t depth = depth_of(now.count, tiles);
+    for_each_tile(tiles, lines, lanes, [&](const Tile& tile, int64_t line, int64_t lane) {
       tile.run(reinterpret_cast<const Word*>(strip[line]), strip.stride / kWord, panel + lane * depth, depth,
                to + line * to_stride + lane, to_stride, now.first == k.first, ahead);
     });
   }
 };
 
-Multiplier::Multiplier(int isa)
-    : tiles_(kernels<TileKernels>(isa)), streams_(kernels<StreamKernels>(isa)), packer_(isa) {}
-
-Sums Multiplier::multiply(Operand x, Operand weights, const Block& block, Precision precision, int64_t twin) const {
-  const Array row_scales = defer_scales(x), column_scales = defer_scales(weights);
-  Job job{x, weights, block.rows, block.k, block.columns, twin ? 2 : 1, twin, nullptr, nullptr, 0, 0};
-  job.format = &choose_format(job, precision);
-  job.part_stride =
-      round_up(block.columns.count + kStripLines / 2, std::max(job.format->tiles.back().width, kLineWords));
-  job.stride = padded_stride(job.parts * job.part_stride);
-  job.sums = scratch.sums.hold<Word>(round_up(block.rows.count, kStripLines) * job.stride);
-
-  if (block.k.count == 0) {
-    std::fill_n(job.sums, block.rows.count * job.stride, 0);
-  } else if (!stream(job, precision)) {
-    const bool is_short = depth_of(job.k, *job.format) < job.rows.count && job.format->weight_element != Type::u8;
-    weights.along_k && !is_short ? tile_with_weights_in_strips(job) : tile_with_weights_in_panels(job);
-  }
-  for (int64_t i = 0; job.format->weight_element == Type::u8 && i < block.rows.count; ++i) {
-    const auto* line = reinterpret_cast<const int8_t*>(x.lines(block.rows.first + i, block.k.first)[0]);
-    packer_.kernels().compensate(job.sums + i * job.stride, job.stride, line, block.k.count);
-  }
-  if (precision != Precision::exact) scale(job, row_scales, column_scales);
-  const Type type = precision == Precision::exact ? Type::s32 : Type::f32;
-  return {{job.sums, type, job.stride}, {job.sums + job.part_stride, type, job.stride}};
+// Runs a stream on aligned copies of its columns, a few at a time.
+void run_on_copies(const StreamKernel& kernel, const Stream& whole, int64_t column_bytes) {
+  const int64_t stride = round_up(column_bytes, kernel.alignment);
+  char* copies = scratch.weights.hold<char>(kCopiedColumns * stride);
+  for_each_part({0, whole.columns}, kCopiedColumns, [&](Span columns) {
+    Stream part = whole;
+    part.weights = whole.weights.from(columns.first);
+    for (int64_t i = 0; i < columns.count; ++i) std::memcpy(copies + i * stride, part.weights.codes[i], column_bytes);
+    part.weights.codes = {copies, stride};
+    part.columns = columns.count;
+    part.sums += columns.first;
+    kernel.run(part);
+  });
 }
 
-const Format& Multiplier::choose_format(const Job& job, Precision precision) const {
-  const Operand &x = job.x, &weights = job.weights;
-  const Format* format = nullptr;
-  if (is_byte(x.values.type) && is_byte(weights.values.type) && !x.has_tables() && !weights.has_tables()) {
-    const bool quads = x.values.type == Type::s8 && weights.values.type == Type::s8 && x.values.step == 1;
-    if (quads && x.along_k && weights.along_k) format = tiles_.find(Type::s8);
-    // Beyond this K, s32 sums of bytes could wrap where f32 ones only round.
-    if (job.k.count > (1 << 15) && precision != Precision::exact) return *tiles_.find(Type::f32);
-    return format ? *format : *tiles_.find(Type::s32);
-  }
-  const bool narrow = size_of(weights.values.type) <= 1 && Packer::fuses_tables(weights);
-  const bool holds = !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data);
-  const bool in_bf16 =
-      narrow ? holds || precision == Precision::bf16 : weights.values.type == Type::bf16 && !weights.has_tables();
-  if (x.values.type == Type::bf16 && !x.has_tables() && in_bf16) format = tiles_.find(Type::bf16);
-  return format ? *format : *tiles_.find(Type::f32);
+void Job::stream(const StreamKernel& kernel) const {
+  std::fill_n(sums, rows.count * stride, 0);
+  for_each_part(k, kStreamDepth, [&](Span some_k) {
+    Stream s{nullptr, 0, rows.count, {}, columns.count, some_k.count, nullptr, stride};
+    stage_rows(kernel, some_k, s);
+    for (int64_t range = 0; range < ranges; ++range) {
+      const int64_t first = columns_of(range).first;
+      s.weights = weights.along_k ? weights.formatted(first, some_k.first) : weights.formatted(some_k.first, first);
+      s.sums = sums + range * range_stride;
+      if ((reinterpret_cast<uintptr_t>(s.weights.codes.data) | s.weights.codes.stride) & (kernel.alignment - 1)) {
+        run_on_copies(kernel, s, weights.values.bytes(some_k.count));
+      } else {
+        kernel.run(s);
+      }
+    }
+  });
 }
 
-// Streams the block if it has few rows and there is a kernel for it, which may take f32 in place of the job's format.
-bool Multiplier::stream(Job& job, Precision precision) const {
-  const Operand& weights = job.weights;
-  const Type type = weights.values.type;
-  if (weights.values.step != 1) return false;
-  if (is_nibble(type) ? !has_scheme_tables(weights) || job.k.count % kNibbleBlock : weights.has_tables()) return false;
-  const auto find = [&](Type element) {
-    return streams_.find(type, element, weights.along_k, job.rows.count);
+// Gives the stream a copy of its rows of x, in the form that the kernel takes.
+void Job::stage_rows(const StreamKernel& kernel, Span some_k, Stream& s) const {
+  const int64_t run = kernel.run_elements, runs = ceil_div(some_k.count, run);
+  const int64_t run_words = kernel.prepared_words ? kernel.prepared_words : run * size_of(kernel.element) / kWord;
+  s.x_stride = padded_stride(runs * run_words);
+  Word* staged = scratch.x.hold<Word>(rows.count * s.x_stride);
+  s.x = staged;
+  if (!kernel.prepared_words) return packer.rows(x, rows, some_k, kernel.element, staged, s.x_stride, runs * run_words);
+
+  const auto for_each_run = [&](auto prepare) {
+    for (int64_t row = 0; row < rows.count; ++row) {
+      for (int64_t i = 0; i < runs; ++i) prepare(row, i * run, staged + row * s.x_stride + i * run_words);
+    }
   };
-  const bool whole_words = job.k.count * size_of(job.format->element) % kWord == 0;
-  StreamKernel kernel = whole_words ? find(job.format->element) : StreamKernel{};
-  const Format* format = is_nibble(type) || !kernel.run ? tiles_.find(Type::f32) : job.format;
-  if (!kernel.run && precision != Precision::exact) kernel = find(Type::f32);
-  if (!kernel.run) return false;
-  stream(job, format->element, kernel);
-  job.format = format;
-  return true;
-}
-
-void Multiplier::stream(const Job& job, Type element, const StreamKernel& kernel) const {
-  const Operand& weights = job.weights;
-  const int64_t rows = job.rows.count;
-  std::fill_n(job.sums, rows * job.stride, 0);
-  for (int64_t at = job.k.first; at < job.k.stop(); at += kStreamDepth) {
-    const Span k{at, std::min(kStreamDepth, job.k.stop() - at)};
-    const int64_t words = round_up(k.count, kernel.elements * streams_.lanes) * size_of(element) / kWord;
-    Word* x = scratch.x.hold<Word>(rows * padded_stride(words));
-    Stream s{x, padded_stride(words), rows, {}, job.columns.count, k.count, {}, {}, nullptr, job.stride};
-    packer_.rows(job.x, job.rows, k, element, x, s.x_stride, words);
-    if (kernel.prepare) prepare(kernel, s);
-    for (int64_t part = 0; part < job.parts; ++part) {
-      const int64_t first = job.columns_of(part).first;
-      const auto entries = [&](const Array& table) {
-        return table.data ? Operand{table}.lines(first, k.first / kNibbleBlock) : Lines{};
-      };
-      s.weights = weights.along_k ? weights.lines(first, k.first) : weights.lines(k.first, first);
-      s.scales = entries(weights.scales), s.zero_points = entries(weights.zero_points);
-      s.sums = job.sums + part * job.part_stride;
-      kernel.run(s);
-    }
+  if (kernel.prepare_blocks) {
+    const FormattedLines from = x.formatted(rows.first, some_k.first);
+    for_each_run([&](int64_t row, int64_t at, Word* to) {
+      kernel.prepare_blocks(reinterpret_cast<const int8_t*>(from.codes[row]) + at,
+                            reinterpret_cast<const float*>(from.scales[row]) + at / kScaleBlock,
+                            std::min(run, some_k.count - at) / kScaleBlock, to);
+    });
+  } else {
+    const int64_t floats_stride = padded_stride(runs * run);
+    float* floats = scratch.decoded.hold<float>(rows.count * floats_stride);
+    packer.rows(x, rows, some_k, Type::f32, reinterpret_cast<Word*>(floats), floats_stride, runs * run);
+    for_each_run(
+        [&](int64_t row, int64_t at, Word* to) { kernel.prepare_floats(floats + row * floats_stride + at, to); });
   }
 }
 
-// Gives the stream a copy of its x, as a kernel for 4-bit weights wants it.
-void Multiplier::prepare(const StreamKernel& kernel, Stream& s) const {
-  const int64_t lanes = streams_.lanes, elements = kernel.elements, runs = ceil_div(s.depth, elements * lanes);
-  const int64_t stride = padded_stride((runs * kernel.parts + elements) * lanes);
-  Word* prepared = scratch.prepared.hold<Word>(s.rows * stride);
-  for (int64_t row = 0; row < s.rows; ++row) {
-    for (int64_t run = 0; run < runs; ++run) {
-      const Lines from{reinterpret_cast<const char*>(s.x + row * s.x_stride + run * elements * lanes),
-                       elements * kWord};
-      Word* to = prepared + row * stride + run * kernel.parts * lanes;
-      packer_.kernels().transpose(from, lanes, elements, to, lanes);
-      kernel.prepare(reinterpret_cast<float*>(to));
-    }
-  }
-  s.x = prepared, s.x_stride = stride;
-}
-
-void Multiplier::tile_with_weights_in_strips(const Job& job) const {
-  const Format& format = *job.format;
-  const int64_t lanes = round_up(job.rows.count, format.tiles.back().width), stride = padded_stride(lanes);
+void Job::strip_tiles() const {
+  const int64_t lanes = round_up(rows.count, tiles.shapes.back().width), transposed_stride = padded_stride(lanes);
+  const int64_t panel_k = tiles.most_steps * tiles.step_elements, panel_depth = depth_of(panel_k, tiles);
   // As many panels of x as the cache holds, so that the weights are read in long runs.
-  const int64_t panels = std::clamp<int64_t>(kPanelWords / kMaxDepth / round_up(job.rows.count, kLineWords), 1, 8);
-  const int64_t panel_k = kMaxDepth * kWord / size_of(format.element);
-  Word* x = scratch.x.hold<Word>(panels * lanes * kMaxDepth);
+  const int64_t panels = std::clamp<int64_t>(kPanelWords / panel_depth / round_up(rows.count, kLineWords), 1, 8);
+  Word* all_panels = scratch.x.hold<Word>(panels * lanes * panel_depth);
   Word* strip = scratch.weights.hold<Word>(kStripLines * kStripStride);
-  Word* all_transposed = scratch.transposed.hold<Word>((job.stride + 2 * kStripLines) * stride);
+  Word* all_transposed = scratch.transposed.hold<Word>((stride + 2 * kStripLines) * transposed_stride);
   // Two strips make whole vectors for the transpose.
-  job.for_each_piece(panels * kMaxDepth, 2 * kStripLines, [&](const Piece& piece, const Piece& next) {
-    Word* transposed = all_transposed + (piece.k.count == job.k.count ? 0 : piece.offset * stride);
-    Lookahead ahead = job.lookahead(piece.columns.count, job.rows.count, piece.k, next);
-    for_each_part(piece.columns, kStripLines, [&](Span columns) {
-      Word* sums = transposed + (columns.first - piece.columns.first) * stride;
-      for_each_part(piece.k, panel_k, [&](Span k) {
-        Word* panel = x + (k.first - piece.k.first) / panel_k * lanes * kMaxDepth;
-        if (piece.offset == 0 && sums == transposed) packer_.panel(job.x, job.rows, k, format, panel);
-        const bool in_place = Packer::is_strip(job.weights, columns, k, format);
-        if (!in_place) packer_.strip(job.weights, columns, k, format, format.weight_element, strip);
-        job.add_product(in_place ? job.weights.lines(columns.first, k.first) : lines_of(strip), columns.count, panel,
-                        job.rows.count, k, sums, stride, ahead);
+  for_each_piece(panels * panel_k, 2 * kStripLines, [&](const Piece& piece, const Piece& next) {
+    Word* transposed = all_transposed + (piece.k.count == k.count ? 0 : piece.offset * transposed_stride);
+    Lookahead ahead = lookahead(piece.columns.count, rows.count, piece.k, next);
+    for_each_part(piece.columns, kStripLines, [&](Span some_columns) {
+      Word* to = transposed + (some_columns.first - piece.columns.first) * transposed_stride;
+      for_each_part(piece.k, panel_k, [&](Span some_k) {
+        Word* panel = all_panels + (some_k.first - piece.k.first) / panel_k * lanes * panel_depth;
+        if (piece.offset == 0 && to == transposed) packer.panel(x, rows, some_k, tiles, panel);
+        const bool in_place = Packer::is_strip(weights, some_columns, some_k, tiles);
+        if (!in_place) packer.strip(weights, some_columns, some_k, tiles, tiles.weight_element, strip);
+        add_product(in_place ? weights.lines(some_columns.first, some_k.first) : lines_of(strip), some_columns.count,
+                    panel, rows.count, some_k, to, transposed_stride, ahead);
       });
     });
-    if (piece.k.stop() < job.k.stop()) return;
-    const Lines from{reinterpret_cast<char*>(transposed), stride * kWord};
-    packer_.kernels().transpose(from, piece.columns.count, job.rows.count, job.sums + piece.offset, job.stride);
+    if (piece.k.stop() < k.stop()) return;
+    const Lines from{reinterpret_cast<char*>(transposed), transposed_stride * kWord};
+    packer.kernels().transpose(from, piece.columns.count, rows.count, sums + piece.offset, stride);
   });
 }
 
-void Multiplier::tile_with_weights_in_panels(const Job& job) const {
-  const Format& format = *job.format;
-  Word* strip = scratch.x.hold<Word>(round_up(job.rows.count, kStripLines) * kStripStride);
-  Word* panel = scratch.weights.hold<Word>(round_up(kPanelWidth, format.tiles.back().width) * kPanelDepth);
-  job.for_each_piece(kPanelDepth, kPanelWidth, [&](const Piece& piece, const Piece& next) {
-    const auto& [k, columns, offset] = piece;
-    if (offset == 0) packer_.strip(job.x, job.rows, k, format, format.element, strip);
-    packer_.panel(job.weights, columns, k, format, panel);
-    Lookahead ahead = job.lookahead(job.rows.count, columns.count, k, next);
-    job.add_product(lines_of(strip), job.rows.count, panel, columns.count, k, job.sums + offset, job.stride, ahead);
+void Job::panel_tiles() const {
+  Word* strip = scratch.x.hold<Word>(round_up(rows.count, kStripLines) * kStripStride);
+  Word* panel = scratch.weights.hold<Word>(round_up(kPanelWidth, tiles.shapes.back().width) * kPanelDepth);
+  const int64_t panel_k = kPanelDepth / tiles.step_words * tiles.step_elements;
+  for_each_piece(panel_k, kPanelWidth, [&](const Piece& piece, const Piece& next) {
+    if (piece.offset == 0) packer.strip(x, rows, piece.k, tiles, tiles.element, strip);
+    packer.panel(weights, piece.columns, piece.k, tiles, panel);
+    Lookahead ahead = lookahead(rows.count, piece.columns.count, piece.k, next);
+    add_product(lines_of(strip), rows.count, panel, piece.columns.count, piece.k, sums + piece.offset, stride, ahead);
   });
+}
+
+void Job::compensate() const {
+  const Lines lines = x.lines(rows.first, k.first);
+  for (int64_t i = 0; i < rows.count; ++i) {
+    tiles.compensate(sums + i * stride, stride, reinterpret_cast<const int8_t*>(lines[i]), k.count);
+  }
 }
 
 // Applies what scales there are, and leaves f32.
-void Multiplier::scale(const Job& job, const Array& row_scales, const Array& column_scales) const {
-  if (!row_scales.data && !column_scales.data && !job.has_integers()) return;
-  const auto kernel = job.has_integers() ? packer_.kernels().scale_integers : packer_.kernels().scale_floats;
+void Job::scale(const Array& row_scales, const Array& column_scales) const {
+  if (!row_scales.data && !column_scales.data && !tiles.has_integer_sums()) return;
+  const auto kernel = tiles.has_integer_sums() ? packer.kernels().scale_integers : packer.kernels().scale_floats;
   const auto widen = [&](const Array& scales, Span span, float* to) {
     const View from{const_cast<char*>(scales.at(0, span.first)), scales.type, 0, scales.step};
-    packer_.copy().run(from, {to, Type::f32, 0}, {1, span.count});
+    packer.copy().run(from, {to, Type::f32, 0}, {1, span.count});
   };
-  float* factors = column_scales.data ? scratch.scales.hold<float>(job.columns.count) : nullptr;
-  for (int64_t part = 0; part < job.parts; ++part) {
-    if (factors) widen(column_scales, job.columns_of(part), factors);
-    for (int64_t i = 0, row = job.rows.first; i < job.rows.count; ++i, ++row) {
+  float* factors = column_scales.data ? scratch.scales.hold<float>(columns.count) : nullptr;
+  for (int64_t range = 0; range < ranges; ++range) {
+    if (factors) widen(column_scales, columns_of(range), factors);
+    for (int64_t i = 0, row = rows.first; i < rows.count; ++i, ++row) {
       float factor = 1;
-      if (row_scales.data) widen(row_scales, {job.x.picks ? job.x.picks[row] : row, 1}, &factor);
-      kernel(job.sums + i * job.stride + part * job.part_stride, job.columns.count, factor, factors);
+      if (row_scales.data) widen(row_scales, {x.indices ? x.indices[row] : row, 1}, &factor);
+      kernel(sums + i * stride + range * range_stride, columns.count, factor, factors);
     }
   }
+}
+
+}  // namespace
+
+Sums Multiplier::multiply(Operand x, Operand weights, const Task& task, Precision precision,
+                          int64_t second_offset) const {
+  const Array row_scales = x.take_scales_of_sums(), column_scales = weights.take_scales_of_sums();
+  const Choice choice = chooser_.choose(x, weights, task.rows.count, task.k.count, precision);
+  const TileSet& tiles = *choice.tiles;
+
+  // The last tile of a range may write past its columns, and that of a task past its rows.
+  const int64_t ranges = second_offset ? 2 : 1, grain = std::max(tiles.shapes.back().width, kLineWords);
+  const int64_t range_stride = round_up(task.columns.count + kStripLines / 2, grain);
+  const int64_t stride = padded_stride(ranges * range_stride);
+  Word* sums = scratch.sums.hold<Word>(round_up(task.rows.count, kStripLines) * stride);
+  const Job job{packer_, tiles,         x,    weights, task.rows,   task.k, task.columns,
+                ranges,  second_offset, sums, stride,  range_stride};
+
+  if (task.k.count == 0) {
+    std::fill_n(sums, task.rows.count * stride, 0);
+  } else {
+    record(choice, task.rows.count);
+    if (choice.stream) job.stream(*choice.stream);
+    if (choice.method == Method::strip_tiles) job.strip_tiles();
+    if (choice.method == Method::panel_tiles) job.panel_tiles();
+    if (tiles.compensate) job.compensate();
+  }
+  if (precision != Precision::exact) job.scale(row_scales, column_scales);
+  const Type type = precision == Precision::exact ? Type::s32 : Type::f32;
+  return {{sums, type, stride}, {sums + range_stride, type, stride}};
 }
 
 }  // namespace dt

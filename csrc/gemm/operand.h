@@ -13,7 +13,11 @@ struct Span {
   int64_t stop() const { return first + count; }
 };
 
-// Elements of any type, with strides that count them. A table has an entry for each block of some lines' elements.
+// The address of an array that is present, in a plan that has not been given its tensors yet.
+inline constexpr char kUnbound[1] = {};
+
+// Elements of any type, with strides that count them. In a table of scales or zero points, one entry serves `block`
+// elements of each of `line_block` lines.
 struct Array {
   const void* data = nullptr;
   Type type = Type::f32;
@@ -38,19 +42,38 @@ struct Array {
 struct Operand {
   Array values, scales = {}, zero_points = {};
   bool along_k = true;
-  const int32_t* picks = nullptr;  // If given, line i is the picks[i]-th. The only table is then a scale for each line.
+  const int32_t* indices =
+      nullptr;  // If given, line i is the indices[i]-th, of the values and of tables that decoding fuses.
 
   Operand of_group(int64_t group) const {
-    return {values.of_group(group), scales.of_group(group), zero_points.of_group(group), along_k, picks};
+    return {values.of_group(group), scales.of_group(group), zero_points.of_group(group), along_k, indices};
   }
 
-  Operand transposed() const { return {values, scales, zero_points, !along_k, picks}; }
-  Operand picking(const int32_t* lines) const { return {values, scales, zero_points, along_k, lines}; }
+  Operand transposed() const { return {values, scales, zero_points, !along_k, indices}; }
+  Operand gathered(const int32_t* lines) const { return {values, scales, zero_points, along_k, lines}; }
   bool has_tables() const { return scales.data || zero_points.data; }
 
   // The given line and those after it, each from the given element on.
   Lines lines(int64_t line, int64_t element) const {
-    return Lines{values.at(0, element), values.bytes(values.line_stride), picks}.from(line);
+    return Lines{values.at(0, element), values.bytes(values.line_stride), indices}.from(line);
+  }
+
+  // The same with their tables, for an operand in one of kFormats.
+  FormattedLines formatted(int64_t line, int64_t element) const {
+    const auto entries = [&](const Array& table) {
+      return table.data ? Operand{table}.gathered(indices).lines(line, element / kScaleBlock) : Lines{};
+    };
+    return {lines(line, element), entries(scales), entries(zero_points)};
+  }
+
+  // Removes scales that are the same all along K, which can be applied to the sums. They come back as one line.
+  Array take_scales_of_sums() {
+    const Array table = scales;
+    const bool by_line = table.step == 0 && table.line_block == 1;
+    const bool by_element = table.line_stride == 0 && table.block == 1;
+    if (!table.data || !(along_k ? by_line : by_element)) return {};
+    scales = {};
+    return {table.data, table.type, 0, 0, along_k ? table.line_stride : table.step};
   }
 };
 

@@ -17,7 +17,9 @@ constexpr int64_t kWholeLine = int64_t{1} << 33;
 // Lines that are decoded together, on their way to a transpose or a zip. They stay in the first-level cache.
 constexpr int64_t kStagedLines = 16;
 
-thread_local struct { Buffer restrided, decoded, zipped, entries; } scratch;
+thread_local struct {
+  Buffer restrided, decoded, zipped, entries;
+} scratch;
 
 // Elements of a line that share an entry.
 int64_t block_of(const Array& table) { return table.data && table.step ? table.block : kWholeLine; }
@@ -67,10 +69,9 @@ bool Packer::fuses_tables(const Operand& operand) {
   return size_of(operand.values.type) <= 1 && block % 8 == 0 && fits(operand.scales) && fits(operand.zero_points);
 }
 
-bool Packer::is_strip(const Operand& weights, Span outer, Span k, const Format& format) {
-  const Array& values = weights.values;
-  if (!kAnyStripStride || outer.count != kStripLines || weights.picks) return false;
-  if (!is_plain(weights, format.weight_element) || values.bytes(k.count) % (kDepthStep * sizeof(Word))) return false;
+bool Packer::is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles) {
+  if (!tiles.takes_any_stride || outer.count != kStripLines || weights.indices) return false;
+  if (!is_plain(weights, tiles.weight_element) || k.count % tiles.step_elements) return false;
   const Lines lines = weights.lines(outer.first, k.first);
   if ((reinterpret_cast<uintptr_t>(lines.data) | lines.stride) % sizeof(Word)) return false;
   // Addresses that are 4 KiB apart share a set of the first-level cache. A tile's lines must not crowd each other out.
@@ -83,9 +84,16 @@ BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elemen
   const int64_t phase = elements.first % block, blocks = ceil_div(phase + elements.count, block);
   float* entries = scratch.entries.hold<float>(2 * lines.count * blocks);
   const auto widen = [&](const Array& table, float* to, float absent) {
-    if (!table.data) std::fill_n(to, lines.count * blocks, absent);
-    if (table.data)
+    if (!table.data) {
+      std::fill_n(to, lines.count * blocks, absent);
+    } else if (!operand.indices) {
       copy_.run(view_of(table, lines.first, elements.first), {to, Type::f32, blocks}, {lines.count, blocks});
+    } else {
+      for (int64_t i = 0; i < lines.count; ++i) {
+        const View line = view_of(table, operand.indices[lines.first + i], elements.first);
+        copy_.run(line, {to + i * blocks, Type::f32, 0}, {1, blocks});
+      }
+    }
     return to;
   };
   return {widen(operand.scales, entries, 1), widen(operand.zero_points, entries + lines.count * blocks, 0), blocks,
@@ -121,7 +129,8 @@ void Packer::decode(const Operand& operand, Span lines, Span elements, Type elem
   }
 }
 
-// Any table, a rectangle at a time. Along each side of one, the entry either changes at every step or not at all.
+// Applies a table of any blocks to decoded values. It takes rectangles in which, along each side, the entry changes at
+// every step or not at all.
 void Packer::apply(const Chain& step, const Array& table, Span lines, Span elements, View values) const {
   if (!table.data) return;
   for_each_block(lines, table.line_block > 1 ? table.line_block : kWholeLine, [&](Span rows) {
@@ -161,11 +170,14 @@ void Packer::rows(const Operand& operand, Span outer, Span k, Type element, Word
   }
 }
 
-void Packer::strip(const Operand& operand, Span outer, Span k, const Format& format, Type element, Word* to) const {
+void Packer::strip(const Operand& operand, Span outer, Span k, const TileSet& tiles, Type element, Word* to) const {
   constexpr int64_t kWord = sizeof(Word);
-  const int64_t depth = depth_of(k, format), joined = kWord / size_of(element);
+  const int64_t depth = depth_of(k.count, tiles), joined = kWord / size_of(element);
   // What a tile reads past the last line is never used, but stale subnormals would slow it down.
-  for (int64_t line = outer.count; line % (kStripLines / 2); ++line) std::fill_n(to + line * kStripStride, depth, 0);
+  const int64_t read = tiles.pack_strip ? tiles.most_steps * tiles.step_words : depth;
+  for (int64_t line = outer.count; line % (kStripLines / 2); ++line) std::fill_n(to + line * kStripStride, read, 0);
+  if (tiles.pack_strip)
+    return tiles.pack_strip(operand.formatted(outer.first, k.first), outer.count, k.count / kScaleBlock, to);
   if (operand.along_k) return decode(operand, outer, k, element, to, kStripStride * kWord, depth * kWord);
 
   const int64_t stride = round_up(outer.count, kStagedLines) | kStagedLines;
@@ -175,39 +187,48 @@ void Packer::strip(const Operand& operand, Span outer, Span k, const Format& for
     const Span lines{k.first + p * joined, std::min(words * joined, k.count - p * joined)};
     Lines from = decoded(operand, lines, outer, element, words * joined, outer.count * size_of(element));
     if (joined > 1) {
-      format.zip(from, words, outer.count, zipped, stride);
+      tiles.zip(from, words, outer.count, zipped, stride);
       from = {reinterpret_cast<char*>(zipped), stride * kWord};
     }
     kernels_.transpose(from, words, outer.count, to + p, kStripStride);
   }
 }
 
-void Packer::panel(const Operand& operand, Span outer, Span k, const Format& format, Word* to) const {
-  const Type element = format.element;
-  const int64_t depth = depth_of(k, format), joined = sizeof(Word) / size_of(element);
+void Packer::panel(const Operand& operand, Span outer, Span k, const TileSet& tiles, Word* to) const {
+  const Type element = tiles.element;
+  const int64_t depth = depth_of(k.count, tiles), joined = sizeof(Word) / size_of(element);
   const auto for_each_piece = [&](auto visit) {
     for (int64_t at = 0, width; at < outer.count; at += width) {
-      width = piece_width(format, outer.count - at);
+      width = piece_width(tiles, outer.count - at);
       visit(at, std::min(width, outer.count - at), width);
     }
   };
-  if (operand.along_k) {
-    return for_each_piece([&](int64_t at, int64_t count, int64_t width) {
+  if (tiles.pack_panel) {
+    for_each_piece([&](int64_t at, int64_t count, int64_t width) {
+      tiles.pack_panel(operand.formatted(outer.first + at, k.first), count, k.count / kScaleBlock, width,
+                       to + at * depth);
+    });
+  } else if (operand.along_k) {
+    for_each_piece([&](int64_t at, int64_t count, int64_t width) {
       for (int64_t i = 0; i < count; i += kStagedLines) {
         const Span lines{outer.first + at + i, std::min(kStagedLines, count - i)};
         const Lines from = decoded(operand, lines, k, element, lines.count, depth * sizeof(Word));
         kernels_.transpose(from, lines.count, depth, to + at * depth + i, width);
       }
     });
+  } else {
+    for (int64_t p = 0; p < depth; p += kStagedLines / joined) {
+      const int64_t words = std::min(kStagedLines / joined, depth - p);
+      const Span lines{k.first + p * joined, std::min(words * joined, k.count - p * joined)};
+      const Lines from = decoded(operand, lines, outer, element, words * joined, outer.count * size_of(element));
+      for_each_piece([&](int64_t at, int64_t count, int64_t width) {
+        const Lines piece{from.data + at * size_of(element), from.stride, from.indices};
+        tiles.zip(piece, words, count, to + at * depth + p * width, width);
+      });
+    }
   }
-  for (int64_t p = 0; p < depth; p += kStagedLines / joined) {
-    const int64_t words = std::min(kStagedLines / joined, depth - p);
-    const Span lines{k.first + p * joined, std::min(words * joined, k.count - p * joined)};
-    const Lines from = decoded(operand, lines, outer, element, words * joined, outer.count * size_of(element));
-    for_each_piece([&](int64_t at, int64_t count, int64_t width) {
-      const Lines piece{from.data + at * size_of(element), from.stride, from.picks};
-      format.zip(piece, words, count, to + at * depth + p * width, width);
-    });
+  if (tiles.narrow_panel) {
+    for_each_piece([&](int64_t at, int64_t, int64_t width) { tiles.narrow_panel(to + at * depth, depth * width); });
   }
 }
 

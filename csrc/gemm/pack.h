@@ -19,14 +19,14 @@ class Packer {
   static bool fuses_tables(const Operand& operand);
 
   // Whether these weights already lie as a whole strip, which tiles would read as fast as a copy.
-  static bool is_strip(const Operand& weights, Span outer, Span k, const Format& format);
+  static bool is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles);
 
   // A line for each of a few outer indices, padded with zeros to so many words.
   void rows(const Operand& operand, Span outer, Span k, Type element, Word* to, int64_t to_stride, int64_t words) const;
 
   // Both pad K with zeros, to depth_of(k) words. A strip has room for a multiple of kStripLines lines.
-  void strip(const Operand& operand, Span outer, Span k, const Format& format, Type element, Word* to) const;
-  void panel(const Operand& operand, Span outer, Span k, const Format& format, Word* to) const;
+  void strip(const Operand& operand, Span outer, Span k, const TileSet& tiles, Type element, Word* to) const;
+  void panel(const Operand& operand, Span outer, Span k, const TileSet& tiles, Word* to) const;
 
   const PackKernels& kernels() const { return kernels_; }
   const Chain& copy() const { return copy_; }
@@ -44,16 +44,15 @@ class Packer {
   const WalkKernels& moves_;
 };
 
-inline int64_t depth_of(Span k, const Format& format) {
-  return round_up(ceil_div(k.count * size_of(format.element), sizeof(Word)), kDepthStep);
-}
+// The words that hold so much of K, in whole steps.
+inline int64_t depth_of(int64_t k, const TileSet& tiles) { return ceil_div(k, tiles.step_elements) * tiles.step_words; }
 
 // The width of the next piece of a panel, when so many of its outer indices are left.
-inline int64_t piece_width(const Format& format, int64_t left) {
-  for (const Tile& tile : format.tiles) {
+inline int64_t piece_width(const TileSet& tiles, int64_t left) {
+  for (const Tile& tile : tiles.shapes) {
     if (tile.width >= left) return tile.width;
   }
-  return format.tiles.back().width;
+  return tiles.shapes.back().width;
 }
 
 // A step that combines the running value with one operand, whose view comes with each run.

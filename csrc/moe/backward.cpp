@@ -11,9 +11,16 @@ namespace {
 constexpr int64_t kGateElements = 2048;
 
 thread_local struct {
-  Buffer d_active, d_pre_activation, weighed, d_inputs;  // The caller's, for all threads.
+  Buffer d_active, d_pre_activation, weighted, d_inputs;  // The caller's, for all threads.
   Buffer gate, bias;
 } scratch;
+
+// The type of the rows that pass between products. Gradients can be far smaller than f16 holds.
+Type intermediate_type(const Layer& layer) { return layer.hidden.type == Type::bf16 ? Type::bf16 : Type::f32; }
+
+// A bias's gradient is a product too: that of one row of factors, `step` apart, written as a matrix of one row.
+Operand factor_row(const void* factors, int64_t step) { return Operand{{factors, Type::f32, 0, 0, step}}.transposed(); }
+Array as_matrices(const Array& bias) { return {bias.data, bias.type, bias.line_stride, 0, bias.step}; }
 
 struct Backward {
   const LayerKernels& kernels;
@@ -24,16 +31,15 @@ struct Backward {
   int threads;
 
   int64_t columns() const { return layer.inner * (kernels.gate.gated() ? 2 : 1); }
-  Operand by_row(const Array& by_token) const { return Operand{by_token}.picking(routing.tokens(wave.rows.first)); }
+  Operand by_row(const Array& by_token) const { return Operand{by_token}.gathered(routing.tokens(wave.rows.first)); }
 
   // to = x * the transpose of each row's expert.
   void multiply_back(const Operand& x, const Operand& weights, int64_t k, int64_t n, const Array& to) const {
     const Operand transposed = weights.transposed();
-    Schedule(wave.blocks_over(k), transposed, n, threads).run([&](const Block& block) {
-      const Operand expert = transposed.of_group(block.group);
-      const View sums = kernels.multiplier.multiply(x, expert, block, precision_for(layer.hidden.type)).first;
-      kernels.copy().run(sums, view_at(to, block.rows.first, block.columns.first),
-                         {block.rows.count, block.columns.count});
+    Schedule(wave.tasks_over(k), transposed, n, threads).run([&](const Task& task) {
+      const Operand expert = transposed.of_group(task.group);
+      const View sums = kernels.multiplier.multiply(x, expert, task, precision_for(layer.hidden.type)).first;
+      kernels.copy().run(sums, view_at(to, task.rows.first, task.columns.first), {task.rows.count, task.columns.count});
     });
   }
 
@@ -46,63 +52,63 @@ struct Backward {
 
   // For each expert, the sum of its rows, each times a factor.
   void add_rows(const float* factors, int64_t step, const Operand& rows, int64_t count, const Array& to) const {
-    const Operand column = Operand{{factors, Type::f32, 0, 0, step}}.transposed();
-    add_outer_products(column, rows, {1, count}, {to.data, to.type, to.line_stride, 0, to.step});
+    add_outer_products(factor_row(factors, step), rows, {1, count}, as_matrices(to));
   }
 
-  // From the gradient of the activation, which is not yet weighed, to that of the pre-activation. On the way come the
-  // weighed activation, and the routing weights' gradients by slot.
-  void cross_gate(const Array& d_active, const Array& d_pre_activation, const Array& weighed, float* d_shares) const {
+  // Takes the activation's gradient, before the routing weights, to the pre-activation's. It also writes the activation
+  // times the routing weights, and their gradients by slot. Each output is skipped if it has no data.
+  void differentiate_gate(const Array& d_active, const Array& d_pre_activation, const Array& weighted,
+                          float* d_routing_weights) const {
     const int64_t inner = layer.inner, step = ceil_div(kGateElements, inner + 1);
     share_rows(threads, wave.rows.count, inner, [&](Span share) {
-      float *values = scratch.gate.hold<float>(3 * step * inner), *room = values + step * inner;
+      float *values = scratch.gate.hold<float>(3 * step * inner), *buffer = values + step * inner;
       for (int64_t first = share.first; first < share.stop(); first += step) {
         const Extent extent{std::min(step, share.stop() - first), inner};
         const int64_t row = wave.rows.first + first;
         const Halves x = kernels.gate.split(view_at(layer.pre_activation, row, 0), inner);
-        const View active{values, Type::f32, inner}, shares{const_cast<float*>(routing.shares(row)), Type::f32, 1, 0};
-        if (weighed.data || d_shares) kernels.gate.activate(x, active, extent, room);
-        if (weighed.data) kernels.multiply.run_views(active, view_at(weighed, first, 0), extent, &shares);
-        for (int64_t i = 0; d_shares && i < extent.rows; ++i) {
+        const View active{values, Type::f32, inner},
+            routing_weights{const_cast<float*>(routing.weights(row)), Type::f32, 1, 0};
+        if (weighted.data || d_routing_weights) kernels.gate.activate(x, active, extent, buffer);
+        if (weighted.data) kernels.multiply.run_views(active, view_at(weighted, first, 0), extent, &routing_weights);
+        for (int64_t i = 0; d_routing_weights && i < extent.rows; ++i) {
           const auto* gradient = reinterpret_cast<const float*>(d_active.at(first + i, 0));
-          d_shares[routing.slot(row + i)] =
+          d_routing_weights[routing.slot(row + i)] =
               kernels.multiplier.packer().kernels().dot(gradient, values + i * inner, inner);
         }
         if (!d_pre_activation.data) continue;
-        kernels.multiply.run_views(view_at(d_active, first, 0), active, extent, &shares);
+        kernels.multiply.run_views(view_at(d_active, first, 0), active, extent, &routing_weights);
         kernels.gate.differentiate(x, active, kernels.gate.split(view_at(d_pre_activation, first, 0), inner), extent,
-                                   room);
+                                   buffer);
       }
     });
   }
 
   // A routing weight also multiplies its expert's last bias.
-  void add_bias_to(float* d_shares) const {
-    parallel_for(threads, wave.blocks.size(), [&](int64_t task, int) {
-      const Block& block = wave.blocks[task];
+  void add_bias_to(float* d_routing_weights) const {
+    parallel_for(threads, wave.tasks.size(), [&](int64_t index, int) {
+      const Task& task = wave.tasks[index];
       float *bias = scratch.bias.hold<float>(2 * layer.width), *gradient = bias + layer.width;
-      kernels.copy().run(view_at(layer.down_bias, block.group, 0), {bias, Type::f32, 0}, {1, layer.width});
-      for (int64_t i = 0, row = wave.rows.first + block.rows.first; i < block.rows.count; ++i, ++row) {
+      kernels.copy().run(view_at(layer.down_bias, task.group, 0), {bias, Type::f32, 0}, {1, layer.width});
+      for (int64_t i = 0, row = wave.rows.first + task.rows.first; i < task.rows.count; ++i, ++row) {
         kernels.copy().run(view_at(grad_dst, *routing.tokens(row), 0), {gradient, Type::f32, 0}, {1, layer.width});
-        d_shares[routing.slot(row)] += kernels.multiplier.packer().kernels().dot(gradient, bias, layer.width);
+        d_routing_weights[routing.slot(row)] += kernels.multiplier.packer().kernels().dot(gradient, bias, layer.width);
       }
     });
   }
 
-  void run(const Gradients& to, const Totals* totals, float* d_shares) const {
-    // Gradients can be far smaller than f16 holds.
-    const Type narrow = layer.hidden.type == Type::bf16 ? Type::bf16 : Type::f32;
-    const auto rows_if = [&](bool needed, Buffer& room, Type type, int64_t width) {
-      return needed ? dense_rows(room, type, {wave.rows.count, width}) : Array{};
+  void run(const Gradients& to, const Totals* totals, float* d_routing_weights) const {
+    const Type narrow = intermediate_type(layer);
+    const auto rows_if = [&](bool needed, Buffer& buffer, Type type, int64_t width) {
+      return needed ? dense_rows(buffer, type, {wave.rows.count, width}) : Array{};
     };
-    const bool crosses = totals || to.gate_up.data || to.gate_up_bias.data;
-    const Array d_active = rows_if(crosses || d_shares, scratch.d_active, Type::f32, layer.inner);
-    const Array d_pre_activation = rows_if(crosses, scratch.d_pre_activation, narrow, columns());
-    const Array weighed = rows_if(to.down.data, scratch.weighed, narrow, layer.inner);
+    const bool passes_gate = totals || to.gate_up.data || to.gate_up_bias.data;
+    const Array d_active = rows_if(passes_gate || d_routing_weights, scratch.d_active, Type::f32, layer.inner);
+    const Array d_pre_activation = rows_if(passes_gate, scratch.d_pre_activation, narrow, columns());
+    const Array weighted = rows_if(to.down.data, scratch.weighted, narrow, layer.inner);
 
     if (d_active.data) multiply_back(by_row(grad_dst), layer.down, layer.width, layer.inner, d_active);
-    cross_gate(d_active, d_pre_activation, weighed, d_shares);
-    if (d_shares && layer.down_bias.data) add_bias_to(d_shares);
+    differentiate_gate(d_active, d_pre_activation, weighted, d_routing_weights);
+    if (d_routing_weights && layer.down_bias.data) add_bias_to(d_routing_weights);
     if (totals) {
       const Array d_inputs = rows_if(true, scratch.d_inputs, Type::f32, layer.width);
       multiply_back({d_pre_activation}, layer.gate_up, columns(), layer.width, d_inputs);
@@ -110,13 +116,33 @@ struct Backward {
     }
     const float one = 1;
     add_outer_products(by_row(layer.hidden), {d_pre_activation}, {layer.width, columns()}, to.gate_up);
-    add_outer_products({weighed}, by_row(grad_dst), {layer.inner, layer.width}, to.down);
+    add_outer_products({weighted}, by_row(grad_dst), {layer.inner, layer.width}, to.down);
     add_rows(&one, 0, {d_pre_activation}, columns(), to.gate_up_bias);
-    add_rows(routing.shares(wave.rows.first), 1, by_row(grad_dst), layer.width, to.down_bias);
+    add_rows(routing.weights(wave.rows.first), 1, by_row(grad_dst), layer.width, to.down_bias);
   }
 };
 
 }  // namespace
+
+void report_backward(Report& report, const LayerKernels& kernels, const Layer& layer, const Array& grad_dst,
+                     const Gradients& to) {
+  const int64_t slots = layer.tokens * layer.top_k, columns = layer.inner * (kernels.gate.gated() ? 2 : 1);
+  const Operand between{unbound_rows(intermediate_type(layer))}, gradient{grad_dst};
+  const auto add_back = [&](const char* name, const Operand& x, const Operand& weights, int64_t k) {
+    report.add(name, x, weights.transposed(), task_rows(slots), {k, 1}, precision_for(layer.hidden.type));
+  };
+  const auto add_outer = [&](const char* name, const Operand& a, const Operand& b, Extent extent, const Array& dst) {
+    if (dst.data) report_spans(report, name, a.transposed(), b.transposed(), extent, slots, dst);
+  };
+  if (to.hidden.data || to.gate_up.data || to.gate_up_bias.data || to.expert_weights.data) {
+    add_back("activation", gradient, layer.down, layer.width);
+  }
+  if (to.hidden.data) add_back("hidden", between, layer.gate_up, columns);
+  add_outer("gate_up", {layer.hidden}, between, {layer.width, columns}, to.gate_up);
+  add_outer("down", between, gradient, {layer.inner, layer.width}, to.down);
+  add_outer("gate_up_bias", factor_row(kUnbound, 0), between, {1, columns}, as_matrices(to.gate_up_bias));
+  add_outer("down_bias", factor_row(kUnbound, 1), gradient, {1, layer.width}, as_matrices(to.down_bias));
+}
 
 void backward(const LayerKernels& kernels, const Layer& layer, const Array& grad_dst, const Gradients& to,
               int threads) {
@@ -126,19 +152,20 @@ void backward(const LayerKernels& kernels, const Layer& layer, const Array& grad
   for (const Array& weights : {to.gate_up, to.down}) {
     prefer_huge_pages(const_cast<void*>(weights.data), weights.bytes(layer.groups * weights.group_stride));
   }
-  std::vector<float> d_shares(to.expert_weights.data ? slots.rows * slots.columns : 0);
+  std::vector<float> d_routing_weights(to.expert_weights.data ? slots.rows * slots.columns : 0);
   std::optional<Totals> totals;
   if (to.hidden.data) totals.emplace(kernels, layer, threads);
 
   for (const Wave& wave : routing.waves(wave_rows(layer, threads), true)) {
     const Backward pass{kernels, layer, routing, wave, grad_dst, threads};
-    pass.run(to, totals ? &*totals : nullptr, d_shares.empty() ? nullptr : d_shares.data());
+    pass.run(to, totals ? &*totals : nullptr, d_routing_weights.empty() ? nullptr : d_routing_weights.data());
   }
   if (totals) totals->write(to.hidden);
-  if (!d_shares.empty()) {
-    kernels.copy().run({d_shares.data(), Type::f32, slots.columns}, view_at(to.expert_weights, 0, 0), slots);
+  if (!d_routing_weights.empty()) {
+    kernels.copy().run({d_routing_weights.data(), Type::f32, slots.columns}, view_at(to.expert_weights, 0, 0), slots);
   }
-  for (Buffer* room : {&scratch.d_active, &scratch.d_pre_activation, &scratch.weighed, &scratch.d_inputs}) room->trim();
+  for (Buffer* buffer : {&scratch.d_active, &scratch.d_pre_activation, &scratch.weighted, &scratch.d_inputs})
+    buffer->trim();
 }
 
 }  // namespace dt

@@ -10,9 +10,7 @@ Activation parse_activation(py::handle gate) {
   return {alg, alpha, beta, gated, interleaved, limit, up_offset, squared};
 }
 
-void bind(Operand& weights, const py::tuple& stored) { bind(weights, stored[0], stored[1], stored[2]); }
-
-// Called with tensors, as the descriptors Moe and MoeBackward state.
+// It runs as the descriptors Moe and MoeBackward state, and reads the tensors of their calls by name.
 class MoePlan {
  public:
   MoePlan(int isa, py::handle layout, py::handle host)
@@ -27,53 +25,57 @@ class MoePlan {
     layer_.gate_up_bias = parse_array(layout.attr("gate_up_bias"));
     layer_.down_bias = parse_array(layout.attr("down_bias"));
     layer_.pre_activation = parse_array(layout.attr("pre_activation"));
-    layer_.quantizes = layout.attr("quantizes").cast<bool>();
+    layer_.gate_up_quantization = parse_quantization(layout.attr("gate_up_quantization"));
+    layer_.down_quantization = parse_quantization(layout.attr("down_quantization"));
     for (size_t i = 0; i < py::len(layout.attr("gradients")); ++i) {
       gradients_.*kGradients[i] = parse_array(layout.attr("gradients")[py::int_(i)]);
     }
   }
 
-  void run_forward(py::handle dst_tensor, py::handle saved, py::handle hidden, const py::tuple& gate_up,
-                   const py::tuple& down, py::handle expert_ids, py::handle expert_weights, py::handle gate_up_bias,
-                   py::handle down_bias) const {
-    Layer layer = bound(saved, hidden, gate_up, down, expert_weights, down_bias);
-    layer.expert_ids.data = address_of(expert_ids);
-    layer.gate_up_bias.data = address_of(gate_up_bias);
+  void run_forward(py::handle dst_tensor, py::handle call, py::handle saved) const {
+    const Layer layer = bound(call, saved);
     Array dst = dst_;
     dst.data = address_of(dst_tensor);
     host_.run([&](int threads) { forward(kernels_, layer, dst, threads); });
   }
 
-  void run_backward(py::handle gradient_tensors, py::handle grad_dst_tensor, py::handle saved, py::handle hidden,
-                    const py::tuple& gate_up, const py::tuple& down, py::handle expert_weights,
-                    py::handle down_bias) const {
-    const Layer layer = bound(saved, hidden, gate_up, down, expert_weights, down_bias);
+  void run_backward(py::handle gradient_tensors, py::handle call) const {
+    const Layer layer = bound(DT_FIELD(call, forward), DT_FIELD(call, saved));
     Gradients gradients = gradients_;
     for (size_t i = 0; i < std::size(kGradients); ++i) {
       (gradients.*kGradients[i]).data = address_of(gradient_tensors[py::int_(i)]);
     }
     Array grad_dst = dst_;
-    grad_dst.data = address_of(grad_dst_tensor);
+    grad_dst.data = address_of(DT_FIELD(call, grad));
     host_.run([&](int threads) { backward(kernels_, layer, grad_dst, gradients, threads); });
   }
 
- private:
-  static constexpr Array Gradients::*kGradients[] = {&Gradients::hidden,       &Gradients::gate_up,
-                                                     &Gradients::down,         &Gradients::expert_weights,
-                                                     &Gradients::gate_up_bias, &Gradients::down_bias};
+  py::list forward_kernels() const {
+    return report_of(kernels_.multiplier, [&](Report& report) { report_forward(report, layer_); });
+  }
 
-  Layer bound(py::handle saved, py::handle hidden, const py::tuple& gate_up, const py::tuple& down,
-              py::handle expert_weights, py::handle down_bias) const {
+  py::list backward_kernels() const {
+    return report_of(kernels_.multiplier,
+                     [&](Report& report) { report_backward(report, kernels_, layer_, dst_, gradients_); });
+  }
+
+ private:
+  // In the order of MoeGradients.
+  static constexpr Array Gradients::* kGradients[] = {&Gradients::hidden,       &Gradients::gate_up,
+                                                      &Gradients::down,         &Gradients::expert_weights,
+                                                      &Gradients::gate_up_bias, &Gradients::down_bias};
+
+  Layer bound(py::handle call, py::handle saved) const {
     Layer layer = layer_;
-    layer.hidden.data = address_of(hidden);
-    bind(layer.gate_up, gate_up);
-    bind(layer.down, down);
-    layer.expert_weights.data = address_of(expert_weights);
-    layer.down_bias.data = address_of(down_bias);
-    if (!saved.is_none()) {
-      layer.pre_activation.data = address_of(saved[py::int_(0)]);
-      layer.routing = static_cast<int32_t*>(address_of(saved[py::int_(1)]));
-    }
+    layer.hidden.data = address_of(DT_FIELD(call, hidden));
+    bind(layer.gate_up, DT_FIELD(call, gate_up));
+    bind(layer.down, DT_FIELD(call, down));
+    layer.expert_ids.data = address_of(DT_FIELD(call, expert_ids));
+    layer.expert_weights.data = address_of(DT_FIELD(call, expert_weights));
+    layer.gate_up_bias.data = address_of(DT_FIELD(call, gate_up_bias));
+    layer.down_bias.data = address_of(DT_FIELD(call, down_bias));
+    layer.pre_activation.data = saved.is_none() ? nullptr : address_of(DT_FIELD(saved, pre_activation));
+    layer.routing = saved.is_none() ? nullptr : static_cast<int32_t*>(address_of(DT_FIELD(saved, routing)));
     return layer;
   }
 
@@ -88,7 +90,9 @@ const Bindings kBindings([](py::module_& module) {
   py::class_<MoePlan>(module, "Moe")
       .def(py::init<int, py::handle, py::handle>())
       .def("forward", &MoePlan::run_forward)
-      .def("backward", &MoePlan::run_backward);
+      .def("backward", &MoePlan::run_backward)
+      .def("forward_kernels", &MoePlan::forward_kernels)
+      .def("backward_kernels", &MoePlan::backward_kernels);
 });
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A wave at a time: gather, multiply and gate; multiply and weigh; add to the tokens' totals.
+// A wave at a time: gather, multiply and gate; multiply and apply the routing weights; add to the tokens' totals.
 #include "moe/layer.h"
 
 namespace dt {
@@ -22,48 +22,55 @@ struct Forward {
     kernels.add.run_views(sums, sums, extent, &row);
   }
 
-  // Schedules count gates. Halves are a block and its twin, and interleaved columns are one block twice as wide.
+  // The schedule counts gates, and each needs two columns of the weights. Those are either interleaved, which makes a
+  // task twice as wide, or in two halves, which gives it a second range of columns.
   void activate(const Wave& wave, const Operand& hidden, const Array& active) const {
     const Gate& gate = kernels.gate;
-    const int64_t spread = gate.interleaved() ? 2 : 1, twin = gate.gated() && spread == 1 ? layer.inner : 0;
-    const Operand x = hidden.picking(routing.tokens(wave.rows.first));
-    Schedule(wave.blocks_over(layer.width), layer.gate_up, layer.inner, threads, gate.gated() ? 2 : 1)
-        .run([&](Block block) {
-          const Span rows = block.rows, gates = block.columns;
-          block.columns = {gates.first * spread, gates.count * spread};
-          const Sums sums = kernels.multiplier.multiply(x, layer.gate_up.of_group(block.group), block,
-                                                        precision_for(active.type), twin);
+    const int64_t spread = gate.interleaved() ? 2 : 1, up_offset = gate.gated() && spread == 1 ? layer.inner : 0;
+    const Operand x = hidden.gathered(routing.tokens(wave.rows.first));
+    Schedule(wave.tasks_over(layer.width), layer.gate_up, layer.inner, threads, gate.gated() ? 2 : 1)
+        .run([&](Task task) {
+          const Span rows = task.rows, gates = task.columns;
+          task.columns = {gates.first * spread, gates.count * spread};
+          const Sums sums = kernels.multiplier.multiply(x, layer.gate_up.of_group(task.group), task,
+                                                        precision_for(active.type), up_offset);
           const auto finish = [&](const View& part, int64_t column) {
-            const Extent extent{rows.count, block.columns.count};
-            add_bias(layer.gate_up_bias, block.group, column, part, extent);
+            const Extent extent{rows.count, task.columns.count};
+            add_bias(layer.gate_up_bias, task.group, column, part, extent);
             if (!layer.pre_activation.data) return;
             kernels.copy().run(part, view_at(layer.pre_activation, wave.rows.first + rows.first, column), extent);
           };
-          finish(sums.first, block.columns.first);
-          if (twin) finish(sums.second, block.columns.first + twin);
-          gate.activate(twin ? Halves{sums.first, sums.second} : gate.split(sums.first, 0),
+          finish(sums.first, task.columns.first);
+          if (up_offset) finish(sums.second, task.columns.first + up_offset);
+          gate.activate(up_offset ? Halves{sums.first, sums.second} : gate.split(sums.first, 0),
                         view_at(active, rows.first, gates.first), {rows.count, gates.count},
                         scratch.gate.hold<float>(rows.count * gates.count));
         });
   }
 
   void project(const Wave& wave, const Operand& active, const Array& outputs) const {
-    Schedule(wave.blocks_over(layer.inner), layer.down, layer.width, threads).run([&](const Block& block) {
-      const Extent extent{block.rows.count, block.columns.count};
-      const Operand weights = layer.down.of_group(block.group);
-      const View sums = kernels.multiplier.multiply(active, weights, block, precision_for(layer.hidden.type)).first;
-      add_bias(layer.down_bias, block.group, block.columns.first, sums, extent);
-      const View shares{const_cast<float*>(routing.shares(wave.rows.first + block.rows.first)), Type::f32, 1, 0};
-      kernels.multiply.run_views(sums, view_at(outputs, block.rows.first, block.columns.first), extent, &shares);
+    Schedule(wave.tasks_over(layer.inner), layer.down, layer.width, threads).run([&](const Task& task) {
+      const Extent extent{task.rows.count, task.columns.count};
+      const Operand weights = layer.down.of_group(task.group);
+      const View sums = kernels.multiplier.multiply(active, weights, task, precision_for(layer.hidden.type)).first;
+      add_bias(layer.down_bias, task.group, task.columns.first, sums, extent);
+      const View routing_weights{const_cast<float*>(routing.weights(wave.rows.first + task.rows.first)), Type::f32, 1,
+                                 0};
+      kernels.multiply.run_views(sums, view_at(outputs, task.rows.first, task.columns.first), extent, &routing_weights);
     });
-  }
-
-  Operand as_source(const Array& rows, Extent extent, Buffer& codes) const {
-    return layer.quantizes ? quantize_rows(kernels.multiplier, rows, extent, codes, threads) : Operand{rows};
   }
 };
 
 }  // namespace
+
+void report_forward(Report& report, const Layer& layer) {
+  const Span rows = task_rows(layer.tokens * layer.top_k);
+  const Precision precision = precision_for(layer.hidden.type);
+  const Operand hidden = quantized_layout({layer.hidden}, layer.gate_up_quantization, layer.width);
+  const Operand active = quantized_layout({unbound_rows(layer.hidden.type)}, layer.down_quantization, layer.inner);
+  report.add("gate_up", hidden, layer.gate_up, rows, {layer.width, 1}, precision);
+  report.add("down", active, layer.down, rows, {layer.inner, 1}, precision);
+}
 
 void forward(const LayerKernels& kernels, const Layer& layer, const Array& dst, int threads) {
   const int64_t slots = layer.tokens * layer.top_k;
@@ -76,14 +83,17 @@ void forward(const LayerKernels& kernels, const Layer& layer, const Array& dst, 
   }
 
   const Forward pass{kernels, layer, routing, threads};
-  const Operand hidden = pass.as_source(layer.hidden, {layer.tokens, layer.width}, scratch.hidden_codes);
+  const Operand hidden = quantize_rows(kernels.multiplier, {layer.hidden}, layer.gate_up_quantization,
+                                       {layer.tokens, layer.width}, scratch.hidden_codes, threads);
   const Totals totals(kernels, layer, threads);
   for (const Wave& wave : routing.waves(wave_rows(layer, threads), false)) {
     const Extent inner{wave.rows.count, layer.inner};
     const Array active = dense_rows(scratch.active, layer.hidden.type, inner);
     const Array outputs = dense_rows(scratch.outputs, Type::f32, {wave.rows.count, layer.width});
     pass.activate(wave, hidden, active);
-    pass.project(wave, pass.as_source(active, inner, scratch.active_codes), outputs);
+    const Operand x =
+        quantize_rows(kernels.multiplier, {active}, layer.down_quantization, inner, scratch.active_codes, threads);
+    pass.project(wave, x, outputs);
     totals.add(routing, wave.rows, outputs);
   }
   totals.write(dst);

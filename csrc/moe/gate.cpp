@@ -23,7 +23,7 @@ std::pair<bool, Step> hold_gate(const Activation& a) {
 }
 Step function(const Activation& a) { return {"eltwise", a.alg, a.alpha, a.beta}; }
 
-// Zero where the operand is.
+// Zeroes the value wherever the operand is zero.
 std::pair<bool, Step> mask(const Activation& a) { return {is_limited(a), with_operand("select")}; }
 
 // Whether a value is within the limit. At the limit it still has a gradient, and so has NaN.
@@ -59,15 +59,15 @@ Halves Gate::split(const View& view, int64_t gates) const {
   return {{view.data, view.type, view.row_stride, step}, {up, view.type, view.row_stride, step}};
 }
 
-void Gate::activate(const Halves& x, const View& to, Extent extent, float* room) const {
-  const View up = changes_up(activation_) ? View{room, Type::f32, extent.columns} : x.up;
+void Gate::activate(const Halves& x, const View& to, Extent extent, float* buffer) const {
+  const View up = changes_up(activation_) ? View{buffer, Type::f32, extent.columns} : x.up;
   if (changes_up(activation_)) factor_.run(x.up, up, extent);
   value_.run_views(x.gate, to, extent, &up);
 }
 
-void Gate::differentiate(const Halves& x, const View& gradient, const Halves& to, Extent extent, float* room) const {
-  const View factor{room, Type::f32, extent.columns};
-  const View free{room + extent.rows * extent.columns, Type::f32, extent.columns};
+void Gate::differentiate(const Halves& x, const View& gradient, const Halves& to, Extent extent, float* buffer) const {
+  const View factor{buffer, Type::f32, extent.columns};
+  const View free{buffer + extent.rows * extent.columns, Type::f32, extent.columns};
   factor_.run(x.up, factor, extent);
   if (is_limited(activation_)) gate_is_free_.run(x.gate, free, extent);
   const View gate_operands[] = {gradient, factor, free}, up_operands[] = {gradient, free};

@@ -5,7 +5,7 @@
 
 namespace dt {
 
-// The Gate of dnnl_torch/core/products.py.
+// The fields of Python's Gate.
 struct Activation {
   std::string alg;
   double alpha, beta;
@@ -29,11 +29,11 @@ class Gate {
   // `view` starts at a gate's column, in a matrix with so many of them.
   Halves split(const View& view, int64_t gates) const;
 
-  // `room` has a float for each element.
-  void activate(const Halves& x, const View& to, Extent extent, float* room) const;
+  // `buffer` has a float for each element.
+  void activate(const Halves& x, const View& to, Extent extent, float* buffer) const;
 
-  // The gradient of x, from that of the result. `room` has two floats for each element.
-  void differentiate(const Halves& x, const View& gradient, const Halves& to, Extent extent, float* room) const;
+  // The gradient of x, from that of the result. `buffer` has two floats for each element.
+  void differentiate(const Halves& x, const View& gradient, const Halves& to, Extent extent, float* buffer) const;
 
  private:
   Activation activation_;

@@ -1,4 +1,4 @@
-// A layer of experts, forward and backward, as the descriptors of dnnl_torch/core/products.py state them.
+// A layer of experts, forward and backward, as the descriptors Moe and MoeBackward state them.
 #pragma once
 
 #include "moe/gate.h"
@@ -11,7 +11,7 @@ struct Layer {
   int64_t groups, tokens, top_k, width, inner;
   Array hidden, expert_ids, expert_weights, gate_up_bias, down_bias;
   Operand gate_up, down;
-  bool quantizes;
+  Quantization gate_up_quantization, down_quantization;  // Of the rows that enter each product.
 
   // What the forward pass saves, in training.
   Array pre_activation;
@@ -37,6 +37,11 @@ struct LayerKernels {
 void forward(const LayerKernels& kernels, const Layer& layer, const Array& dst, int threads);
 void backward(const LayerKernels& kernels, const Layer& layer, const Array& grad_dst, const Gradients& gradients,
               int threads);
+
+// The kernels of the products in those two.
+void report_forward(Report& report, const Layer& layer);
+void report_backward(Report& report, const LayerKernels& kernels, const Layer& layer, const Array& grad_dst,
+                     const Gradients& gradients);
 
 // The rows of a wave: their f32 outputs take about this much for each thread.
 inline int64_t wave_rows(const Layer& layer, int threads) {

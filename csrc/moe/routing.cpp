@@ -6,9 +6,9 @@
 
 namespace dt {
 
-std::vector<Block> Wave::blocks_over(int64_t k) const {
-  std::vector<Block> all = blocks;
-  for (Block& block : all) block.k = {0, k};
+std::vector<Task> Wave::tasks_over(int64_t k) const {
+  std::vector<Task> all = tasks;
+  for (Task& task : all) task.k = {0, k};
   return all;
 }
 
@@ -39,14 +39,14 @@ void Routing::check(const int32_t* table, int64_t slots, int64_t groups) {
   }
 }
 
-Routing::Routing(const int32_t* table, const Array& shares, Extent slots, int64_t groups, const Chain& copy)
+Routing::Routing(const int32_t* table, const Array& routing_weights, Extent slots, int64_t groups, const Chain& copy)
     : table_(table), ends_(table + 2 * slots.rows * slots.columns), groups_(groups) {
   std::vector<float> by_slot(slots.rows * slots.columns);
-  copy.run(view_at(shares, 0, 0), {by_slot.data(), Type::f32, slots.columns}, slots);
-  tokens_.resize(ends_[groups - 1]), shares_.resize(tokens_.size());
+  copy.run(view_at(routing_weights, 0, 0), {by_slot.data(), Type::f32, slots.columns}, slots);
+  tokens_.resize(ends_[groups - 1]), weights_.resize(tokens_.size());
   for (int64_t row = 0; row < live_rows(); ++row) {
     tokens_[row] = table[row] / slots.columns;
-    shares_[row] = by_slot[table[row]];
+    weights_[row] = by_slot[table[row]];
   }
 }
 
@@ -57,18 +57,18 @@ std::vector<Wave> Routing::waves(int64_t rows, bool whole_experts) const {
     const Span last = all.back().rows;
     if (last.count >= size && last.stop() < live_rows()) all.push_back({{last.stop(), 0}, {}, expert, {}});
   };
-  std::vector<Block> blocks;
+  std::vector<Task> tasks;
   for (int64_t expert = 0, first = 0; expert < groups_; first = ends_[expert++]) {
     open_if_full(expert);
     if (whole_experts) all.back().experts.push_back({all.back().rows.count, ends_[expert] - first});
-    blocks.clear();
-    add_blocks(blocks, expert, {first, ends_[expert] - first}, {});
-    for (Block block : blocks) {
+    tasks.clear();
+    add_tasks(tasks, expert, {first, ends_[expert] - first}, {});
+    for (Task task : tasks) {
       if (!whole_experts) open_if_full(expert);
       Wave& wave = all.back();
-      block.rows.first = wave.rows.count;
-      wave.rows.count += block.rows.count;
-      wave.blocks.push_back(block);
+      task.rows.first = wave.rows.count;
+      wave.rows.count += task.rows.count;
+      wave.tasks.push_back(task);
     }
   }
   return all;

@@ -5,15 +5,15 @@
 
 namespace dt {
 
-// Consecutive rows, few enough that what passes between two products stays in the cache.
-// Its blocks and spans count rows from its first.
+// A wave is a batch of consecutive rows, few enough that what passes between two products stays in the cache.
+// Its tasks and spans count rows from its first.
 struct Wave {
   Span rows;
-  std::vector<Block> blocks;
+  std::vector<Task> tasks;
   int64_t first_expert;
   std::vector<Span> experts;
 
-  std::vector<Block> blocks_over(int64_t k) const;
+  std::vector<Task> tasks_over(int64_t k) const;
 };
 
 // A slot is token * top_k + choice. Rows are the slots in stable order of expert, those with no expert last.
@@ -25,13 +25,12 @@ class Routing {
   // Throws unless `table` could have been made so.
   static void check(const int32_t* table, int64_t slots, int64_t groups);
 
-  // `shares` are the routing weights.
-  Routing(const int32_t* table, const Array& shares, Extent slots, int64_t groups, const Chain& copy);
+  Routing(const int32_t* table, const Array& routing_weights, Extent slots, int64_t groups, const Chain& copy);
 
   int64_t live_rows() const { return tokens_.size(); }
   int64_t slot(int64_t row) const { return table_[row]; }
   const int32_t* tokens(int64_t row) const { return tokens_.data() + row; }
-  const float* shares(int64_t row) const { return shares_.data() + row; }
+  const float* weights(int64_t row) const { return weights_.data() + row; }
 
   // Waves of about so many rows. With `whole_experts` none is cut, and each is in one wave, even if it has no rows.
   std::vector<Wave> waves(int64_t rows, bool whole_experts) const;
@@ -40,7 +39,7 @@ class Routing {
   const int32_t *table_, *ends_;
   int64_t groups_;
   std::vector<int32_t> tokens_;
-  std::vector<float> shares_;
+  std::vector<float> weights_;
 };
 
 }  // namespace dt

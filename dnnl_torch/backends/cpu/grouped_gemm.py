@@ -6,16 +6,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from torch import Tensor
-
 from ...core import faults
 from ...core.chain import Step
 from ...core.dispatch import Implementation, Program
 from ...core.errors import Reason
 from ...core.types import F64, S8, S32, U8
-from ...problems.grouped_gemm import GroupedGemm, GroupedGemmCall
+from ...problems.grouped_gemm import GemmSizes, GroupedGemm
 from . import chain, isa, operands
-from .operands import Array, Operand
+from .operands import QUANTIZATIONS, Array, Operand, Quantization
 
 EXACT_DEPTH = 1 << 15
 """Up to this K, no sum of products of bytes can leave s32."""
@@ -24,11 +22,11 @@ EXACT_DEPTH = 1 << 15
 class Layout(NamedTuple):
     src: Operand
     weights: Operand
-    offsets: Array
+    offsets: Array | None
     dst: Array
-    sizes: tuple[int, int, int, int]
-    cuts_k: bool
-    quantizes: bool
+    sizes: GemmSizes
+    ragged_k: bool
+    quantization: Quantization
     exact: bool
 
 
@@ -63,19 +61,20 @@ def _can_be_exact(p: GroupedGemm) -> bool:
 
 
 def plan(family: str, p: GroupedGemm) -> Program:
-    quantizes, exact = p.dynamic is not None, _must_be_exact(p)
-    factors = operands.operand(p.src, by_rows=quantizes), operands.operand(p.weights.mT)
-    layout = Layout(*factors, operands.rows(p.offsets), operands.rows(p.dst), p.sizes, p.ragged_k, quantizes, exact)
+    layout = Layout(
+        src=operands.operand(p.src, by_rows=p.dynamic is not None),
+        weights=operands.operand(p.weights.mT),
+        offsets=p.offsets and operands.rows(p.offsets),
+        dst=operands.rows(p.dst),
+        sizes=p.sizes,
+        ragged_k=p.ragged_k,
+        quantization=QUANTIZATIONS[p.dynamic],
+        exact=_must_be_exact(p),
+    )
     bias = (Step("binary", "add", beta=1.0, operands=(p.bias,), per_group=True),) if p.bias else ()
-    steps = chain.native_chain(family, bias + p.chain, exact=exact)
-    multiply = isa.native.GroupedGemm(isa.index(family), layout, steps, operands.host(faults.BAD_OFFSET)).run
-
-    def run(dst: Tensor, call: GroupedGemmCall[Tensor]) -> None:
-        x, w = call.src, call.weights
-        tables = x.scales, w.scales, x.zero_points, w.zero_points
-        multiply(dst, x.data, w.data, call.offsets, call.bias, *tables, call.chain.post_operands)
-
-    return Program(run)
+    steps = chain.native_chain(family, bias + p.chain, exact=layout.exact)
+    native = isa.native.GroupedGemm(isa.index(family), layout, steps, operands.host(faults.BAD_OFFSET))
+    return Program(native.run, operands.kernels(native.kernels()))
 
 
 IMPLEMENTATIONS = tuple(

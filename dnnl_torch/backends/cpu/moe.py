@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import NamedTuple
 
 from ...core import faults
 from ...core.dispatch import Implementation, Program
@@ -14,13 +12,13 @@ from ...core.errors import Reason
 from ...core.spec import Spec
 from ...core.types import FLOATS
 from ...problems.activation import Gate
-from ...problems.moe import Moe, MoeBackward, MoeBackwardCall, MoeCall, MoeGradients, MoeSaved
+from ...problems.moe import Moe, MoeBackward, MoeSizes
 from . import isa, operands
-from .operands import Array, Operand, operand, rows
+from .operands import QUANTIZATIONS, Array, Operand, Quantization, operand, rows
 
 
 class Layout(NamedTuple):
-    sizes: tuple[int, int, int, int, int]
+    sizes: MoeSizes
     gate: Gate
     hidden: Array
     gate_up: Operand
@@ -30,9 +28,10 @@ class Layout(NamedTuple):
     gate_up_bias: Array | None
     down_bias: Array | None
     pre_activation: Array
-    quantizes: bool
     dst: Array  # Or its gradient.
-    gradients: Sequence[Array | None]
+    gate_up_quantization: Quantization = Quantization.NONE
+    down_quantization: Quantization = Quantization.NONE
+    gradients: Sequence[Array | None] = ()
 
 
 def objections(family: str, p: Moe) -> Iterator[str]:
@@ -49,8 +48,7 @@ def forward_objections(family: str, p: Moe) -> Iterator[str]:
     yield from objections(family, p)
     yield from isa.alignment_objections(family, p)
     yield from operands.dynamic_objections(p.gate_up_dynamic)
-    if p.gate_up_dynamic != p.down_dynamic:
-        yield f"{Reason.SCALES}: the two products quantize their activations differently"
+    yield from operands.dynamic_objections(p.down_dynamic)
 
 
 def backward_objections(family: str, problem: MoeBackward) -> Iterator[str]:
@@ -59,51 +57,33 @@ def backward_objections(family: str, problem: MoeBackward) -> Iterator[str]:
 
 
 def plan_forward(family: str, p: Moe) -> Program:
-    forward = _native(family, p, p.dst, ()).forward
-
-    def run(dst: Tensor, call: MoeCall[Tensor], saved: MoeSaved[Tensor] | None) -> None:
-        routing = call.expert_ids, call.expert_weights
-        forward(dst, saved, call.hidden, call.gate_up, call.down, *routing, call.gate_up_bias, call.down_bias)
-
-    return Program(run)
-
-
-def plan_backward(family: str, problem: MoeBackward) -> Program:
-    backward = _native(family, problem.forward, problem.grad_dst, problem.gradients).backward
-
-    def run(gradients: MoeGradients[Tensor], given: MoeBackwardCall[Tensor]) -> None:
-        call = given.forward
-        backward(
-            gradients,
-            given.grad,
-            given.saved,
-            call.hidden,
-            call.gate_up,
-            call.down,
-            call.expert_weights,
-            call.down_bias,
-        )
-
-    return Program(run)
-
-
-def _native(family: str, p: Moe, dst: Spec, gradients: Sequence[Spec | None]) -> Any:
-    layout = Layout(
-        p.sizes,
-        p.gate,
-        rows(p.hidden),
-        operand(p.gate_up.mT),
-        operand(p.down.mT),
-        rows(p.expert_ids),
-        rows(p.expert_weights),
-        p.gate_up_bias and rows(p.gate_up_bias),
-        p.down_bias and rows(p.down_bias),
-        rows(p.saved.pre_activation),
-        p.gate_up_dynamic is not None,
-        rows(dst),
-        [gradient and rows(gradient) for gradient in gradients],
+    layout = _layout(p, p.dst)._replace(
+        gate_up_quantization=QUANTIZATIONS[p.gate_up_dynamic], down_quantization=QUANTIZATIONS[p.down_dynamic]
     )
-    return isa.native.Moe(isa.index(family), layout, operands.host(faults.BAD_EXPERT_ID))
+    native = isa.native.Moe(isa.index(family), layout, operands.host(faults.BAD_EXPERT_ID))
+    return Program(native.forward, operands.kernels(native.forward_kernels()))
+
+
+def plan_backward(family: str, p: MoeBackward) -> Program:
+    layout = _layout(p.forward, p.grad_dst)._replace(gradients=[spec and rows(spec) for spec in p.gradients])
+    native = isa.native.Moe(isa.index(family), layout, operands.host(faults.BAD_EXPERT_ID))
+    return Program(native.backward, operands.kernels(native.backward_kernels()))
+
+
+def _layout(p: Moe, dst: Spec) -> Layout:
+    return Layout(
+        sizes=p.sizes,
+        gate=p.gate,
+        hidden=rows(p.hidden),
+        gate_up=operand(p.gate_up.mT),
+        down=operand(p.down.mT),
+        expert_ids=rows(p.expert_ids),
+        expert_weights=rows(p.expert_weights),
+        gate_up_bias=p.gate_up_bias and rows(p.gate_up_bias),
+        down_bias=p.down_bias and rows(p.down_bias),
+        pre_activation=rows(p.saved.pre_activation),
+        dst=rows(dst),
+    )
 
 
 FORWARD = tuple(

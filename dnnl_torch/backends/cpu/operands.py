@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 
 from ...core import faults
 from ...core.errors import Reason
+from ...core.request import Kernel
 from ...core.spec import Spec
 from ...core.types import F64, FLOATS, S8
 from ...formats.format import Dynamic
@@ -30,6 +32,34 @@ class Operand(NamedTuple):
     scales: Array | None
     zero_points: Array | None
     along_k: bool
+
+
+class Quantization(IntEnum):
+    """How rows of floats become s8 on their way to the weights."""
+
+    NONE = 0
+    BY_ROW = 1
+    BY_BLOCK = 2
+
+
+QUANTIZATIONS = {None: Quantization.NONE, Dynamic(S8): Quantization.BY_ROW, Dynamic(S8, 32): Quantization.BY_BLOCK}
+
+
+class KernelUse(NamedTuple):
+    """What csrc/gemm/choose.cpp will pick for one of a plan's products, when a thread's task has so many rows."""
+
+    step: str
+    method: str
+    reader: str
+    fewest_rows: int
+    most_rows: int
+
+
+def kernels(report: Iterable[tuple[str, str, str, int, int]]) -> tuple[Kernel, ...]:
+    def kernel(use: KernelUse) -> Kernel:
+        return Kernel(use.step, use.method, f"{use.reader}, rows {use.fewest_rows} to {use.most_rows}")
+
+    return tuple(map(kernel, map(KernelUse._make, report)))
 
 
 class Host(NamedTuple):
@@ -79,5 +109,5 @@ def objections(name: str, factor: Factor) -> Iterator[str]:
 
 
 def dynamic_objections(dynamic: Dynamic | None) -> Iterator[str]:
-    if dynamic not in (None, Dynamic(S8)):
-        yield f"{Reason.DATATYPE}: activations are quantized on the fly only to s8, by row"
+    if dynamic not in QUANTIZATIONS:
+        yield f"{Reason.DATATYPE}: activations are quantized on the fly only to s8, by row or in blocks of 32"

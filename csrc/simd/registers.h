@@ -38,7 +38,25 @@ DT_INLINE void with_registers(Body body, Made*... made) {
   }
 }
 
+// body(vectors), where vectors[i] is load(i) for each i below N. They may be of any type.
+template <int N, class Load, class Body, class... Made>
+DT_INLINE void with_loaded(Load load, Body body, Made*... made) {
+  if constexpr (sizeof...(made) == N) {
+    body(Registers<decltype(load(0)), N>{{made...}});
+  } else {
+    auto next = load(int{sizeof...(made)});
+    with_loaded<N>(load, body, made..., &next);
+  }
+}
+
 #else
+
+template <int N, class Load, class Body>
+DT_INLINE void with_loaded(Load load, Body body) {
+  decltype(load(0)) vectors[N];
+  unroll<N>([&](int i) DT_LAMBDA { vectors[i] = load(i); });
+  body(vectors);
+}
 
 template <class V, int N, class Body>
 DT_INLINE void with_registers(Body body) {

@@ -1,0 +1,212 @@
+// w4a8 on AVX2 and AVX-512. A 32-bit lane takes one block at a time: eight instructions each multiply four of its
+// unsigned codes by four signed bytes. In a tile the lanes are rows of x, and in a stream they are a column's blocks.
+#pragma once
+
+#include "gemm/dot.h"
+#include "gemm/w4a8.h"
+
+namespace dt::DT_ISA {
+
+// A block's products, added up in the two halves of a lane. Each half takes 16, which come to at most 16 * 15 * 128.
+struct HalfLaneSums {
+  static DT_INLINE S32s start(S32s codes, S32s x) {
+    S32s sums;
+    asm("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(codes), "vm"(x));
+    return sums;
+  }
+
+  static DT_INLINE S32s add(S32s sums, S32s codes, S32s x) {
+    S32s products;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(codes), "vm"(x));
+    return sums;
+  }
+
+  static DT_INLINE F32s finish(S32s sums) {
+    asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "vm"(splat<S32s>(0x00010001)));
+    return to_floats(sums);
+  }
+};
+
+#if DT_AVX512
+// The same with VNNI, in whole lanes.
+struct WholeLaneSums {
+  static DT_INLINE S32s start(S32s codes, S32s x) { return add(S32s{}, codes, x); }
+  static DT_INLINE S32s add(S32s sums, S32s codes, S32s x) { return ByteQuads::add_product(sums, codes, x); }
+  static DT_INLINE F32s finish(S32s sums) { return to_floats(sums); }
+};
+#endif
+
+// Gives each of up to kLanes blocks of x a lane of kBlockWords vectors, `stride` words apart, but for the scales.
+// Vector 2i has the bytes that meet the even codes of a block's i-th word, and vector 2i + 1 those for the odd codes.
+DT_INLINE void pack_lanes(Lines blocks, int64_t count, Word* to, int64_t stride) {
+  transpose(blocks, count, kCodeWords, to, stride);
+  const S32s ones = splat<S32s>(0x01010101);
+  const S32s evens_first = constant_lanes([](int i) { return 0x03010200 + i % 4 * 0x04040404; });
+  S32s totals{};
+  for (int i = 0; i < kCodeWords; i += 2) {
+    const S32s a = look_up_bytes(load<S32s>(to + i * stride), evens_first);
+    const S32s b = look_up_bytes(load<S32s>(to + (i + 1) * stride), evens_first);
+    store(to + i * stride, (a & 0xffff) | shift_left(b, 16));
+    store(to + (i + 1) * stride, shift_right(a, 16) | (b & ~0xffff));
+    totals = HalfLaneSums::add(HalfLaneSums::add(totals, ones, a), ones, b);
+  }
+  store(to + kTotalWord * stride, as_ints(HalfLaneSums::finish(totals)));
+}
+
+// The reader of a stream: see readers.h. It transposes the codes in registers, once for all its rows.
+template <class Sums>
+struct NibblesAsBytes {
+  using Tables = NibbleTables<U4>;
+  using Product = F32Product;
+  using Unit = std::array<Word, kCodeWords / 2>;
+  static constexpr int kElements = kScaleBlock, kParts = kBlockWords;
+
+  static void prepare(const int8_t* codes, const float* scales, int64_t blocks, Word* to) noexcept {
+    pack_lanes({reinterpret_cast<const char*>(codes), kScaleBlock}, blocks, to, kLanes);
+    store(to + kScaleWord * kLanes, as_ints(load<F32s>(scales, blocks)));
+    for (int i = 0; i < kParts; ++i) store(to + i * kLanes, in_lane_order(load<S32s>(to + i * kLanes)));
+  }
+
+  template <class V, int Rows, class Count, class X, class Sum>
+  static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
+    S32s words[4], sums[Rows];
+    load_words(units->data(), n, words);
+    unroll<kCodeWords>([&](int i) DT_LAMBDA {
+      const S32s codes = codes_as_bytes(words[i / 2], i % 2);
+      unroll<Rows>([&](int row) DT_LAMBDA {
+        const S32s bytes = as_ints(x(row, i));
+        sums[row] = i ? Sums::add(sums[row], codes, bytes) : Sums::start(codes, bytes);
+      });
+    });
+    const F32s zeros = in_lane_order(load<F32s>(Tables::zero_points(s, column, at), n));
+    const F32s scales = in_lane_order(load<F32s>(Tables::scales(s, column, at), n));
+    unroll<Rows>([&](int row) DT_LAMBDA {
+      const F32s exact = fma(-zeros, x(row, kTotalWord), Sums::finish(sums[row]));
+      sum(row) = fma(exact * scales, x(row, kScaleWord), sum(row));
+    });
+    asm("" ::: "memory");  // Or GCC would keep x for the next column, in more registers than there are.
+  }
+
+ private:
+  // Takes a value for each block to the lanes in which load_words() leaves those blocks.
+  template <class V>
+  static DT_INLINE V in_lane_order(V a) {
+    return shuffle_lanes(a, a, [](int i) { return i % 4 * (kLanes / 4) + i / 4; });
+  }
+
+  // In each 16 bytes, the even or the odd words of a, and then those of b. Floats have an instruction for it.
+  template <int Parity>
+  static DT_INLINE S32s alternate(S32s a, S32s b) {
+    const auto pick = [](int i) { return i / 4 * 4 + i % 2 * 2 + Parity + i / 2 % 2 * kLanes; };
+    return as_ints(shuffle_lanes(as_floats(a), as_floats(b), pick));
+  }
+
+  // words[i] gets the i-th word of each of n blocks.
+  template <class Count>
+  static DT_INLINE void load_words(const Word* from, [[maybe_unused]] Count n, S32s (&words)[4]) {
+    S32s next[4];
+    unroll<4>([&](int i) DT_LAMBDA {
+      const Word* first = from + i * kLanes;
+      if constexpr (kIsAll<Count>) words[i] = load<S32s>(first);
+      if constexpr (!kIsAll<Count>) words[i] = load<S32s>(first, std::clamp<int64_t>(4 * n - i * kLanes, 0, kLanes));
+      hold_in_register(words[i]);
+    });
+    unroll<4>([&](auto i) DT_LAMBDA { next[i] = alternate<i / 2>(words[i % 2 * 2], words[i % 2 * 2 + 1]); });
+    unroll<4>([&](auto i) DT_LAMBDA { words[i] = alternate<i / 2>(next[i % 2 * 2], next[i % 2 * 2 + 1]); });
+  }
+};
+
+// A strip's codes stay unsigned.
+struct StripCodes {
+  static constexpr float kSign = 1, kCenter = 0;
+
+  static DT_INLINE void unpack(const char* from, int64_t bytes, int8_t* even, int8_t* odd) {
+    for_each_vector<S32s>(bytes / sizeof(Word), [&](int64_t j, auto n) DT_LAMBDA {
+      const S32s words = load<S32s>(reinterpret_cast<const Word*>(from) + j, n);
+      store(reinterpret_cast<Word*>(even) + j, codes_as_bytes(words, 0));
+      store(reinterpret_cast<Word*>(odd) + j, codes_as_bytes(words, 1));
+    });
+  }
+};
+
+inline void pack_panel(const FormattedLines& x, int64_t lines, int64_t blocks, int64_t width, Word* to) noexcept {
+  for (int64_t block = 0; block < blocks; ++block, to += kBlockWords * width) {
+    const Lines codes{x.codes.data + block * kScaleBlock, x.codes.stride, x.codes.indices};
+    for (int64_t i = 0; i < lines; i += kLanes) {
+      pack_lanes(codes.from(i), std::min<int64_t>(kLanes, lines - i), to + i, width);
+    }
+    for (int64_t i = 0; i < width; ++i) {
+      to[kScaleWord * width + i] = i < lines ? reinterpret_cast<const Word*>(x.scales[i])[block] : 0;
+    }
+  }
+}
+
+// The registers hold one block's integer sums, and so the floats stay in the first-level cache.
+template <class Sums, int Height, int Count>
+void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t depth, Word* sums, int64_t stride,
+                     bool fresh, Lookahead& lookahead) noexcept {
+  constexpr int kWidth = Count * kLanes;
+  const auto* lines = reinterpret_cast<const StripLine*>(strip);
+  const auto place = [&](int line, int j)
+                         DT_LAMBDA { return reinterpret_cast<float*>(sums) + line * stride + j * kLanes; };
+  if (fresh) unroll<Height * Count>([&](int i) DT_LAMBDA { store(place(i / Count, i % Count), F32s{}); });
+  Lookahead ahead = lookahead;
+  for (int64_t block = 0; block < depth / kBlockWords; ++block, panel += kBlockWords * kWidth) {
+    advance(ahead);
+    S32s exact[Height][Count];
+    unroll<kCodeWords>([&](int word) DT_LAMBDA {
+      S32s x[Count];
+      unroll<Count>([&](int j) DT_LAMBDA {
+        x[j] = load<S32s>(panel + word * kWidth + j * kLanes);
+        hold_in_register(x[j]);
+      });
+      unroll<Height>([&](int line) DT_LAMBDA {
+        const S32s codes = splat<S32s>(reinterpret_cast<const Word*>(lines[line].codes[word % 2][block])[word / 2]);
+        unroll<Count>([&](int j) DT_LAMBDA {
+          exact[line][j] = word ? Sums::add(exact[line][j], codes, x[j]) : Sums::start(codes, x[j]);
+        });
+      });
+    });
+    unroll<Height>([&](int line) DT_LAMBDA {
+      const float offset = lines[line].offsets[block], scale = lines[line].scales[block];
+      unroll<Count>([&](int j) DT_LAMBDA {
+        const float* x = reinterpret_cast<const float*>(panel) + j * kLanes;
+        const F32s centered = fma(offset, load<F32s>(x + kTotalWord * kWidth), Sums::finish(exact[line][j]));
+        store(place(line, j), fma(centered * scale, load<F32s>(x + kScaleWord * kWidth), load<F32s>(place(line, j))));
+      });
+    });
+  }
+  lookahead = ahead;
+}
+
+template <class Sums, int Count, int... Heights>
+void add_tiles(std::vector<Tile>& tiles, TileShapes<Count, Heights...>) {
+  (tiles.push_back({Heights, Count * kLanes, multiply_blocks<Sums, Heights, Count>}), ...);
+}
+
+template <class Sums, int Rows>
+StreamKernel stream_for(int64_t most_rows) {
+  using Reader = NibblesAsBytes<Sums>;
+  StreamKernel kernel{Format::int4,        Type::s8, true, most_rows, dots<Reader, Rows>, kLanes * kScaleBlock,
+                      kLanes * kBlockWords};
+  kernel.prepare_blocks = Reader::prepare;
+  return kernel;
+}
+
+template <class Sums, class... Shapes>
+W4A8Kernels kernels_with(TypeList<Shapes...>) {
+  std::vector<Tile> shapes;
+  (add_tiles<Sums>(shapes, Shapes{}), ...);
+  // A tile takes over once the rows fill most of a vector.
+  return {{stream_for<Sums, 1>(1), stream_for<Sums, 2>(2), stream_for<Sums, 4>(kLanes / 2)},
+          w4a8_tiles<StripCodes>(std::move(shapes), pack_panel)};
+}
+
+inline W4A8Kernels w4a8_kernels() {
+#if DT_AVX512
+  if (ByteQuads::pays()) return kernels_with<WholeLaneSums>(Tiles{});
+#endif
+  return kernels_with<HalfLaneSums>(Tiles{});
+}
+
+}  // namespace dt::DT_ISA

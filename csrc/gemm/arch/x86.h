@@ -1,0 +1,77 @@
+// What AVX2 and AVX-512 share. gemm/arch.h says what each name is for.
+#pragma once
+
+#include <array>
+
+#include "gemm/arch/fixed.h"
+
+namespace dt::DT_ISA {
+
+inline constexpr bool kAnyStripStride = true;
+
+// Bytes widened to 16 bits, as the products of bytes themselves would saturate.
+struct IntegerProduct : ProductOf<int32_t> {
+  using Element = int16_t;
+  static constexpr Type kElement = Type::s16, kWeightElement = kElement;
+
+  template <class W>
+  static DT_INLINE S32s add_product(S32s sums, W weights, S32s x) {
+    S32s products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(splat<S32s>(weights)), "v"(x));
+    return sums;
+  }
+};
+
+// The table entries that go with n lanes, one for every four, in the low bytes of an integer.
+template <class T, class Count>
+DT_INLINE auto read_entries(const T* table, [[maybe_unused]] Count n) {
+  std::conditional_t<sizeof(T) * kLanes == 32, int64_t, int32_t> entries = 0;
+  if constexpr (kIsAll<Count>) std::memcpy(&entries, table, kLanes / 4 * sizeof(T));
+  if constexpr (!kIsAll<Count>) std::memcpy(&entries, table, n / 4 * sizeof(T));
+  return entries;
+}
+
+// The bytes of each lane in the i-th 16 bytes are those of `entries` that First + i * Step names. 0x80 names a zero.
+template <uint32_t First, uint32_t Step, class Entries>
+DT_INLINE S32s spread_entries(Entries entries) {
+  typedef Entries Everywhere __attribute__((vector_size(sizeof(S32s))));
+  return look_up_bytes(S32s(entries + Everywhere{}), constant_lanes([](int i) { return First + i / 4 * Step; }));
+}
+
+template <class V, class T, class Count>
+DT_INLINE F32s load_fourfold(const T* table, Count n) {
+  const auto entries = read_entries(reinterpret_cast<const BitsOf<T>*>(table), n);
+  if constexpr (std::is_same_v<T, BF16>) {  // It goes straight to the top of its lane.
+    return as_floats(spread_entries<0x01008080, 0x02020000>(entries));
+  } else if constexpr (std::is_integral_v<T>) {
+    return to_floats(spread_entries<0x80808000, 1>(entries));
+  } else {
+    return Codec<T>::decode(spread_entries<0x80808000, 1>(entries));
+  }
+}
+
+// Each lane's even codes or its odd ones, a byte for each.
+DT_INLINE S32s codes_as_bytes(S32s words, int parity) { return shift_right(words, 4 * parity) & 0x0f0f0f0f; }
+
+// Whether these zero points are themselves 4-bit numbers. Those that dt.quantize chooses always are.
+template <class Count>
+DT_INLINE bool are_nibbles(const uint8_t* zero_points, Count n) {
+  return __builtin_expect(!(read_entries(zero_points, n) & 0xf0f0f0f0), true);
+}
+
+// u4 codes less zero points that are_nibbles(), as signed bytes.
+template <class Count>
+DT_INLINE S32s centered_bytes(S32s words, int parity, const uint8_t* zero_points, Count n) {
+  typedef uint8_t Bytes __attribute__((vector_size(sizeof(S32s))));
+  const S32s zeros = spread_entries<0, 0x01010101>(read_entries(zero_points, n));
+  return S32s(Bytes(codes_as_bytes(words, parity)) - Bytes(zeros));
+}
+
+// The slower way, for any zero points: visit(i, weights) with each lane's i-th u4 code less its zero point.
+template <class Count, class Visit>
+DT_INLINE void for_each_centered_float(S32s words, const uint8_t* zero_points, Count n, Visit visit) {
+  const F32s zeros = load_fourfold<F32s>(zero_points, n);
+  unroll<8>([&](auto i) DT_LAMBDA { visit(i, integer_nibble<U4, i>(words) - zeros); });
+}
+
+}  // namespace dt::DT_ISA

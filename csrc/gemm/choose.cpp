@@ -1,0 +1,156 @@
+#include "gemm/choose.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <utility>
+
+#include "base/isa.h"
+#include "gemm/pack.h"
+
+namespace dt {
+namespace {
+
+// Beyond this K, s32 sums of bytes could wrap where f32 ones only round.
+constexpr int64_t kMostIntegerDepth = 1 << 15;
+
+bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
+
+// The row of kFormats that describes the operand, if its elements are dense and K cuts no block.
+Format format_of(const Operand& operand, int64_t k) {
+  const auto is = [&](const Array& table, std::optional<Type> type) {
+    if (!table.data) return !type;
+    const bool by_block = table.step == 1 && table.block == kScaleBlock && table.line_block == 1;
+    return table.type == type && by_block && operand.along_k && k % kScaleBlock == 0;
+  };
+  for (const FormatDefinition& row : kFormats) {
+    const bool has_codes = operand.values.type == row.codes && operand.values.step == 1;
+    if (has_codes && is(operand.scales, row.scales) && is(operand.zero_points, row.zero_points)) return row.format;
+  }
+  return Format::other;
+}
+
+const StreamKernel* find_stream(const std::vector<StreamKernel>& table, Format weights, Type element, bool along_k,
+                                int64_t rows) {
+  for (const StreamKernel& row : table) {
+    if (row.weights == weights && row.element == element && row.along_k == along_k && rows <= row.most_rows)
+      return &row;
+  }
+  return nullptr;
+}
+
+const char* name_of(Format format) {
+  for (const FormatDefinition& row : kFormats) {
+    if (row.format == format) return row.name;
+  }
+  return "other";
+}
+
+struct {
+  std::atomic<bool> on{false};
+  std::mutex mutex;
+  std::vector<std::pair<KernelName, int64_t>> tasks;
+} recording;
+
+}  // namespace
+
+KernelName Choice::name() const {
+  constexpr const char* kMethods[] = {"dot_stream", "axpy_stream", "strip_tiles", "panel_tiles"};
+  const Type element = tiles->element;
+  const char* element_name = element == Type::s16   ? "s16"
+                             : element == Type::s32 ? "s32"
+                                                    : name_of(plain_format(element));
+  return {kMethods[static_cast<int>(method)], std::string(name_of(weights)) + " as " + element_name};
+}
+
+Chooser::Chooser(int isa)
+    : tiles_(kernels<TileKernels>(isa)), streams_(kernels<StreamKernels>(isa)), w4a8_(kernels<W4A8Kernels>(isa)) {}
+
+Choice Chooser::choose(const Operand& x, const Operand& weights, int64_t rows, int64_t k, Precision precision) const {
+  const Format format = format_of(weights, k);
+  const Method streaming = weights.along_k ? Method::dot_stream : Method::axpy_stream;
+
+  if (w4a8_.tiles && format == Format::int4 && format_of(x, k) == Format::s8_blocks) {
+    const StreamKernel* stream = find_stream(w4a8_.streams, format, Type::s8, true, rows);
+    return {stream ? streaming : Method::strip_tiles, format, &*w4a8_.tiles, stream};
+  }
+
+  // A stream multiplies what the tiles would, if K fills whole words of that. Failing that, f32 serves most callers.
+  const TileSet& tiles = choose_tiles(x, weights, k, precision);
+  const bool whole_words = k * size_of(tiles.element) % sizeof(Word) == 0;
+  for (const TileSet* each :
+       {whole_words ? &tiles : nullptr, precision == Precision::exact ? nullptr : &tiles_.floats}) {
+    const StreamKernel* stream =
+        each ? find_stream(streams_.table, format, each->element, weights.along_k, rows) : nullptr;
+    if (stream) return {streaming, format, each, stream};
+  }
+
+  // With a short K, transposing the weights costs less than transposing the sums. Only a strip can offset them.
+  const bool is_short = depth_of(k, tiles) < rows && !tiles.compensate;
+  return {weights.along_k && !is_short ? Method::strip_tiles : Method::panel_tiles, format, &tiles};
+}
+
+const TileSet& Chooser::choose_tiles(const Operand& x, const Operand& weights, int64_t k, Precision precision) const {
+  if (is_byte(x.values.type) && is_byte(weights.values.type) && !x.has_tables() && !weights.has_tables()) {
+    if (k > kMostIntegerDepth && precision != Precision::exact) return tiles_.floats;
+    const bool are_signed = x.values.type == Type::s8 && weights.values.type == Type::s8;
+    const TileSet* quads = dot_product(Type::s8);
+    return quads && are_signed && x.values.step == 1 && x.along_k && weights.along_k ? *quads : tiles_.integers;
+  }
+  // bf16 holds any code of a byte or less, and any such code times a power of two.
+  const bool is_narrow = size_of(weights.values.type) <= 1 && Packer::fuses_tables(weights);
+  const bool decodes_exactly =
+      !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data);
+  const bool weights_fit = is_narrow ? decodes_exactly || precision == Precision::bf16
+                                     : weights.values.type == Type::bf16 && !weights.has_tables();
+  const TileSet* pairs = dot_product(Type::bf16);
+  return pairs && x.values.type == Type::bf16 && !x.has_tables() && weights_fit ? *pairs : tiles_.floats;
+}
+
+const TileSet* Chooser::dot_product(Type element) const {
+  for (const TileSet& tiles : tiles_.dot_products) {
+    if (tiles.element == element) return &tiles;
+  }
+  return nullptr;
+}
+
+void Report::add(const char* product, Operand x, Operand weights, Span rows, Span k, Precision precision) {
+  x.take_scales_of_sums(), weights.take_scales_of_sums();
+  // The choice depends on K's remainder in a word and on thresholds, so a few values at each end meet every case.
+  constexpr int64_t kEnd = sizeof(Word);
+  for (int64_t depth = std::max<int64_t>(k.first, 1); depth < k.stop(); ++depth) {
+    if (depth == k.first + kEnd) depth = std::max(depth, k.stop() - kEnd);
+    for (int64_t first = rows.first, last; first < rows.stop(); first = last + 1) {
+      const Choice choice = chooser_.choose(x, weights, first, depth, precision);
+      for (last = first; last + 1 < rows.stop(); ++last) {
+        const Choice next = chooser_.choose(x, weights, last + 1, depth, precision);
+        if (next.method != choice.method || next.tiles != choice.tiles) break;
+      }
+      const KernelUse use{product, choice.name(), first, last};
+      const auto known = std::find_if(uses_.begin(), uses_.end(), [&](const KernelUse& other) {
+        return other.product == use.product && other.kernel == use.kernel;
+      });
+      if (known == uses_.end()) {
+        uses_.push_back(use);
+      } else {
+        known->fewest_rows = std::min(known->fewest_rows, first), known->most_rows = std::max(known->most_rows, last);
+      }
+    }
+  }
+}
+
+void start_recording() { recording.on = true; }
+
+void record(const Choice& choice, int64_t rows) {
+  if (!DT_RARELY(recording.on.load(std::memory_order_relaxed))) return;
+  const std::lock_guard lock(recording.mutex);
+  recording.tasks.emplace_back(choice.name(), rows);
+}
+
+std::vector<std::pair<KernelName, int64_t>> stop_recording() {
+  recording.on = false;
+  const std::lock_guard lock(recording.mutex);
+  return std::exchange(recording.tasks, {});
+}
+
+}  // namespace dt

@@ -1,0 +1,56 @@
+// 4-bit codes and their tables, as every ISA reads them.
+#pragma once
+
+#include "gemm/products.h"
+
+namespace dt::DT_ISA {
+
+// clang-format off
+template <class Code> inline constexpr float kValues[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+template <> inline constexpr float kValues<S4>[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+template <> inline constexpr float kValues<F4>[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0.f, -.5, -1, -1.5, -2, -3, -4, -6};
+// clang-format on
+
+template <class Code>
+inline constexpr bool kIsNibble = std::is_same_v<Code, U4> || std::is_same_v<Code, S4> || std::is_same_v<Code, F4>;
+
+// The value of each lane's I-th code, for u4 and s4.
+template <class Code, int I, class Words>
+DT_INLINE auto integer_nibble(Words words) {
+  if constexpr (std::is_same_v<Code, U4>) {
+    const Words lowest = I ? shift_right(words, 4 * I) : words;
+    return to_floats(I == 7 ? lowest : bit_and(lowest, 15));
+  } else {
+    return to_floats(shift_right_signed(shift_left(words, 28 - 4 * I), 28));
+  }
+}
+
+// The tables of a stream's columns, in Format::int4 for U4 and in Format::mxfp4 for F4.
+template <class Code>
+struct NibbleTables {
+  static constexpr bool kHasZeroPoints = std::is_same_v<Code, U4>;
+  static constexpr Format kFormat = kHasZeroPoints ? Format::int4 : Format::mxfp4;
+  using Scale = std::conditional_t<kHasZeroPoints, BF16, E8M0>;
+
+  static DT_INLINE const Scale* scales(const Stream& s, int64_t column, int64_t block) {
+    return entries<Scale>(s.weights.scales, column, block);
+  }
+
+  static DT_INLINE const uint8_t* zero_points(const Stream& s, int64_t column, int64_t block) {
+    return kHasZeroPoints ? entries<uint8_t>(s.weights.zero_points, column, block) : nullptr;
+  }
+
+ private:
+  template <class T>
+  static DT_INLINE const T* entries(const Lines& table, int64_t column, int64_t block) {
+    constexpr int64_t kAheadBytes = 512;
+    const T* first = reinterpret_cast<const T*>(table.data + column * table.stride) + block;
+    if (kPrefetches) prefetch(reinterpret_cast<const char*>(first) + kAheadBytes);
+    return first;
+  }
+};
+
+// The block that holds a column's word of eight codes.
+DT_INLINE int64_t block_of_word(int64_t word) { return word >> 2; }
+
+}  // namespace dt::DT_ISA

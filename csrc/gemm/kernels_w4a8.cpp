@@ -1,0 +1,21 @@
+// The kernels that multiply 4-bit weights by 8-bit activations as integers. A block's sum is exact, zero point and all:
+//
+//   sum of (code - zero_point) * q  =  sum of code * q  -  zero_point * sum of q
+//
+// It is then multiplied by the two blocks' scales, and added to a float.
+#include "base/isa.h"
+#include "gemm/arch.h"
+
+#if DT_AVX2 || DT_AVX512
+#include "gemm/arch/w4a8_x86.h"
+#elif DT_RVV
+#include "gemm/arch/w4a8_rvv.h"
+#else
+namespace dt::DT_ISA {
+inline W4A8Kernels w4a8_kernels() { return {}; }  // Both operands are decoded to f32.
+}  // namespace dt::DT_ISA
+#endif
+
+namespace dt {
+DT_EXPORT_KERNELS(W4A8Kernels, DT_ISA::w4a8_kernels())
+}
