@@ -37,8 +37,6 @@ def objections(family: str, p: GroupedGemm) -> Iterator[str]:
     yield from operands.objections("weights", p.weights)
     yield from operands.dynamic_objections(p.dynamic)
     yield from chain.objections(p.chain)
-    if p.offsets is None:
-        yield f"{Reason.SHAPE}: there are no offsets"
     if p.dst.type is F64:
         yield f"{Reason.DATATYPE}: dst is f64"
     if p.src.data.type.bits == 4 and not operands.operand(p.src).along_k:
