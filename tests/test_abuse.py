@@ -103,9 +103,8 @@ def by_name(function, *leading, **options):
 @pytest.mark.parametrize("with_out", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["new", "out"])
 def test_public_functions_refuse_in_our_own_words(name, with_out):
     function, x = getattr(dt, name), torch.randn(7, 32)
-    leading = {"eltwise": (x, "elu"), "binary": (x, x[0], "mul"), "reorder": (x, "ba")}.get(name) or PUBLIC[
-        name
-    ].inputs()
+    with_attributes = {"eltwise": (x, "elu"), "binary": (x, x[0], "mul"), "reorder": (x, "ba"), "route": (x, 2)}
+    leading = with_attributes.get(name) or PUBLIC[name].inputs()
     arguments = by_name(function, *leading)
     if with_out and "out" in arguments:
         arguments["out"] = function(*leading)

@@ -8,6 +8,8 @@ from .cpu.walk import plan as cpu_walk
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
 from .gpu import project as gpu_project
+from .gpu import rms_norm as gpu_rms_norm
+from .gpu import route as gpu_route
 from .gpu.attention import attend as gpu_attend
 from .gpu.attention import rotate as gpu_rotate
 from .gpu.walk import plan as gpu_walk
@@ -23,9 +25,9 @@ GROUPED_GEMM = (
 )
 MOE = (*gpu_moe.FORWARD, *aten.MOE, *cpu_moe.FORWARD, *moe.FORWARD)
 MOE_BACKWARD = (*gpu_moe.BACKWARD, *aten.MOE_BACKWARD, *cpu_moe.BACKWARD, *moe.BACKWARD)
-RMS_NORM = rms_norm.FORWARD
-RMS_NORM_BACKWARD = rms_norm.BACKWARD
-ROUTE = route.IMPLEMENTATIONS
+RMS_NORM = (*gpu_rms_norm.FORWARD, *rms_norm.FORWARD)
+RMS_NORM_BACKWARD = (*gpu_rms_norm.BACKWARD, *rms_norm.BACKWARD)
+ROUTE = (*gpu_route.IMPLEMENTATIONS, *route.IMPLEMENTATIONS)
 WALK = (*gpu_walk.IMPLEMENTATIONS, *cpu_walk.IMPLEMENTATIONS, *walk.IMPLEMENTATIONS)
 PROJECT = (
     *gpu_project.IMPLEMENTATIONS,
