@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -101,3 +103,30 @@ def _unfused(module: Experts, projections: _Projections, hidden: Tensor, ids: Te
     rows = grouped_gemm(rows, projections.gate_up, offsets, projections.gate_up_bias)
     rows = grouped_gemm(apply_gate(module, rows), projections.down, offsets, projections.down_bias)
     return _weighted_sum(rows[slots.argsort()], weights, used)
+
+
+def bind_experts(module: Experts, dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """`experts_forward` without gradients, for tokens of one type, and for as long as the module stays as it is."""
+    projections = _projections(module)
+    activation = recognise(module, projections.down.shape[1])
+    is_plain = all(getattr(module, name, default) == default for name, default in _NEWER_OPTIONS)
+    is_plain &= projections.down.dtype == dtype and not getattr(module, "has_post_expert_norm", False)
+    if activation is None or not is_plain:
+        return functools.partial(experts_forward, module)
+    gate_up, down, gate_up_bias, down_bias = projections
+    interleaved = module.has_gate and not module.is_concatenated
+
+    def layer(hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return moe(
+            hidden,
+            gate_up,
+            down,
+            ids,
+            weights,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            activation=activation,
+            interleaved=interleaved,
+        )
+
+    return layer

@@ -14,8 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
 from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming, WeightTransform
 from transformers.integrations.accelerate import get_device
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.quantizers import HfQuantizer
+from transformers.utils import ModelOutput
 from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -312,3 +316,51 @@ def experts_restorer(model: PreTrainedModel) -> Callable[[], None]:
             config._experts_implementation_internal = implementation
 
     return restore
+
+
+def patch_forward(kind: type[PreTrainedModel], attribute: str) -> None:
+    """Send the calls of a model of this class to its `attribute`, if it has one, along with the class's own `forward`.
+
+    A `forward` set on the model would keep it alive until a collection, and a subclass would lose what transformers
+    has registered for the class.
+    """
+    own = kind.forward
+    if getattr(own, "_dnnl_patched", None) is kind:
+        return
+
+    @functools.wraps(own)
+    def forward(self: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling() or type(self) is not kind or attribute not in vars(self):
+            return own(self, *args, **kwargs)
+        return vars(self)[attribute](self, own, args, kwargs)
+
+    vars(forward).update(_dnnl_patched=kind, _dnnl_own=own)
+    kind.forward = forward  # type: ignore[method-assign]
+
+
+def unpatched_forward(model: PreTrainedModel) -> Callable[..., ModelOutput]:
+    return types.MethodType(vars(type(model).forward)["_dnnl_own"], model)
+
+
+def cache_argument() -> str:
+    """What models call their cache, as an argument and in their output. It was renamed after 5.17."""
+    return "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+def takes_static_cache(model: PreTrainedModel) -> bool:
+    return model._can_compile_fullgraph
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def function_registries() -> list[dict[str, object]]:
+    """Where models look up their attention, its mask and their experts, at every call."""
+    interfaces = modeling_utils.ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
+    return [table for each in interfaces for table in (each._global_mapping, each._local_mapping)]
+
+
+def records_outputs(hook: object) -> bool:
+    """Whether it is one of the hooks that a call with `output_hidden_states` leaves behind. They idle in other calls."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.nn.modules import module as modules
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DispatchMode: TypeAlias = TorchDispatchMode
+Hooks: TypeAlias = Mapping[int, Callable[..., object]]
 
 # The native functions behind torch.nn.functional's activations. Those in the `torch` namespace are public.
 ACTIVATION_BUILTINS: dict[str, Callable[..., Tensor]] = {
@@ -50,3 +57,41 @@ def _keep_module(context: ComptimeContext) -> None:
 
 def module_being_compiled() -> nn.Module:
     return _shown.pop()
+
+
+def forward_hooks(module: nn.Module) -> tuple[Hooks, Hooks]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def global_forward_hooks() -> tuple[Hooks, Hooks]:
+    return modules._global_forward_pre_hooks, modules._global_forward_hooks
+
+
+def children_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def tensor_tables(module: nn.Module) -> tuple[Mapping[str, Tensor | None], Mapping[str, Tensor | None]]:
+    return module._parameters, module._buffers
+
+
+def storage_users(tensor: Tensor) -> int:
+    """A count that rises by one for each view of the tensor's memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def has_function_mode() -> bool:
+    """Other than the one that `torch.set_default_device` leaves on."""
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def forget_blas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def abandon_pool(device_index: int, pool: tuple[int, int]) -> None:
+    """Do for the allocator what a capture does when it ends well and its graph is freed, unless PyTorch has."""
+    end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
+    with contextlib.suppress(RuntimeError):
+        end(device_index, pool)
+        torch._C._cuda_releasePool(device_index, pool)

@@ -1,0 +1,104 @@
+"""The two kinds of step that can run on a slot, and the choice between them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import CACHE, Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import ModelOutput
+
+from ..internals import attention_implementation, takes_static_cache, unpatched_forward
+from . import graphs
+from .calls import Call
+from .fused import FusedStep
+from .own import Rehearsal, run_own_step
+from .reading import read_step
+from .slots import Shape, Slot
+from .stock import Declined
+
+_MOST_PAST_WINDOW = 4096
+"""The model's own step attends over all the text, masked. This far past a sliding window, a graph is not worth that."""
+
+
+class Fused:
+    """The fused step. On a GPU its views of the weights are dropped after each use, as a graph needs only addresses."""
+
+    drops_past = True
+
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        step = read_step(model)
+        self._kept: FusedStep | None = None
+        self._windows = [layer.attention.window for layer in step.layers]
+        self._dtype, self._keeps = step.norm.weight.dtype, not graphs.has_graphs(device)
+        classes = vars(sys.modules[type(model).__module__])
+        self.output_type: type[ModelOutput] = classes.get("MoeCausalLMOutputWithPast", CausalLMOutputWithPast)
+        self.why_no_graph = "" if graphs.has_graphs(device) else "the model is not on a GPU"
+        if "dynamic" in step.rotary.rope_type or step.rotary.rope_type == "longrope":
+            self.why_no_graph = "the rotary embedding reads the positions on the host"
+
+    def takes(self, shapes: tuple[Shape, ...], length: int) -> bool:
+        """A cache that was made without the configuration has no windows, and the step applies them all the same."""
+        return len(shapes) == len(self._windows) and all(
+            shape.window in (None, window) and shape.dtype == self._dtype
+            for shape, window in zip(shapes, self._windows, strict=True)
+        )
+
+    def bind(self, model: PreTrainedModel, slot: Slot, call: Call) -> Callable[[], Tensor]:
+        step = self._kept or read_step(model)
+        self._kept = step if self._keeps else None
+        return functools.partial(step, slot.tokens, slot.positions, slot.layers)
+
+    def rest(self) -> None:
+        """No cache is in use. Views that were kept would hold on to weights that the user goes on to replace."""
+        self._kept = None
+
+
+class Own:
+    """The model's own step, which is worth running on a slot only to capture it."""
+
+    drops_past = False
+    why_no_graph = ""
+
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        if not graphs.has_graphs(device):
+            raise Declined("the model is not on a GPU")
+        parameters = inspect.signature(model.forward).parameters
+        if model.config.is_encoder_decoder or not {"position_ids", CACHE} <= set(parameters):
+            raise Declined(f"{type(model).__name__} is not a decoder that takes positions and a cache")
+        if not takes_static_cache(model):
+            raise Declined(f"{type(model).__name__} does not support a cache of fixed size")
+        if (name := attention_implementation(model.config)) not in ("sdpa", "eager"):
+            raise Declined(f"the attention implementation is {name!r}")
+        self._device = device
+        self.output_type: type[ModelOutput] = ModelOutput  # The rehearsal finds out which.
+
+    def takes(self, shapes: tuple[Shape, ...], length: int) -> bool:
+        return all(shape.window is None or length - shape.window <= _MOST_PAST_WINDOW for shape in shapes)
+
+    def bind(self, model: PreTrainedModel, slot: Slot, call: Call) -> Callable[[], Tensor]:
+        forward, has_positions = unpatched_forward(model), call.positions is not None
+        run = functools.partial(run_own_step, forward, slot, has_positions)
+        return functools.partial(self._rehearse, run) if self.output_type is ModelOutput else lambda: run().logits
+
+    def _rehearse(self, run: Callable[[], ModelOutput]) -> Tensor:
+        try:
+            with Rehearsal(self._device):
+                output = run()
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            # If the call itself is at fault, the model raises this again when it is given the caller's cache.
+            raise Declined(f"the step fails on a cache of fixed size: {error}") from error
+        self.output_type = type(output)
+        return output.logits
+
+    def rest(self) -> None:
+        """It keeps nothing of the model."""
+
+
+Step: TypeAlias = Fused | Own

@@ -1,0 +1,121 @@
+"""Whether a model's Python may be skipped: all its code is PyTorch's, transformers' or ours, and nothing watches it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ...layout.packed import Packed
+from ..internals import attention_implementation, records_outputs
+from ..shortcuts import own_class
+from ..torch_internals import forward_hooks, global_forward_hooks
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_FOLDERS = tuple(folder + os.sep for folder in (*torch.__path__, *transformers.__path__, _OURS))
+_PACKAGES = ("torch", "transformers", "dnnl_torch", "builtins")
+_TENSOR_TYPES = (torch.Tensor, nn.Parameter, Packed)
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+class Declined(Exception):
+    """A faster way does not apply to a model. The message says why."""
+
+
+def check_stock(model: PreTrainedModel) -> torch.device:
+    """Raises `Declined`, or gives the one device that the model is on."""
+    if any(global_forward_hooks()):
+        raise Declined("a hook is set for all modules")
+    devices, classes = set(), set()
+    for name, module in model.named_modules():
+        if module.training:
+            raise Declined(f"{name or 'the model'} is in training mode")
+        if type(module) not in classes and not all(map(_is_stock_class, {type(module), own_class(module)})):
+            raise Declined(f"{name or 'the model'} is a {type(module).__name__} whose code is not transformers' own")
+        classes.add(type(module))
+        if module is not model:  # What is attached to the model itself runs outside its class's `forward`.
+            _check_attachments(name, module)
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if type(tensor) not in _TENSOR_TYPES:
+                raise Declined(f"{name} holds a {type(tensor).__name__}")
+            devices.add(tensor.device)
+        if isinstance(module, PreTrainedModel):
+            _check_config(module.config)
+    if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        raise Declined(f"the model is on {' and '.join(sorted(map(str, devices)))}")
+    return devices.pop()
+
+
+def _check_attachments(name: str, module: nn.Module) -> None:
+    if not all(records_outputs(hook) for hooks in forward_hooks(module) for hook in hooks.values()):
+        raise Declined(f"{name} has a hook")
+    for attribute, value in vars(module).items():
+        if callable(value) and not _is_stock(value):
+            raise Declined(f"{name}.{attribute} has been replaced")
+    if "forward" in vars(module):
+        raise Declined(f"{name}.forward has been replaced")
+    if getattr(module, "max_norm", None) is not None:
+        raise Declined(f"{name} renormalizes its weight as it runs")
+
+
+def _check_config(config: PreTrainedConfig) -> None:
+    for name in _EXTRA_OUTPUTS:
+        if getattr(config, name, False):
+            raise Declined(f"the configuration sets {name}")
+    if not getattr(config, "is_causal", True):
+        raise Declined("attention is not causal")
+    name = attention_implementation(config) or "eager"
+    if name not in _ATTENTIONS or not _is_stock(ALL_ATTENTION_FUNCTIONS.get(name, len)):
+        raise Declined(f"the attention implementation {name!r} is not transformers' own")
+
+
+def _is_stock_class(kind: type[nn.Module]) -> bool:
+    """Its `forward` and `__call__`, and the methods and functions of its file that they name, however indirectly."""
+    if not _is_stock(kind):
+        return False
+    waiting: list[object] = [kind.forward, kind.__call__]
+    seen = set()
+    while waiting:
+        if id(function := waiting.pop()) in seen:
+            continue
+        seen.add(id(function))
+        if not _is_stock(function):
+            return False
+        for layer in _layers(function):
+            if isinstance(layer, FunctionType) and layer.__globals__.get("__name__") == kind.__module__:
+                named = (layer.__globals__.get(name, vars(kind).get(name)) for name in layer.__code__.co_names)
+                waiting += [value for value in named if callable(value) and not isinstance(value, type)]
+    return True
+
+
+def _layers(function: object) -> Iterator[object]:
+    """A callable, and what it wraps."""
+    while function is not None:
+        if isinstance(function, MethodType):
+            function = function.__func__
+        elif isinstance(function, functools.partial):
+            function = function.func
+        else:
+            yield function
+            function = getattr(function, "__wrapped__", None)
+
+
+def _is_stock(function: object) -> bool:
+    """Judged by the file of its code, since `functools.wraps` gives a patch the names of the original."""
+    for layer in _layers(function):
+        if isinstance(layer, FunctionType):
+            if not layer.__code__.co_filename.startswith(_FOLDERS):
+                return False
+        elif not isinstance(layer, BuiltinFunctionType):
+            kind = layer if isinstance(layer, type) else type(layer)
+            if kind.__module__.partition(".")[0] not in (*_PACKAGES, "functools"):
+                return False
+    return True
