@@ -362,5 +362,5 @@ def function_registries() -> list[dict[str, object]]:
 
 
 def records_outputs(hook: object) -> bool:
-    """Whether it is one of the hooks that a call with `output_hidden_states` leaves behind. They idle in other calls."""
+    """Whether it is one of the hooks that `output_hidden_states` leaves behind. They idle in other calls."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
