@@ -188,8 +188,9 @@ def test_the_output_is_of_the_models_own_kind(name, device, counts):
     assert len({str(run(model)) for model in optimized_pair(name, device)}) == 1 and counts.steps == 2
 
 
-def test_inference_mode_and_no_grad_in_turn(device, counts):
-    ours, stock = optimized_pair("qwen3_moe", device)
+@pytest.mark.parametrize("name", FUSED_AND_OWN)
+def test_inference_mode_and_no_grad_in_turn(name, device, counts):
+    ours, stock = optimized_pair(name, device)
     for is_on in True, False, True:
         with torch.inference_mode(is_on):
             assert_generates_alike(ours, stock, prompt(device), 4)

@@ -140,11 +140,13 @@ def test_a_one_token_call_has_gradients(device, counts):
 def test_a_step_that_reads_values_on_the_host_is_not_captured(name, steps, device, counts):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     ours, stock = optimized_pair(name, device, rope_parameters=rope, max_position_embeddings=16)
-    assert_generates_alike(ours, stock, prompt(device), 12)
+    with torch.inference_mode():
+        assert_generates_alike(ours, stock, prompt(device), 12)
     assert (counts.steps, counts.captures) == (steps, 0)
 
 
-def test_threads_share_a_model(device, counts):
+def test_threads_share_a_model_and_none_captures_meanwhile(device, counts, monkeypatch):
+    monkeypatch.setattr(graphs, "_QUIET_SECONDS", 1e3)
     ours, stock = optimized_pair("qwen3_moe", device)
     prompts, barrier = [prompt(device) for _ in range(3)], threading.Barrier(3, timeout=60)
     generate(ours, prompts[0])

@@ -15,7 +15,7 @@ from ..core.errors import InvalidArguments
 from ..core.request import Explained, Explanation, Kernel, current_request
 from ..core.types import FLOAT_DTYPES
 from ..layout.packed import Packed
-from . import shortcuts
+from . import decode, shortcuts
 from .internals import experts_restorer
 from .projections import Projection, layers_of
 from .quantizer import METHOD
@@ -53,6 +53,9 @@ def optimize(model: Model) -> Model:
             if finding.objection is None and shortcuts.own_class(module) is type(module):
                 shortcuts.install(module)
                 undo.callback(shortcuts.uninstall, module)
+        if not decode.is_installed(inner):
+            decode.install(inner)
+            undo.callback(decode.uninstall, inner)
         if _logger.isEnabledFor(logging.INFO):
             _logger.info("%r", _explanation(inner, experts + others))
         undo.pop_all()
@@ -82,4 +85,4 @@ def _explanation(model: PreTrainedModel, parts: list[_Part]) -> Explanation:
             fused.append(Kernel(name, kernel, f"({count})"))
         else:
             left.setdefault(name, []).append(f"{objection} ({count})")
-    return Explanation("optimize", left, tuple(fused), type(model).__name__, "")
+    return Explanation("optimize", left, tuple(fused), type(model).__name__, "\n".join(decode.describe(model)))

@@ -8,6 +8,6 @@ fused       the fused step, for the rows of `families`; `own` is the model's own
 graphs      capture
 """
 
-from .decoder import describe, install, uninstall
+from .decoder import describe, install, is_installed, uninstall
 
-__all__ = ["describe", "install", "uninstall"]
+__all__ = ["describe", "install", "is_installed", "uninstall"]

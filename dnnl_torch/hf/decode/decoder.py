@@ -20,7 +20,7 @@ from .calls import CACHE, CACHE_NAMES, Call, read_call
 from .slots import Layout, Slot, Slots, shapes_of
 from .snapshot import Snapshot
 from .steps import Fused, Own, Step
-from .stock import Declined, check_stock
+from .stock import Declined, check_experts, check_stock
 
 _ATTRIBUTE = "_dnnl_decoder"
 _MOST_CHANGES = 4
@@ -29,7 +29,7 @@ _MOST_CHANGES = 4
 
 def install(model: PreTrainedModel) -> None:
     """Nothing is examined until the first one-token call, so the model may still be moved, quantized or adapted."""
-    if model.can_generate() and _ATTRIBUTE not in vars(model):
+    if model.can_generate():
         vars(model)[_ATTRIBUTE] = Decoder(type(model))
 
 
@@ -37,12 +37,16 @@ def uninstall(model: PreTrainedModel) -> None:
     vars(model).pop(_ATTRIBUTE, None)
 
 
+def is_installed(model: PreTrainedModel) -> bool:
+    return _ATTRIBUTE in vars(model)
+
+
 def describe(model: PreTrainedModel) -> list[str]:
-    """How the next one-token call would run, and why it would not run faster."""
+    """How the next one-token call runs once the model is optimized, and why it runs no faster."""
+    if not model.can_generate():
+        return []
     if (decoder := decoder_of(model)) is None:
-        return [
-            "decode step: the model's own, as " + ("it is not optimized" if model.can_generate() else "it has none")
-        ]
+        return State(model, lambda lost: None, is_forecast=True).describe()
     with decoder.lock:
         return decoder.examined(model).describe()
 
@@ -55,13 +59,16 @@ def decoder_of(model: PreTrainedModel) -> Decoder | None:
 class State:
     """What was found out about a model, and built for it. All of it goes when the model changes."""
 
-    def __init__(self, model: PreTrainedModel, on_loss: Callable[[object], None]) -> None:
+    def __init__(self, model: PreTrainedModel, on_loss: Callable[[object], None], is_forecast: bool = False) -> None:
+        """A forecast is of a model whose experts have yet to be switched to ours."""
         self.step: Step | None = None
         self.device = torch.device("cpu")
         self.why_not_fused = self.why_no_graph = ""
         try:
             self.device = check_stock(model)
             try:
+                if not is_forecast:
+                    check_experts(model)
                 self.step = Fused(model, self.device)
             except Declined as reason:
                 self.why_not_fused = str(reason)

@@ -75,7 +75,7 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Graph:
 
 
 def _record(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], step: Callable[[], Tensor]) -> Tensor:
-    graph.capture_begin(pool, capture_error_mode="thread_local")
+    _begin(graph, pool)
     try:
         result = step()
     except BaseException:
@@ -86,6 +86,11 @@ def _record(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], step: Callable[[
     return result
 
 
+def _begin(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+    with torch.inference_mode(False):  # It makes tensors for the random generator, which every later capture writes.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+
+
 def _end(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
     try:
         graph.capture_end()
@@ -93,7 +98,7 @@ def _end(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         # The allocator and the random generator both believe that the capture goes on. A good one resets the latter.
         abandon_pool(torch.cuda.current_device(), pool)
         good = torch.cuda.CUDAGraph()
-        good.capture_begin(capture_error_mode="thread_local")
+        _begin(good, torch.cuda.graph_pool_handle())
         torch.zeros(1, device="cuda")
         good.capture_end()
         raise

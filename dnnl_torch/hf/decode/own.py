@@ -80,6 +80,10 @@ class Rehearsal(DispatchMode):
     def __torch_dispatch__(
         self, func: Overload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
+        if torch.is_inference_mode_enabled():  # There composite operators, such as the one for `bool`, arrive whole.
+            with self:
+                if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
         devices = {tensor.device for tensor in leaves([*args, *(kwargs or {}).values()], Tensor)}
         if self._device in devices and _reads_values(func, args, kwargs or {}):
             raise Declined(f"the host waits for the result of {func}")

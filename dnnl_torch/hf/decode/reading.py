@@ -10,8 +10,6 @@ from transformers import PreTrainedModel
 from ...core.types import FLOAT_DTYPES
 from ...layout.packed import Packed
 from ..experts import bind_experts
-from ..internals import implementation_of
-from ..quantizer import METHOD
 from ..shortcuts import own_class
 from .families import FAMILIES
 from .fused import Attention, Dense, FusedStep, Layer, Mlp, Norm, Projection, Sparse
@@ -20,7 +18,10 @@ from .stock import Declined
 
 def read_step(model: PreTrainedModel) -> FusedStep:
     """Raises `Declined` if the model has no fused step. Whether its code is transformers' own is for `stock` to say."""
-    return _Reader(model).step()
+    try:
+        return _Reader(model).step()
+    except AttributeError as error:
+        raise Declined(f"the model is not laid out as its family was: {error}") from error
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -124,8 +125,6 @@ class _Reader:
         if not self.is_a(block, family.block_class):
             return Dense(norm, self.mlp(layer, family.block))
         router, experts = self.child(block, family.router, family.router_class), self.child(block, "experts", "Experts")
-        if (implementation := implementation_of(experts)) != METHOD:
-            raise Declined(f"the experts' implementation is {implementation!r}")
         return Sparse(
             norm=norm,
             router=Projection([_alias(router.weight).mT], [None]) if family.has_f32_router else self.projection(router),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import CACHE, Callable
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 
 from ..internals import attention_implementation, takes_static_cache, unpatched_forward
 from . import graphs
-from .calls import Call
+from .calls import CACHE, Call
 from .fused import FusedStep
 from .own import Rehearsal, run_own_step
 from .reading import read_step

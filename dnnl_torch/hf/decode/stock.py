@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...layout.packed import Packed
-from ..internals import attention_implementation, records_outputs
+from ..internals import attention_implementation, implementation_of, records_outputs
+from ..quantizer import METHOD
 from ..shortcuts import own_class
 from ..torch_internals import forward_hooks, global_forward_hooks
 
@@ -52,6 +53,13 @@ def check_stock(model: PreTrainedModel) -> torch.device:
     if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         raise Declined(f"the model is on {' and '.join(sorted(map(str, devices)))}")
     return devices.pop()
+
+
+def check_experts(model: PreTrainedModel) -> None:
+    """The fused step runs `moe`, which must not overrule the user's choice of another implementation."""
+    for module in model.modules():
+        if hasattr(module, "has_gate") and (implementation := implementation_of(module)) != METHOD:
+            raise Declined(f"the experts' implementation is {implementation!r}")
 
 
 def _check_attachments(name: str, module: nn.Module) -> None:
