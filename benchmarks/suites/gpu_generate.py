@@ -36,7 +36,7 @@ GOALS = [
     Goal("DeepSeek-V2-Lite, over transformers", "DeepSeek", "speed-up", 4, 8),
     Goal("a prompt of 4096, over transformers", "^prompt", "speed-up", 2.4, 3),
     Goal("optimize and the first generate, seconds", "^first", "seconds", 40, 15, at_most=True),
-    Goal("graphs and scratch, GiB", "^memory", "GiB", 1, at_most=True),
+    Goal("graphs and scratch, GiB", "^memory", "GiB", 1, reduce=max, at_most=True),
 ]
 SHORT, LONG, GENERATED = 100, 4096, 128
 QWEN, GPT_OSS, DEEPSEEK = "qwen3_moe", "gpt_oss", "deepseek_v2"
