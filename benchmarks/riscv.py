@@ -67,6 +67,11 @@ class Count(NamedTuple):
         report = _llvm("mca", *options, "-skip-unsupported-instructions=any", text="\n".join(lines))
         return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS * max(block.runs for block in loop)
 
+    def vector_cycles(self, core: str) -> float:
+        """In every block that ran often and has vector instructions, each taken as a loop of its own."""
+        alone = (self._replace(blocks=(block,)) for block in self.blocks)
+        return sum(each.cycles(core) for each in alone if any(line.startswith("v") for line in each.assembly()))
+
     def figures(self, work: float, unit: str) -> Figures:
         """Columns for a call that does `work` of `unit`: "an element", say."""
         in_loop = len(self.assembly()) * max(block.runs for block in self.loop)

@@ -1,4 +1,7 @@
-"""Grouped GEMM on one CPU thread, G = 32 and K = N = 1024, against PyTorch's grouped_mm and a loop in f32."""
+"""Grouped GEMM on one CPU thread, G = 32 and K = N = 1024, against PyTorch's grouped_mm and a loop in f32.
+
+Then one row by one matrix, as a dense layer meets it while generating: all threads against one, and against bf16.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,8 @@ DEVICES = ("cpu",)
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 NEEDS = {8: 1.2, 256: 1.8, 4096: 1.0}
 HOPELESS = 10
+DENSE_COLUMNS = (1024, 49155)  # Granite's attention projections, and its output head.
+DENSE_SCHEMES = ("int8", "w8a8", "int4", "w4a8")
 GOALS = [Goal(f"{rows} rows, over PyTorch's best", f"^{rows} rows", "x best", need) for rows, need in NEEDS.items()]
 
 Way = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -66,9 +71,33 @@ def product(rows: int, dtype: torch.dtype, by_columns: bool, device: torch.devic
     )
 
 
+def one_row(scheme: str, columns: int, tiny: bool) -> Contest:
+    k, n = (32, 35) if tiny else (1024, columns)
+    row, weights = torch.randn(1, k).bfloat16(), (torch.randn(n, k) / k**0.5).bfloat16().mT
+    packed, threads = dt.quantize(weights, scheme), torch.get_num_threads()
+
+    def multiply(weights: Tensor, threads: int) -> Tensor:
+        torch.set_num_threads(threads)
+        return dt.matmul(row, weights)
+
+    ways = {"ours": (packed, threads), "one thread": (packed, 1), "bf16": (weights, threads)}
+    return Contest(
+        {name: functools.partial(multiply, *way) for name, way in ways.items()},
+        lambda: row.float() @ dt.reorder(packed, out_dtype=torch.float32),
+        tolerance=4e-2,
+        unchecked=("bf16",),
+        bytes=packed.nbytes,
+        evict=not tiny,
+        threads=threads,
+    )
+
+
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
     for name, dtype in TYPES.items():
         for rows in NEEDS:
             for order, by_columns in (("[G, N, K]", True), ("[G, K, N]", False)):
                 build = functools.partial(product, rows, dtype, by_columns, device, tiny)
                 yield Case(f"{name} {order}", build, f"{rows} rows")
+    for columns in DENSE_COLUMNS:
+        for scheme in DENSE_SCHEMES:
+            yield Case(scheme, functools.partial(one_row, scheme, columns, tiny), f"one row by [1024, {columns}]")

@@ -16,12 +16,14 @@ from ..case import Case, Contest, Goal
 from ._layers import DEFAULT, Layer, forward
 
 DEVICES = ("cpu",)
-TOLERANCES = {"int8": 3e-2, "w8a8": 6e-2, "int4": 3e-2, "mxfp4": 3e-2}
+TOLERANCES = {"int8": 3e-2, "w8a8": 6e-2, "int4": 3e-2, "w4a8": 6e-2, "mxfp4": 3e-2}
 LAYERS = 4
 GOALS = [
     Goal("training in bf16, over transformers in f32", "^training", "x transformers in f32", 1.5, 2.5),
     *(Goal(f"{s}, one token, over our bf16", f"^16 layers.*: {s}$", "x bf16", 1.6, 1.9) for s in ("int8", "w8a8")),
     *(Goal(f"{s}, one token, over our bf16", f"^16 layers.*: {s}$", "x bf16", 2.2, 3.2) for s in ("int4", "mxfp4")),
+    Goal("w4a8, one token, over our bf16", "^16 layers.*: w4a8", "x bf16", 2.4, 3.2),
+    Goal("w4a8, 512 tokens, over our bf16", "^512.*: w4a8", "x bf16", 1.4, 1.8),
     Goal("w8a8, 512 tokens, over our bf16", "^512.*: w8a8", "x bf16", 1.2, 1.8),
     Goal("weight-only schemes, the same, the least", "^512.*: (int|mx)", "x bf16", 0.85, 1, reduce=min),
 ]
