@@ -4,6 +4,7 @@ from . import stepwise
 from .cpu import aten, isa
 from .cpu import grouped_gemm as cpu_grouped_gemm
 from .cpu import moe as cpu_moe
+from .cpu import rows as cpu_rows
 from .cpu.walk import plan as cpu_walk
 from .gpu import grouped_gemm as gpu_grouped_gemm
 from .gpu import moe as gpu_moe
@@ -25,9 +26,9 @@ GROUPED_GEMM = (
 )
 MOE = (*gpu_moe.FORWARD, *aten.MOE, *cpu_moe.FORWARD, *moe.FORWARD)
 MOE_BACKWARD = (*gpu_moe.BACKWARD, *aten.MOE_BACKWARD, *cpu_moe.BACKWARD, *moe.BACKWARD)
-RMS_NORM = (*gpu_rms_norm.FORWARD, *rms_norm.FORWARD)
-RMS_NORM_BACKWARD = (*gpu_rms_norm.BACKWARD, *rms_norm.BACKWARD)
-ROUTE = (*gpu_route.IMPLEMENTATIONS, *route.IMPLEMENTATIONS)
+RMS_NORM = (*gpu_rms_norm.FORWARD, *cpu_rows.RMS_NORM, *rms_norm.FORWARD)
+RMS_NORM_BACKWARD = (*gpu_rms_norm.BACKWARD, *cpu_rows.RMS_NORM_BACKWARD, *rms_norm.BACKWARD)
+ROUTE = (*gpu_route.IMPLEMENTATIONS, *cpu_rows.ROUTE, *route.IMPLEMENTATIONS)
 WALK = (*gpu_walk.IMPLEMENTATIONS, *cpu_walk.IMPLEMENTATIONS, *walk.IMPLEMENTATIONS)
 PROJECT = (
     *gpu_project.IMPLEMENTATIONS,

@@ -50,7 +50,7 @@ def as_rows(operands: Sequence[Spec | None], vector: Spec | None) -> Rows:
     has_gaps = width > 1 and any(spec.strides[-1] != 1 for spec in (*given, vector) if spec)
     total, needs_copies = math.prod(leading), has_gaps or len(levels) > LEVELS
     if needs_copies:
-        levels = [(total, [width] * len(operands))]
+        levels = [(total, [width if spec else 0 for spec in operands])]
     levels += [(1, [0] * len(operands))] * (LEVELS - len(levels))
     (inner, fast), (middle, between), (_, slow) = levels
     return Rows(total, middle, inner, tuple(zip(slow, between, fast, strict=True)), needs_copies)
