@@ -1,9 +1,8 @@
-"""Modules over `grouped_gemm` and `moe`, with parameters named and stored as transformers' are."""
+"""Modules over `grouped_gemm`, `route` and `moe`, with parameters named and stored as transformers' are."""
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import nullcontext
 from typing import TypedDict
 
@@ -12,16 +11,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from . import post
+from .backends.reference.route import scores_of
 from .core.errors import InvalidArguments
+from .core.torch_internals import KeepsBufferTypes
 from .ops.eltwise import eltwise
 from .ops.grouped_gemm import grouped_gemm
 from .ops.moe import moe
+from .ops.route import route
 from .problems.activation import PRESETS, Activation
-from .problems.checks import require_groups
+from .problems.checks import require_groups, whole_number
+from .problems.route import describe_rule, scoring_named
 
 __all__ = ["GroupedLinear", "MoE"]
-
-_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {"softmax": lambda x: x.softmax(-1), "sigmoid": torch.sigmoid}
 
 
 class _Factory(TypedDict):
@@ -33,8 +34,7 @@ class _Factory(TypedDict):
 
 def _require_counts(least: int, **counts: int) -> None:
     for name, count in counts.items():
-        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < least:
-            raise InvalidArguments(f"{name} is {count!r}; expected an integer, {least} or more")
+        whole_number(count, name, least)
 
 
 def _stacked(
@@ -84,8 +84,23 @@ class GroupedLinear(nn.Module):
         return f"{sizes}, bias={self.bias is not None}"
 
 
-class _Router(nn.Linear):
-    """Gives logits in float32 at least, under autocast too. Rounded to 16 bits, close ones choose other experts."""
+class _Router(KeepsBufferTypes, nn.Linear):
+    """Gives logits in float32 at least, under autocast too. Rounded to 16 bits, close ones choose other experts.
+
+    It also holds the bias of the choice. That stays in float32, since 16 bits would lose the small steps that tune it.
+    """
+
+    e_score_correction_bias: Tensor | None
+
+    def __init__(self, hidden: int, experts: int, biases_choice: bool, factory: _Factory) -> None:
+        super().__init__(hidden, experts, bias=False, **factory)
+        zeros = torch.zeros(experts, dtype=torch.float32, device=factory["device"]) if biases_choice else None
+        self.register_buffer("e_score_correction_bias", zeros)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for buffer in self.buffers():
+            nn.init.zeros_(buffer)
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
@@ -152,9 +167,10 @@ class _SharedExpert(nn.Module):
 class MoE(nn.Module):
     """A router, `experts` MLPs of which each token uses `top_k`, and optionally one more that every token uses.
 
-    `scoring` is "softmax" or "sigmoid". With `normalize`, a token's chosen scores are scaled to sum to one;
-    if `top_k` is 1, the router gets the gradient of the score itself.
-    `shared_intermediate` is the width of the shared expert, and 0 leaves it out. The router never has a bias.
+    `scoring`, `normalize`, `groups`, `top_groups` and `scale` are `route`'s, and `router_bias` adds a buffer for its
+    bias. If a lone score is normalized, the router gets the gradient of the score itself.
+    `shared_intermediate` is the width of the shared expert, and 0 leaves it out. With `shared_gate`, a learned sigmoid
+    weights that expert for each token. `bias` is for the experts alone.
     """
 
     def __init__(
@@ -169,45 +185,74 @@ class MoE(nn.Module):
         normalize: bool = True,
         shared_intermediate: int = 0,
         bias: bool = False,
+        router_bias: bool = False,
+        groups: int = 1,
+        top_groups: int | None = None,
+        scale: float = 1.0,
+        shared_gate: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _require_counts(1, hidden=hidden, intermediate=intermediate, experts=experts, top_k=top_k)
+        _require_counts(1, hidden=hidden, intermediate=intermediate, experts=experts)
         _require_counts(0, shared_intermediate=shared_intermediate)
-        if top_k > experts:
-            raise InvalidArguments(f"top_k is {top_k}; expected at most the number of experts, {experts}")
+        if shared_gate and not shared_intermediate:
+            raise InvalidArguments("shared_gate is set, and shared_intermediate is 0; expected a shared expert to gate")
         if not isinstance(activation, Activation):
             activation = PRESETS[_known("activation", activation, PRESETS)]
-        self.top_k, self.scoring, self.normalize = int(top_k), _known("scoring", scoring, _SCORINGS), normalize
+        rule = describe_rule(experts, top_k, scoring, bool(normalize), groups, top_groups, scale)
+        self.top_k, self.scoring, self.normalize, self.scale = rule.top_k, rule.scoring, rule.normalize, rule.scale
+        self.groups, self.top_groups = int(groups), None if top_groups is None else int(top_groups)
         factory = _Factory(device=device, dtype=dtype)
         require_groups(int(experts))
-        self.gate = _Router(hidden, experts, bias=False, **factory)
+        self.gate = _Router(hidden, experts, router_bias, factory)
         self.experts = _Experts(experts, hidden, intermediate, activation, bias, factory)
-        self.shared_experts = (
-            _SharedExpert(hidden, shared_intermediate, activation, bias, factory) if shared_intermediate else None
-        )
+        shared = _SharedExpert(hidden, shared_intermediate, activation, bias, factory) if shared_intermediate else None
+        # transformers' blocks name it in the singular where it has a gate, as Qwen's does.
+        self.shared_expert, self.shared_experts = (shared, None) if shared_gate else (None, shared)
+        self.shared_expert_gate = nn.Linear(hidden, 1, bias=False, **factory) if shared_gate else None
 
-    def forward(self, x: Tensor, return_aux_loss: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """`x` is [..., hidden]. The auxiliary loss balances the load: it is `top_k` when the load is even."""
+    def forward(
+        self, x: Tensor, return_aux_loss: bool = False, *, mask: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """`x` is [..., hidden]. The auxiliary loss balances the load: it is `top_k` when the load is even.
+
+        `mask` is [...], and true for real tokens. The loss counts only those, and the result does not depend on it.
+        """
         if not isinstance(x, Tensor):
             raise InvalidArguments(f"x is a {type(x).__name__}; expected a tensor")
         if x.shape[-1:] != (self.gate.in_features,):
             raise InvalidArguments(f"x has shape {list(x.shape)}; expected [..., {self.gate.in_features}]")
+        if mask is not None:
+            _require_mask(mask, x)
         tokens = x.reshape(-1, x.shape[-1])
         logits = self.gate(tokens)
-        scores = _SCORINGS[self.scoring](logits.to(torch.promote_types(logits.dtype, torch.float32)))
-        weights, ids = scores.topk(self.top_k)
-        if self.normalize:
-            weights = _straight_through(weights) if self.top_k == 1 else _normalized(weights)
+        ids, weights = self._route(logits)
         result = self.experts(tokens, ids, weights)
         if self.shared_experts is not None:
             result = result + self.shared_experts(tokens)
+        if self.shared_expert is not None and self.shared_expert_gate is not None:
+            result = result + self.shared_expert_gate(tokens).sigmoid() * self.shared_expert(tokens)
         result = result.view(x.shape)
-        return (result, _balancing_loss(scores, ids)) if return_aux_loss else result
+        return (result, _balancing_loss(logits, ids, self.scoring, mask)) if return_aux_loss else result
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        is_lone = self.normalize and self.top_k == 1
+        ids, weights = route(
+            logits,
+            self.top_k,
+            scoring=self.scoring,
+            normalize=self.normalize and not is_lone,
+            bias=self.gate.e_score_correction_bias,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            scale=1.0 if is_lone else self.scale,
+        )
+        return ids, _straight_through(weights) * self.scale if is_lone else weights
 
     def extra_repr(self) -> str:
-        return f"top_k={self.top_k}, scoring={self.scoring!r}, normalize={self.normalize}"
+        names = "top_k", "scoring", "normalize", "groups", "top_groups", "scale"
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
 def _known(argument: str, name: object, names: Collection[str]) -> str:
@@ -225,9 +270,22 @@ def _straight_through(scores: Tensor) -> Tensor:
     return _normalized(scores.detach()) + (scores - scores.detach())
 
 
-def _balancing_loss(scores: Tensor, ids: Tensor) -> Tensor:
+def _require_mask(mask: Tensor, x: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise InvalidArguments(f"mask is a {type(mask).__name__}; expected a tensor")
+    if mask.is_floating_point() or mask.is_complex():  # An additive mask is zero for real tokens.
+        raise InvalidArguments(f"mask has type {mask.dtype}; expected bool or integers, true for real tokens")
+    if mask.shape != x.shape[:-1]:
+        raise InvalidArguments(f"mask has shape {list(mask.shape)}; expected one for each token, {list(x.shape[:-1])}")
+    if mask.device != x.device:
+        raise InvalidArguments(f"mask is on {mask.device}; expected {x.device}, like x")
+
+
+def _balancing_loss(logits: Tensor, ids: Tensor, scoring: str, mask: Tensor | None) -> Tensor:
     """Switch Transformer's: experts * sum over them of (fraction of tokens sent there) * (mean probability)."""
-    tokens, experts = scores.shape
-    probabilities = _normalized(scores).sum(0)
-    counts = torch.zeros_like(scores).scatter(1, ids, 1).sum(0)
-    return experts * (counts * probabilities).sum() / max(tokens, 1) ** 2
+    is_real = torch.ones_like(ids[:, :1], dtype=torch.bool) if mask is None else mask.reshape(-1, 1).bool()
+    scores = scores_of(logits.where(is_real, 0), scoring_named(scoring))  # Padding may hold NaN.
+    shares = is_real.to(scores.dtype) / is_real.sum().clamp(min=1)
+    probabilities = (_normalized(scores) * shares).sum(0)
+    fractions = (torch.zeros_like(scores).scatter(1, ids, 1) * shares).sum(0)
+    return logits.shape[1] * (fractions * probabilities).sum()

@@ -143,3 +143,15 @@ def hidden_from_dynamo(kernel: Callable[P, R]) -> Callable[P, R]:
 
     frames.skip_code(untraced.__code__)
     return untraced
+
+
+class KeepsBufferTypes(torch.nn.Module):
+    """A module whose own buffers follow it to another device, and never to another type."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> KeepsBufferTypes:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, buffer in before.items():
+            if (after := self.get_buffer(name)).dtype != buffer.dtype:
+                setattr(self, name, buffer.to(after.device))
+        return self
