@@ -30,7 +30,7 @@ class Call(NamedTuple):
     The size is max(1, |expected|) for each element, or if `sums` is set the largest in the result.
     """
 
-    run: partial[Tensor]
+    run: partial[Tensor | tuple[Tensor, Tensor]]
     slack: float = 0.0
     sums: bool = False
     leaves: Sequence[Tensor] = ()  # Their gradients count as results.
@@ -206,6 +206,33 @@ def moe(draw: Draw) -> Call:
     return Call(partial(dt.moe, hidden, gate_up, down, ids, shares, **options), slack, True, leaves)
 
 
+def rms_norm(draw: Draw) -> Call:
+    draw.tame, shape, dtype = True, draw.shape((1, 2, 2, 3, 4, 4, 5)), draw.choice(FLOATS)
+
+    def operand(shape: Sequence[int]) -> Tensor:
+        order = [len(shape) - 1, *draw.sample(range(len(shape) - 1), len(shape) - 1)] if draw.chance(0.8) else None
+        return draw.tensor(shape, dtype if draw.chance(0.8) else draw.choice(FLOATS), order=order)
+
+    src, weight = operand(shape), operand(shape[-1:]) if draw.chance(0.7) else None
+    residual = operand(shape) if draw.chance(0.5) else None
+    leaves = [each.requires_grad_() for each in (src, weight, residual) if each is not None and draw.chance(0.4)]
+    # With less eps, the gradient of a narrow row is what little remains of two terms that cancel.
+    return Call(partial(dt.rms_norm, src, weight, draw.choice([0.25, 2]), residual=residual), 1e-4, True, leaves)
+
+
+def route(draw: Draw) -> Call:
+    draw.tame, groups, size = True, draw.choice([1, 1, 1, 2, 3, 8]), draw.choice([1, 2, 5, 8, 20, 32, 60, 128, 515])
+    experts, top_groups = groups * size, draw.randint(1, groups)
+    shape = [*draw.shape((0, 1, 1, 1, 2, 4), max(draw.elements // max(experts, 100), 1)), experts]
+    # Scores and their sums are equal or far apart, so that no rounding changes a choice.
+    logits = draw.view(draw.values(shape, draw.choice(FLOATS)) * 0.75 + 0.125)
+    bias = draw.view(torch.randn(experts, generator=draw.generator)) if draw.chance(0.5) else None
+    scoring = "softmax" if bias is None and draw.chance(0.7) else "sigmoid"
+    rule = {"groups": groups, "top_groups": top_groups, "normalize": draw.chance(0.6), "scale": draw.choice(POWERS)}
+    top_k = draw.randint(1, min(size * top_groups, 10))
+    return Call(partial(dt.route, logits, top_k, scoring=scoring, bias=bias, **rule), 1e-6)
+
+
 OPERATORS: dict[str, Callable[[Draw], Call]] = {
-    function.__name__: function for function in (eltwise, binary, reorder, grouped_gemm, moe)
+    function.__name__: function for function in (eltwise, binary, reorder, grouped_gemm, moe, rms_norm, route)
 }

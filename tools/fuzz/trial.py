@@ -65,8 +65,12 @@ def _text(value: Any) -> str:
 
 
 def _results(call: Call, draw: Draw) -> dict[str, Tensor]:
-    result = call.run()
-    results, memory = {"the result": result}, list(draw.memory)
+    returned = call.run()
+    result, *others = outputs = returned if isinstance(returned, tuple) else (returned,)
+    results, memory = (
+        {"the result": result} | {f"result {i}": other for i, other in enumerate(others, 2)},
+        list(draw.memory),
+    )
     if isinstance(result, dt.Packed):
         # Numbers where there are several NaNs, and otherwise bytes.
         type = data_type(result.data_type)
@@ -77,7 +81,7 @@ def _results(call: Call, draw: Draw) -> dict[str, Tensor]:
             results["the result"] = codes.where(codes != 8, 0)
     if call.leaves:
         draw.tame = True
-        gradients = torch.autograd.grad(result, call.leaves, draw.tensor(result.shape, result.dtype))
+        gradients = torch.autograd.grad(outputs, call.leaves, [draw.tensor(each.shape, each.dtype) for each in outputs])
         results |= {f"gradient {i}": gradient for i, gradient in enumerate(gradients)}
     return results | {f"allocation {i}": tensor for i, tensor in enumerate(memory)}
 
