@@ -2,6 +2,7 @@
 
 from . import stepwise
 from .cpu import aten, isa
+from .cpu import attention as cpu_attention
 from .cpu import grouped_gemm as cpu_grouped_gemm
 from .cpu import moe as cpu_moe
 from .cpu import rows as cpu_rows
@@ -16,8 +17,8 @@ from .gpu.attention import rotate as gpu_rotate
 from .gpu.walk import plan as gpu_walk
 from .reference import attention, grouped_gemm, moe, rms_norm, route, walk
 
-ATTEND = (*gpu_attend.IMPLEMENTATIONS, *attention.ATTEND)
-ROTATE = (*gpu_rotate.IMPLEMENTATIONS, *attention.ROTATE)
+ATTEND = (*gpu_attend.IMPLEMENTATIONS, *cpu_attention.ATTEND, *attention.ATTEND)
+ROTATE = (*gpu_rotate.IMPLEMENTATIONS, *cpu_attention.ROTATE, *attention.ROTATE)
 GROUPED_GEMM = (
     *gpu_grouped_gemm.IMPLEMENTATIONS,
     *aten.GROUPED_GEMM,
