@@ -8,6 +8,7 @@ import inspect
 import logging
 import pickle
 import sys
+import types
 import weakref
 
 import pytest
@@ -16,7 +17,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dnnl_torch as dt
-from tests.tiny_models import families, some_tokens, tiny_config, tiny_pair, transformers
+from tests.tiny_models import VOCABULARY, families, some_tokens, tiny_config, tiny_pair, transformers
 
 # isort: split
 from dnnl_torch import hf
@@ -30,6 +31,16 @@ FUSED = {
     "gpt_oss": (5, 2, 2),
     "glm4_moe": (5, 2, 1),
     "deepseek_v3": (9, 2, 1),
+}
+
+# A cache needs at least one layer of ordinary attention.
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
+FOR_GENERATING = {
+    **dict.fromkeys(("bailing_hybrid", "granitemoehybrid", "kimi_linear", "qwen3_5_moe", "qwen3_next"), HYBRID),
+    **dict.fromkeys(("qwen4_exp", "qwen4_moe"), HYBRID | {f"indexer_{name}": size for name, size in INDEXER.items()}),
+    **{family: {"unpadded_vocab_size": VOCABULARY} for family in ("inkling2", "inkling2_loop")},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
 }
 
 
@@ -48,7 +59,7 @@ def fused_calls(function, *arguments):
     counts = collections.Counter()
 
     class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
             if operator.namespace != "aten":
                 counts[operator.overloadpacket.__name__.lstrip("_")] += 1
             return operator(*args, **kwargs or {})
@@ -93,7 +104,7 @@ def test_known_parts_are_fused_and_equal_stock(family, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families())
 def test_every_family_equals_stock(family, device):
-    ours, stock = pair(family, device)
+    ours, stock = pair(family, device, **FOR_GENERATING.get(family, {}))
     assert_same(ours, stock)
     if stock.can_generate():
         assert_same_tokens(ours, stock)
@@ -102,6 +113,7 @@ def test_every_family_equals_stock(family, device):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
+        ("laguna", {"moe_router_logit_softcapping": 1.5}),
         ("qwen3_moe", {"norm_topk_prob": True}),
         ("deepseek_v3", {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}),
         ("deepseek_v2", {"n_group": 2, "topk_method": "group_limited_greedy"}),
@@ -124,15 +136,17 @@ def test_auxiliary_loss_with_gradient_checkpointing():
 def test_modules_give_the_same_types_in_bf16(family, autocast):
     seen = []
     for model in pair(family):
-        types = []
+        dtypes = []
         for module in (model if autocast else model.bfloat16()).modules():
             if shortcuts.inspect(module):
                 module.register_forward_hook(
-                    lambda _, __, result, types=types: types.extend(each.dtype for each in result if each is not None)
+                    lambda _, __, result, dtypes=dtypes: dtypes.extend(
+                        each.dtype for each in result if each is not None
+                    )
                 )
         with torch.autocast("cpu", enabled=autocast), torch.no_grad():
             model(some_tokens())
-        seen.append(types)
+        seen.append(dtypes)
     assert seen[0] == seen[1] != []
 
 
@@ -201,19 +215,13 @@ def test_a_patch_of_the_family_is_honoured(name, value, calls, monkeypatch):
     assert fused_calls(ours, some_tokens()) == FUSED["qwen3_moe"]
 
 
-def test_a_function_is_known_inside_the_module_that_the_kernels_package_makes_of_it(monkeypatch):
-    ours, stock = pair()
-    family = sys.modules[type(stock).__module__]
-    func = family.apply_rotary_pos_emb
-
-    class Func(nn.Module):
-        def forward(self, *args, **kwargs):
-            return func(*args, **kwargs)
-
-    monkeypatch.setattr(family, "apply_rotary_pos_emb", Func())
+def test_a_rotary_kernel_from_the_hub_is_honoured():
+    pytest.importorskip("kernels")
+    ours, _ = pair()
     assert fused_calls(ours, some_tokens()) == (9, 2, 2)
-    family.apply_rotary_pos_emb.forward = lambda q, k, cos, sin: (q, k)  # As kernelize does.
-    assert fused_calls(ours, some_tokens()) == (9, 0, 2)
+    for wrapper in _layer(ours).self_attn._kernel_funcs.values():
+        wrapper.forward = types.MethodType(lambda self, q, k, cos, sin: (q, k), wrapper)  # As kernelize does.
+    assert fused_calls(ours, some_tokens()) == (9, 1, 2)
 
 
 def test_code_is_not_known_by_a_file_that_has_changed(tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def _from_table(table: Mapping[str | None, Forward]) -> Callable[[Facts, Functio
 
 
 _KINDS = (
-    _Kind("rms_norm", lambda own: "Norm" in own.__name__, _from_table(NORMS)),
+    _Kind("rms_norm", lambda own: own.__name__.endswith(("Norm", "NormGated")), _from_table(NORMS)),
     _Kind("route", lambda own: own.__name__.endswith(("Router", "Gate", "Gating")), _from_table(ROUTERS)),
     _Kind("rotate", lambda own: bool(rotary_names(own.forward)), with_rotation),
 )
@@ -82,6 +82,8 @@ def uninstall(module: nn.Module) -> None:
 
 
 def _kind_of(own: type[nn.Module]) -> _Kind | None:
+    if own.__module__.startswith("torch."):  # PyTorch's own norms are one kernel already.
+        return None
     return next((kind for kind in _KINDS if kind.resembles(own)), None)
 
 

@@ -39,28 +39,7 @@ def fingerprint(facts: Facts, function: object) -> str | None:
         return None
 
 
-def _unwrapped(facts: Facts, function: object) -> object:
-    """Where the `kernels` package is installed, transformers' functions are modules that pass their arguments on."""
-    if not isinstance(function, nn.Module):
-        return function
-    forward = facts.attribute(function, "forward")
-    if type(forward) is not MethodType or type(wrapper := forward.__func__) is not FunctionType:
-        raise Unknown
-    facts.watch(wrapper, "__code__")
-    require(facts.calls_only_forward(function) and _syntax(wrapper.__code__).text == _passing_on())
-    require(wrapper.__code__.co_freevars == ("func",))
-    return facts.attribute((wrapper.__closure__ or ())[0], "cell_contents")
-
-
-@functools.cache
-def _passing_on() -> str:
-    (node,) = ast.parse("def forward(self, *args, **kwargs): return func(*args, **kwargs)").body
-    assert isinstance(node, ast.FunctionDef)
-    return _text([node.args, *node.body])
-
-
 def _spell(facts: Facts, function: object, depth: int) -> str:
-    function = _unwrapped(facts, function)
     if type(function) is not FunctionType or function.__closure__ or not depth:
         raise Unknown
     facts.watch(function, "__code__")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -16,6 +17,8 @@ class Router(nn.Module):
     weight: Tensor
     bias: Tensor
     e_score_correction_bias: Tensor
+    gate: nn.Linear
+    wg: nn.Linear
     hidden_dim: int
     top_k: int
     norm_topk_prob: bool
@@ -24,6 +27,8 @@ class Router(nn.Module):
     topk_method: str
     routed_scaling_factor: float
     router_scaling_factor: float
+    route_scale: float
+    router_logit_softcapping: float
 
 
 Routed = tuple[Tensor, Tensor, Tensor]
@@ -48,7 +53,7 @@ def _sigmoid(logits: Tensor, top_k: int, bias: Tensor, scale: float = 1.0) -> Ro
     return logits, weights, ids
 
 
-def _grouped(router: Router, logits: Tensor, scoring: str, bias: Tensor | None) -> Routed:
+def _grouped(router: Router, logits: Tensor, scoring: str, bias: Tensor | None, scale: float) -> Routed:
     ids, weights = route(
         logits,
         router.top_k,
@@ -57,7 +62,7 @@ def _grouped(router: Router, logits: Tensor, scoring: str, bias: Tensor | None) 
         bias=bias,
         groups=router.num_group,
         top_groups=router.topk_group,
-        scale=router.routed_scaling_factor,
+        scale=scale,
     )
     return logits, weights.to(logits.dtype), ids
 
@@ -79,6 +84,15 @@ def _mixtral(router: Router, hidden: Tensor) -> Routed:
 def _gpt_oss(router: Router, hidden: Tensor) -> Routed | None:
     """A softmax of the best logits equals the best of the softmax, scaled to sum to one."""
     return _softmax(linear(hidden, router.weight, router.bias), router.top_k) if hidden.ndim == 2 else None
+
+
+def _aria(router: Router, hidden: Tensor) -> Routed:
+    return _softmax(linear(hidden, router.weight), router.top_k)
+
+
+def _hunyuan(router: Router, hidden: Tensor) -> Routed:
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    return _softmax(router.wg(rows.float() if router.wg.weight.dtype is torch.float32 else rows), router.top_k)
 
 
 def _granite(router: Router, hidden: Tensor) -> Routed:
@@ -106,11 +120,16 @@ def _deepseek_v2(router: Router, hidden: Tensor) -> Routed | None:
 
 
 def _deepseek_v3(router: Router, hidden: Tensor) -> Routed:
-    return _grouped(router, _wide_logits(router, hidden), "sigmoid", router.e_score_correction_bias)
+    logits = _wide_logits(router, hidden)
+    return _grouped(router, logits, "sigmoid", router.e_score_correction_bias, router.routed_scaling_factor)
+
+
+def _beam(router: Router, hidden: Tensor) -> Routed:
+    return _grouped(router, _wide_logits(router, hidden), "sigmoid", router.e_score_correction_bias, 1.0)
 
 
 def _mistral4(router: Router, hidden: Tensor) -> Routed:
-    return _grouped(router, _logits(router, hidden), "softmax", None)
+    return _grouped(router, _logits(router, hidden), "softmax", None, router.routed_scaling_factor)
 
 
 def _hy_v3(router: Router, hidden: Tensor, bias: Tensor) -> Routed:
@@ -123,6 +142,18 @@ def _minimax_m2(router: Router, hidden: Tensor, bias: Tensor) -> Routed:
 
 def _minimax_m3(router: Router, hidden: Tensor) -> Routed:
     return _minimax_m2(router, hidden, router.e_score_correction_bias)
+
+
+def _afmoe(router: Router, hidden: Tensor, bias: Tensor) -> Routed:
+    return _sigmoid(router.gate(hidden.flatten(0, 1)).float(), router.top_k, bias, router.route_scale)
+
+
+def _laguna(router: Router, hidden: Tensor) -> Routed:
+    logits = _logits(router, hidden).float()
+    if (cap := router.router_logit_softcapping) > 0:
+        logits = cap * (logits / cap).tanh()
+    _, weights, ids = _sigmoid(logits, router.top_k, router.e_score_correction_bias)
+    return logits, weights.to(hidden.dtype), ids
 
 
 ROUTERS: dict[str | None, Callable[..., Routed | None]] = {
@@ -139,5 +170,10 @@ ROUTERS: dict[str | None, Callable[..., Routed | None]] = {
     "0a92a5ac28e3fd1b": _hy_v3,
     "0f0f731f94a9fe21": _minimax_m2,
     "39e63ebd740910ea": _minimax_m3,
+    "1a5c3e27747ed97b": _afmoe,
+    "54742d5fa82bfd1c": _aria,
+    "16c307ada6c486bd": _beam,
+    "6eb6447b9d38fbde": _hunyuan,
+    "6815a7c3cd8c2ab9": _laguna,
 }
 """By the fingerprint of `forward`."""
