@@ -109,7 +109,7 @@ def test_what_quantize_refuses():
     dense = tiny_pair("qwen3_moe", num_hidden_layers=1)[0]
     dense.model.layers[0].mlp = torch.nn.Identity()
     for arguments, message in [
-        ((model, "nf4"), "the schemes are int8, w8a8, int4, mxfp4, fp8, fp8_block"),
+        ((model, "nf4"), "the schemes are int8, w8a8, int4, w4a8, mxfp4, fp8, fp8_block"),
         ((torch.nn.Linear(2, 2), "int8"), "expected a transformers model"),
         ((dense, "int8"), "has no experts"),
         ((copy.deepcopy(model).to("meta"), "int8"), "offloaded or on the meta device"),
@@ -195,7 +195,7 @@ def truncate(file, keep):
 
 
 DAMAGE = {
-    "newer": (lambda f: edit_config(f, settings={"version": 2, "scheme": "int3"}), "version 2 .* install a newer one"),
+    "newer": (lambda f: edit_config(f, settings={"version": 3, "scheme": "int3"}), "version 3 .* install a newer one"),
     "unknown scheme": (lambda f: edit_config(f, settings={"scheme": "int3"}), "the schemes are"),
     "another scheme": (lambda f: edit_config(f, settings={"scheme": "mxfp4"}), "holds .*int4.* says .*mxfp4"),
     "no block": (lambda f: edit_config(f, settings={"block": None}), "block is None"),

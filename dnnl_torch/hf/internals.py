@@ -230,7 +230,7 @@ _convert_and_load = modeling_utils.convert_and_load_state_dict_in_model
 def patch_from_pretrained(
     method: str, choose: Callable[[PreTrainedConfig, Requested], HfQuantizer | None], fill: Callable[[Load], None]
 ) -> None:
-    """Step into `from_pretrained` in two places, for a model whose experts implementation is `method`.
+    """Step into `from_pretrained` in two places, for a model whose experts implementation or format is `method`.
 
     `choose` may give the quantizer, since transformers cannot register a second one for a format. `fill` must run the
     load that it is given, since no quantizer is shown the checkpoint's tensors or told which were left over.
@@ -251,8 +251,9 @@ def patch_from_pretrained(
         load_config: LoadStateDictConfig,
         disk_offload_index: _OffloadIndex | None = None,
     ) -> tuple[LoadStateDictInfo, _OffloadIndex | None]:
+        format = load_config.hf_quantizer and load_config.hf_quantizer.quantization_config.quant_method
         # `load_adapter` comes this way too, with an adapter's tensors alone.
-        if method not in _experts_implementations(model.config) or saves_only_an_adapter(model):
+        if method not in (format, *_experts_implementations(model.config)) or saves_only_an_adapter(model):
             return _convert_and_load(model, state_dict, load_config, disk_offload_index)
         fill(load := Load(model, state_dict, load_config, disk_offload_index))
         return load._info, load._offloaded

@@ -6,26 +6,34 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from ..core.errors import InvalidArguments
-from ..formats.schemes import SCHEMES, scheme_name
+from ..formats.schemes import scheme_name
 from ..layout.packed import Packed, form_of
 from ..ops import quantize as quantization
+from .dense import head_scheme, quantizable
 from .projections import Projection, layers_of
-from .quantizer import METHOD, VERSION, Config, Quantizer
+from .quantizer import METHOD, Config, Quantizer
 
 
-def quantize(model: PreTrainedModel, scheme: str) -> PreTrainedModel:
+def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> PreTrainedModel:
     """Quantize and freeze the experts of a transformers model, in place, and return it. They then run on `moe`.
+
+    `dense` is a scheme for the other linear layers. Routers stay as they are, the output head keeps at least 8 bits,
+    and an embedding that is tied to it shares its `Packed`.
 
     Every layer is checked before any is changed, and each is freed before the next is begun.
     """
-    name = scheme_name(scheme)
+    name, dense = scheme_name(scheme), None if dense is None else scheme_name(dense)
     if not isinstance(model, PreTrainedModel):
         raise InvalidArguments(f"quantize: model is a {type(model).__name__}; expected a transformers model")
-    if not (layers := layers_of(model)):
+    layers, groups = layers_of(model), quantizable(model) if dense else []
+    if not (layers or groups):
         raise InvalidArguments(f"quantize: {type(model).__name__} has no experts that experts_implementation serves")
     if not isinstance(other := getattr(model, "hf_quantizer", None), Quantizer | None):
         raise InvalidArguments(f"quantize: the model is already quantized by {type(other).__name__}")
     layers = [[projection for projection in layer if _needs_quantizing(projection, name)] for layer in layers]
+    schemes = {"dense": dense, "head": head_scheme(dense)} if dense else {}
+    groups = [group for group in groups if _needs_quantizing(group[0], schemes[group[0].role])]
+    Config.of(model)  # It refuses any weights that could not be saved beside these.
 
     model.set_experts_implementation(METHOD)
     for layer in tqdm(layers, desc=f"Quantizing experts to {name}", unit="layer"):
@@ -33,8 +41,11 @@ def quantize(model: PreTrainedModel, scheme: str) -> PreTrainedModel:
         quantized = [quantization.quantize(projection.get(), name) for projection in layer]
         for projection, weights in zip(layer, quantized, strict=True):
             projection.freeze(weights)
-    quantizer = other or Quantizer(Config(VERSION, name, SCHEMES[name].block))
-    quantizer.adopt(model)
+    for first, *tied in tqdm(groups, desc=f"Quantizing dense layers to {dense}", unit="layer", disable=not groups):
+        first.freeze(quantization.quantize(first.get(), schemes[first.role]), tied)
+    config = Config.of(model)
+    assert config is not None
+    Quantizer(config).adopt(model)
     return model
 
 

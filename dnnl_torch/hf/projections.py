@@ -1,22 +1,27 @@
-"""The stacked weights of a model's experts, seen as [G, K, N] however their module stores them."""
+"""A model's weights, seen as [G, K, N] or [K, N] however their module stores them."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+Role = Literal["experts", "dense", "head"]
+"""A quantized model has one scheme for each."""
 
 
 class Projection(NamedTuple):
     module: torch.nn.Module
     name: str
     path: str  # Its key in the model's state_dict.
+    role: Role = "experts"
 
     @property
     def is_transposed(self) -> bool:
         """Whether the module holds [G, K, N], where `nn.Linear`'s order would be [G, N, K]."""
-        return bool(self.module.is_transposed)
+        return self.role == "experts" and bool(self.module.is_transposed)
 
     def turned(self, tensor: Tensor) -> Tensor:
         """From the module's order of dimensions to [G, K, N], or back."""
@@ -25,8 +30,10 @@ class Projection(NamedTuple):
     def get(self) -> Tensor:
         return self.turned(getattr(self.module, self.name))
 
-    def freeze(self, weights: Tensor) -> None:
-        setattr(self.module, self.name, torch.nn.Parameter(self.turned(weights), requires_grad=False))
+    def freeze(self, weights: Tensor, tied: Sequence[Projection] = ()) -> None:
+        parameter = torch.nn.Parameter(self.turned(weights), requires_grad=False)
+        for holder in (self, *tied):
+            setattr(holder.module, holder.name, parameter)
 
 
 def layers_of(model: torch.nn.Module) -> list[list[Projection]]:

@@ -13,12 +13,13 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from ..core.errors import InvalidArguments
-from ..layout.packed import Packed, form_of
+from ..layout.packed import Packed
+from .dense import dense_projections
 from .folders import CONFIG, WEIGHT_FILE, current_files, replacing
 from .internals import offload_files, saves_only_an_adapter
 from .loading import MIXED_TYPES, model_class, rehearse
 from .projections import projections_of
-from .quantizer import VERSION, Config, Quantizer
+from .quantizer import Config, Quantizer
 from .wrappers import is_from_peft, unwrapped
 
 # Files that are not ours to delete, and that `from_pretrained` would heed over ours or on top of them.
@@ -34,7 +35,7 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
     _check_model(inner)
     _check_tensors(inner)
     _check_folder(inner, path)
-    _describe_experts(inner)
+    _describe_weights(inner)
     if inner.should_save_on_this_rank(is_main_process=True):
         _write(inner, path)
     elif _is_sharded(inner):
@@ -83,10 +84,12 @@ def _check_model(model: PreTrainedModel) -> None:
 
 
 def _check_tensors(model: PreTrainedModel) -> None:
-    experts = {projection.path for projection in projections_of(model)}
+    storable = {projection.path for projection in projections_of(model) + dense_projections(model)}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Packed) and name not in experts:
-            raise InvalidArguments(f"save: {name} is a Packed, which a checkpoint holds only for a model's own experts")
+        if isinstance(tensor, Packed) and name not in storable:
+            raise InvalidArguments(
+                f"save: {name} is a Packed, which a checkpoint holds only for a model's own experts and linear layers"
+            )
         is_deepspeed_shard = hasattr(tensor, "ds_id")
         if is_deepspeed_shard or (isinstance(tensor, DTensor) and not _is_sharded(model)):
             raise InvalidArguments(f"save: {name} is sharded across ranks; gather the model's weights first")
@@ -108,21 +111,22 @@ def _check_folder(model: PreTrainedModel, path: Path) -> None:
             raise InvalidArguments(f"save: the model reads its offloaded weights from {file}; choose another folder")
 
 
-def _describe_experts(model: PreTrainedModel) -> None:
+def _describe_weights(model: PreTrainedModel) -> None:
     """Go by the weights: `quantize` may have been given a part of this model, its whole, or one with its config."""
-    if getattr(model, "hf_quantizer", None) is not None:
-        return
-    packed = {each.path: weights for each in projections_of(model) if isinstance(weights := each.get(), Packed)}
-    if packed:
-        path, weights = next(iter(packed.items()))
-        if not (scheme := form_of(weights).scheme):
-            raise InvalidArguments(f"save: {path} is a Packed that no scheme describes; make it with quantize")
-        Quantizer(Config(VERSION, scheme, weights.block)).adopt(model)
-    elif isinstance(getattr(model.config, "quantization_config", None), Config):
+    quantizer = getattr(model, "hf_quantizer", None)
+    if (config := Config.of(model)) is not None:
+        if quantizer is None or not config.to_dict() == quantizer.quantization_config.to_dict() == _stated(model):
+            Quantizer(config).adopt(model)
+    elif quantizer is None and isinstance(getattr(model.config, "quantization_config", None), Config):
         raise InvalidArguments(
             "save: the experts are not quantized, and the model's config, which it took from another, says that they "
             "are; quantize it, or give it a config without quantization_config"
         )
+
+
+def _stated(model: PreTrainedModel) -> dict[str, object] | None:
+    config = getattr(model.config, "quantization_config", None)
+    return config.to_dict() if isinstance(config, Config) else None
 
 
 def _has_mixed_types(model: PreTrainedModel) -> bool:
