@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dnnl_torch as dt
 from dnnl_torch import post
+from dnnl_torch.hf.gates import recognise
 
 RANK, CONTEXT = 8, 128
 
@@ -47,10 +48,9 @@ class AdaptedExperts(nn.Module):
 
 
 def is_plain_swiglu(experts):
-    probe = torch.linspace(-30, 30, 8)[None]
-    gate, up = probe.chunk(2, -1)
-    plain = experts.has_gate and not experts.has_bias and not experts.is_transposed
-    return plain and torch.allclose(experts._apply_gate(probe), nn.functional.silu(gate) * up)
+    has_extras = experts.has_bias or getattr(experts, "has_post_expert_norm", False)
+    plain = experts.is_concatenated and not experts.is_transposed and not has_extras
+    return plain and recognise(experts, experts.down_proj.shape[-1]) == dt.Activation("swish", 1.0)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""A real MoE model answers a prompt, first with transformers' default experts and then with ours."""
+"""A real MoE model answers a prompt, first as transformers loads it and then after `hf.optimize`."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from transformers.generation import BaseStreamer
 
 import dnnl_torch as dt
 import dnnl_torch.hf
-from dnnl_torch.ops.quantize import SCHEMES
+from dnnl_torch.formats.schemes import SCHEMES
 
 
 class Stopwatch(BaseStreamer):
@@ -42,16 +42,19 @@ def main():
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--quantize", type=str.lower, choices=SCHEMES, help="quantize the experts for our run")
+    parser.add_argument("--dense", type=str.lower, choices=SCHEMES, help="quantize the other linear layers too")
     parser.add_argument("--override", action="store_true", help="also run nn.Linear on our kernels")
     options = parser.parse_args()
     if options.tokens < 2:
         parser.error(f"--tokens is {options.tokens}; expected 2 or more")
+    if options.dense and not options.quantize:
+        parser.error("--dense needs --quantize")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
-    if not any(hasattr(module, "_apply_gate") for module in model.modules()):
-        parser.error(f"{options.model} has no experts whose implementation transformers can switch")
+    if options.quantize and not options.dense and not any(hasattr(module, "has_gate") for module in model.modules()):
+        parser.error(f"{options.model} has no experts to quantize")
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": options.prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
@@ -59,9 +62,9 @@ def main():
         inputs = tokenizer(options.prompt, return_tensors="pt").to(device)
     answer("transformers", model, tokenizer, inputs, options.tokens)
 
-    model.set_experts_implementation("dnnl")  # Or from_pretrained(..., experts_implementation="dnnl").
+    dnnl_torch.hf.optimize(model)
     if options.quantize:
-        dnnl_torch.hf.quantize(model, options.quantize)
+        dnnl_torch.hf.quantize(model, options.quantize, dense=options.dense)
     with dt.override() if options.override else contextlib.nullcontext():
         answer(f"dnnl_torch, {options.quantize or 'bfloat16'}", model, tokenizer, inputs, options.tokens)
 

@@ -55,7 +55,7 @@ def test_train_follows_plain_pytorch(run, steps):
     torch.testing.assert_close(ours, plain, rtol=0.02, atol=0)  # Rounding flips a route at last, and the runs drift.
 
 
-@pytest.mark.parametrize("options", [[], ["--quantize", "INT4", "--override"]], ids=" ".join)
+@pytest.mark.parametrize("options", [[], ["--quantize", "INT4", "--dense", "int8", "--override"]], ids=" ".join)
 def test_generate(run, tiny_granite, options):
     output = run("generate.py", "Call me", "--model", tiny_granite, "--tokens", 3, *options)
     labels = re.findall(r"^(.*): [\d.]+ tokens/s for the prompt of 7, [\d.]+ tokens/s generating", output, re.MULTILINE)
