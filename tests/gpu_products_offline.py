@@ -8,6 +8,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
+from dnnl_torch.ops.project import project
 from tools import offline
 
 
@@ -41,7 +42,22 @@ def scale_for_each_code():
     dt.grouped_gemm(empty(8, 128), weights, empty(2, dtype=torch.int32), **scales)
 
 
+def dense(rows, scheme=None):
+    weights = torch.zeros(512, 2048, dtype=torch.bfloat16).mT
+    with dt.using("ref"):
+        weights = dt.quantize(weights, scheme) if scheme else weights
+    return empty(rows, 2048), weights
+
+
+def projections(scheme):
+    src, weights = dense(1, scheme)
+    project(src, [weights] * 3, [empty(512)] * 3, norm=empty(2048), residual=src)
+
+
 CALLS = {
+    "dense, few rows": lambda: dt.matmul(*dense(16)),
+    "projections": lambda: projections(None),
+    "projections, w4a8": lambda: projections("w4a8"),
     "one token, interleaved": interleaved_token,
     "4 bits paired along N": scale_for_each_code,
     "one row": lambda: product(1),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 R = TypeVar("R")
@@ -16,19 +16,26 @@ def map_leaves(value: object, kind: type[L], function: Callable[[L], object]) ->
     """The same records and lists, with `function` applied in order to each thing of that kind within them."""
     if isinstance(value, kind):
         return function(value)
-    if isinstance(value, (list, tuple)):
-        items = [map_leaves(item, kind, function) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else items
-    return value
+    if not isinstance(value, (list, tuple)):
+        return value
+    items = [item if item is None else map_leaves(item, kind, function) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else items
 
 
-def leaves(value: object, kind: type[L]) -> list[L]:
-    """Each thing of that kind within records and lists, in order."""
-    if isinstance(value, kind):
-        return [value]
-    return [leaf for item in value for leaf in leaves(item, kind)] if isinstance(value, (list, tuple)) else []
+def leaves(values: Sequence[object], kind: type[L]) -> list[L]:
+    """Each thing of that kind within a record or a list, in order."""
+    found = []
+    for value in values:
+        if value is None:
+            continue
+        if isinstance(value, (list, tuple)) and not isinstance(value, kind):
+            found += leaves(value, kind)
+        elif isinstance(value, kind):
+            found.append(value)
+    return found
 
 
 def replaced(record: R, **changes: object) -> R:
     """`_replace`, which torch.compile cannot trace in 2.6."""
-    return type(record)(*[changes.get(name, getattr(record, name)) for name in type(record)._fields])  # type: ignore[attr-defined]
+    fields = zip(type(record)._fields, record)  # type: ignore[attr-defined, call-overload]  # noqa: B905
+    return type(record)(*[changes.get(name, value) for name, value in fields])

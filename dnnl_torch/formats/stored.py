@@ -32,11 +32,11 @@ class Stored(NamedTuple, Generic[T]):
 
     def tables(self) -> dict[str, T]:
         """Those that it has, by name."""
-        return {name: getattr(self, name) for name in TABLES if getattr(self, name) is not None}
+        return {name: self[at] for name, at in _POSITIONS if self[at] is not None}
 
     @property
     def has_further_tables(self) -> bool:
-        return any(getattr(self, name) is not None for name in FURTHER_TABLES)
+        return not (self.second_scales is None and self.float_offsets is None and self.permutation is None)
 
     def map(self, function: Callable[[T], U]) -> Stored[U]:
         """With `function` applied to the data and to each table."""
@@ -48,10 +48,11 @@ FURTHER_TABLES = ("second_scales", "float_offsets", "permutation")
 """Those beyond oneDNN's own."""
 
 TABLES = ("scales", "zero_points", *FURTHER_TABLES)
+_POSITIONS = [(name, Stored._fields.index(name)) for name in TABLES]
 
 
 def with_tables(data: U, tables: Mapping[str, U], form: str = "") -> Stored[U]:
-    return Stored._make([data, *(form if name == "form" else tables.get(name) for name in Stored._fields[1:])])
+    return Stored(data, form=form, **tables)
 
 
 def spread(table: Tensor, shape: Sequence[int], block: Sequence[int] | None) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn, SupportsIndex
+from typing import NamedTuple, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -28,6 +28,14 @@ aten = torch.ops.aten
 _PARTS = ("buffer", *TABLES)
 
 
+class _Transposed(NamedTuple):
+    """A kept `mT`. It is stale once the `.data` of a part has been replaced, which that part's address shows."""
+
+    view: Packed
+    parts: list[Tensor]  # Of both the view and its base.
+    addresses: list[int]
+
+
 class Packed(Tensor):
     """Data in a oneDNN layout, standing for `scales * (data - zero_points)` where it has those.
 
@@ -44,7 +52,8 @@ class Packed(Tensor):
     float_offsets: Tensor | None
     permutation: Tensor | None
     _form: str
-    _transposed: Packed | None = None
+    _is_scaled: bool
+    _transposed: _Transposed | None
 
     @staticmethod
     def from_buffer(
@@ -129,9 +138,10 @@ class Packed(Tensor):
             ):
                 return self.transpose(-2, -1)
             kept = self._transposed
-            if kept is None or kept.requires_grad or _addresses(kept) != _addresses(self):  # A part's .data may be new.
-                kept = self._transposed = _transpose(self, -2, -1)
-        return kept
+            if kept is None or kept.view.requires_grad or kept.addresses != list(map(Tensor.data_ptr, kept.parts)):
+                parts = tensors_of(self) + tensors_of(view := _transpose(self, -2, -1))
+                kept = self._transposed = _Transposed(view, parts, list(map(Tensor.data_ptr, parts)))
+        return kept.view
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -229,7 +239,7 @@ def form_of(packed: Packed) -> Form:
 
 
 def is_scaled(packed: Packed) -> bool:
-    return any(getattr(packed, name) is not None for name in TABLES)
+    return packed._is_scaled
 
 
 def stored(tensor: Tensor) -> Stored[Tensor]:
@@ -335,12 +345,7 @@ def _wrap(
 
 def _hold(packed: Packed, parts: Stored[Tensor]) -> None:
     tables = {name: getattr(parts, name) for name in TABLES}
-    vars(packed).update(tables, buffer=parts.data, _form=parts.form, _transposed=None)
-
-
-def _addresses(packed: Packed) -> list[int]:
-    held = vars(packed)
-    return [part.data_ptr() for name in _PARTS if (part := held[name]) is not None]
+    vars(packed).update(tables, buffer=parts.data, _form=parts.form, _is_scaled=bool(parts.tables()), _transposed=None)
 
 
 def _view(packed: Packed, form: Form, of_table: Callable[[Tensor], Tensor] = Tensor.detach) -> Packed:

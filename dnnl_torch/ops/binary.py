@@ -138,7 +138,7 @@ class _Gradients(Gradients[Call]):
     def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor | None]:
         call, (scale0, scale1) = saved.call, checked_scales(saved.call.scales)
         due0, due1 = (
-            Wanted(saved.specs[name].shape, saved.specs[name].type.storage) if name in saved.needs else None
+            Wanted(saved.specs[name].shape, saved.dtypes[name]) if name in saved.needs else None
             for name in ("src0", "src1")
         )
         work = working_dtype(grad, due0, due1, call.src0, call.src1)

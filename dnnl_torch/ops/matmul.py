@@ -59,7 +59,7 @@ class _Gradients(Gradients[Call]):
         }
 
     def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor | None]:
-        call, needs, dtypes = saved.call, saved.needs, {name: spec.type.storage for name, spec in saved.specs.items()}
+        call, needs, dtypes = saved.call, saved.needs, saved.dtypes
         work = gradient_dtype(dtypes["src"], dtypes["weights"], grad.dtype)
         found: dict[str, Tensor | None] = {}
         if call.chain.post_ops:

@@ -59,8 +59,7 @@ class _Gradients(Gradients[Call]):
         return ()
 
     def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor]:
-        like = saved.specs["src"]
-        return {"src": grad.to(like.type.storage).expand(like.shape)}
+        return {"src": grad.to(saved.dtypes["src"]).expand(saved.specs["src"].shape)}
 
 
 class _SumTo(Operator[Call]):

@@ -176,7 +176,7 @@ def _dequantized(tensor: Packed) -> Tensor:
 def _write_into(out: Tensor, call: Call) -> Tensor:
     if type(out) is not Packed and type(call.src) is not Packed and not call.chain.post_operands:
         return _BUFFERS(call, out)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled():  # A Packed's buffer does not show that it needs a gradient.
         refuse_autograd("reorder", out, leaves([call.src, call.chain.post_operands], Packed))
     dst = packed.stored(out)
     _BUFFERS(_on_buffers(_with_own_scales(_with_own_scales(call, "src", call.src), "dst", out), dst.form), dst.data)

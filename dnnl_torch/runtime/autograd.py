@@ -9,6 +9,7 @@ import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
@@ -32,6 +33,7 @@ class Saved(NamedTuple, Generic[C]):
     results: Mapping[str, Tensor]  # Those that were kept.
     needs: Collection[str]  # The tensors that need a gradient.
     specs: Mapping[str, Spec]  # Of every tensor that was given, kept or not.
+    dtypes: Mapping[str, torch.dtype]
 
 
 class Gradients(abc.ABC, Generic[C]):
@@ -61,6 +63,7 @@ class Recording(Generic[C]):
         self.names = tuple(tensors)
         self.needs = frozenset(name for name, tensor in tensors.items() if tensor.requires_grad)
         self._specs = {name: spec_of(tensor, has_data=False) for name, tensor in tensors.items()}
+        self._dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         kept = gradients.keeps(call, self.needs) if gradients else ()
         self._signature, self._attributes = signature, [_attribute(field.of(call)) for field in signature.fields]
         # For each tensor that is kept: its position among the call's tensors, and that of its field.
@@ -81,7 +84,7 @@ class Recording(Generic[C]):
         results = {name: next(remaining) for name in self._results}
         for (_, field), tensor in zip(self._places, remaining, strict=True):
             values[field] = [*(values[field] or ()), tensor] if field in self._lists else tensor
-        return Saved(self._signature.build(values), results, self.needs, self._specs)
+        return Saved(self._signature.build(*values), results, self.needs, self._specs, self._dtypes)
 
 
 def _attribute(value: Any) -> Any:

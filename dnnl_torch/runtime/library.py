@@ -65,8 +65,8 @@ class _Registration(Generic[C]):
     def _parse(self, arguments: Sequence[Any]) -> tuple[C, Tensor | None]:
         """The call and its `out`."""
         if self._writes:
-            return self._signature.build(arguments[1:]), arguments[0]
-        call = self._signature.build(arguments)
+            return self._signature.build(*arguments[1:]), arguments[0]
+        call = self._signature.build(*arguments)
         return map_leaves(call, Stored, packed.unwrapped) if self._has_packed(arguments) else call, None
 
     def _has_packed(self, arguments: Sequence[object]) -> bool:
@@ -150,7 +150,7 @@ def register_packing(name: str, signature: Signature[C], function: Callable[[C],
     """`function`, which may make a `Packed`. Dynamo meets a composite operator, and so need not trace a `Form`."""
 
     def composite(*arguments: object) -> Tensor:
-        result = function(signature.build(arguments))
+        result = function(signature.build(*arguments))
         if isinstance(result, Packed) and torch_internals.is_exporting():  # Its parts would become empty constants.
             raise Unimplemented("a strict torch.export cannot make a Packed; make it beforehand, or pass strict=False")
         return result

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -62,6 +63,7 @@ class Operator(abc.ABC, Generic[C]):
     def __init__(self) -> None:
         self.kind = self.name.lstrip("_")
         self.node = define_node(self.kind, self.results or (), self.gradients)
+        self._first = attrgetter(".".join(next(field for field in self.signature.fields if field.holds_tensors).path))
         is_private = self.name.startswith("_")
         self.ordinary_signature = self.signature if is_private else self.signature.without_packed(self.public_tables)
 
@@ -100,9 +102,8 @@ class Operator(abc.ABC, Generic[C]):
 
     def _look_up(self, call: C, out: Tensor | None, records: bool) -> tuple[Hashable, list[Tensor], Runner[C] | None]:
         try:
-            attributes, tensors = self.signature.identify(call)
-            precision = self.multiplies and (allows_tf32(tensors[0]), in_autocast() and _autocast_dtype(tensors[0]))
-            key = self, attributes, tensors[0].shape, out is None, records, precision, current_request()
+            setting = self, out is None, records, current_request(), self.multiplies and _precision(self._first(call))
+            key, tensors = self.signature.identify(call, setting)
         except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
             return None, [], None  # The call is malformed, and `describe` will say how.
         return key, tensors, _WARM.find(key, tensors, out)
@@ -142,7 +143,7 @@ class Operator(abc.ABC, Generic[C]):
             is_lowered = field.name in self.lowered and isinstance(value, Tensor) and value.dtype in FLOAT_DTYPES
             if is_lowered and (dtype := _autocast_dtype(value)) not in (None, value.dtype):
                 values[position], is_changed = value.to(dtype), True
-        return self.signature.build(values) if is_changed else call
+        return self.signature.build(*values) if is_changed else call
 
     def recording(self, call: C) -> Recording[C]:
         return Recording(self.signature, self.results or (), self.gradients, call)
@@ -251,6 +252,13 @@ def allows_tf32(tensor: Tensor) -> bool:
         return False
     matmul = torch.backends.cuda.matmul
     return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def _precision(first: Tensor) -> Hashable:
+    """PyTorch's switches that bear on a product of this tensor."""
+    if in_autocast():
+        return allows_tf32(first), _autocast_dtype(first)
+    return first.dtype is torch.float32 and allows_tf32(first)
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:

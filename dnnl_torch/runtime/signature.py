@@ -11,7 +11,6 @@ import marshal
 import types
 import typing
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from operator import attrgetter, itemgetter
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -79,10 +78,9 @@ class Signature(Generic[C]):
         self.arguments = [field for field in ordered if field.type != EAGER_ONLY and field.name not in without]
         self.fields = self.arguments + [field for field in ordered if field not in self.arguments]
         self.forms = [field for field in declared if field.path[-1] == "form"]
-        self._defaults = tuple(field.default for field in self.fields)
-        self._build = _builder(record, (), [field.path for field in self.fields])
+        self.build: Callable[..., C] = _compile_builder(record, self.fields)
         self._tensors = [field for field in declared if field.holds_tensors]
-        self.identify = _identifier(declared)
+        self.identify = _compile_identifier(record, declared)
 
     def without_packed(self, but: Collection[str]) -> Signature[C]:
         """With only the data of each `Stored`, and the tables that `but` names. It is `self` if there is none."""
@@ -101,11 +99,6 @@ class Signature(Generic[C]):
 
     def flatten(self, call: C) -> list[object]:
         return [field.of(call) for field in self.arguments]
-
-    def build(self, values: Sequence[object]) -> C:
-        """From the values of the leading `fields`. The dispatcher leaves out trailing defaults."""
-        call: C = self._build((*values, *self._defaults[len(values) :]))
-        return call
 
     def tensors(self, call: C) -> dict[str, Tensor]:
         """Those of a valid call, by name and in the record's order."""
@@ -152,36 +145,67 @@ def _literal(default: object) -> str:
     return json.dumps(default) if isinstance(default, str) else repr(default)
 
 
-def _builder(record: type, path: tuple[str, ...], paths: list[tuple[str, ...]]) -> Callable[[Sequence[object]], Any]:
-    """Makes the record at `path` from a value for each of `paths`."""
-    parts = [
-        _builder(nested, (*path, name), paths) if nested else itemgetter(paths.index((*path, name)))
-        for name, _, nested in _members(record)
-    ]
-    return lambda values: tuple.__new__(record, [part(values) for part in parts])
+# Every call runs the two functions below, so like a dataclass's methods they are compiled from text, once. The text is
+# made of the record's field names alone.
 
 
-def _identifier(fields: list[Field]) -> Callable[[object], tuple[Hashable, list[Tensor]]]:
-    """Gives all of a call but its tensors as a key, and the tensors in the record's order. It raises if it cannot.
+def _compile_builder(record: type, fields: list[Field]) -> Callable[..., Any]:
+    """Makes the record from a value for each of `fields`. The trailing ones have their defaults."""
+    scope: dict[str, object] = {"new": tuple.__new__}
+    names = {field.path: field.name for field in fields}
 
-    Every call runs this, so one `attrgetter` reads all the fields, sorted by what is then done with them.
-    Numbers enter the key as marshal's bytes, which take lists and tell 1 from True and 0.0 from -0.0. == would not.
+    def construction(kind: type, path: tuple[str, ...]) -> str:
+        scope[kind.__name__] = kind
+        parts = (
+            construction(nested, (*path, name)) if nested else names[(*path, name)]
+            for name, _, nested in _members(kind)
+        )
+        return f"new({kind.__name__}, ({', '.join(parts)},))"
+
+    build = eval(f"lambda {', '.join(names.values())}: {construction(record, ())}", scope)
+    build.__defaults__ = tuple(field.default for field in fields)
+    return build  # type: ignore[no-any-return]
+
+
+def _compile_identifier(
+    record: type, fields: list[Field]
+) -> Callable[[object, Hashable], tuple[Hashable, list[Tensor]]]:
+    """Gives a key for the call in some setting, and its tensors in the record's order. It raises if it cannot.
+
+    The key has all that is no tensor, which tensors are absent, and the first one's shape. Numbers enter it as
+    marshal's bytes, which take lists and tell 1 from True and 0.0 from -0.0. == would not. For eltwise:
+
+        def identify(call, setting):
+            (src, alg, alpha, beta, (post_ops, post_operands, post_params,), out_dtype, forms,) = call
+            tensors = [src]
+            if post_operands: tensors += post_operands
+            numbers = dumps((alpha, beta, post_params, forms,), 2)
+            return (setting, tensors[0].shape, len(tensors), numbers, alg, post_ops, out_dtype), tensors
     """
-    singles = [field for field in fields if field.holds_tensors and not field.is_list]
-    lists = [field for field in fields if field.holds_tensors and field.is_list]
-    words = [field for field in fields if field.type.startswith(("str", "ScalarType"))]
-    numbers = [field for field in fields if field not in (*singles, *lists, *words)]
-    read = attrgetter(*(".".join(field.path) for field in (*singles, *words, *numbers, *lists)))
-    first_word, first_number = len(singles), len(singles) + len(words)
-    end, has_list = first_number + len(numbers), bool(lists)
-    assert len(lists) <= 1, "only a chain has a list of tensors"
+    names = {field.path: field.name for field in fields}
 
-    def identify(call: object) -> tuple[Hashable, list[Tensor]]:
-        values = read(call)
-        slots = values[:first_word]
-        if has_list and values[end]:
-            slots += tuple(values[end])
-        key = values[first_word:first_number], marshal.dumps(values[first_number:end], 2), *map(type, slots)
-        return key, [tensor for tensor in slots if tensor is not None]
+    def pattern(kind: type, path: tuple[str, ...]) -> str:
+        parts = (
+            pattern(nested, (*path, name)) if nested else names[(*path, name)] for name, _, nested in _members(kind)
+        )
+        return f"({', '.join(parts)},)"
 
-    return identify
+    first, *others = [field for field in fields if field.holds_tensors]
+    words = [field.name for field in fields if field.type.startswith(("str", "ScalarType"))]
+    numbers = [field.name for field in fields if not field.holds_tensors and field.name not in words]
+    absent = [f"{field.name} is None" for field in others if not field.is_list]
+    lines = [
+        f"{pattern(record, ())} = call",
+        f"tensors = [{first.name}]",
+        *(
+            f"if {field.name}: tensors += {field.name}"
+            if field.is_list
+            else f"if {field.name} is not None: tensors.append({field.name})"
+            for field in others
+        ),
+        f"numbers = dumps(({''.join(f'{name}, ' for name in numbers)}), 2)",
+        f"return (setting, tensors[0].shape, len(tensors), numbers, {', '.join(words + absent)}), tensors",
+    ]
+    scope: dict[str, Any] = {"dumps": marshal.dumps}
+    exec("\n    ".join(["def identify(call, setting):", *lines]), scope)
+    return scope["identify"]  # type: ignore[no-any-return]

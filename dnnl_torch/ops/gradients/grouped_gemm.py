@@ -41,7 +41,7 @@ class GroupedGemmGradients(Gradients[Call]):
         return *(kept for kept, other in (("src", "weights"), ("weights", "src")) if other in needs), *_ALWAYS_KEPT
 
     def backward(self, saved: Saved[Call], grad: Tensor) -> Mapping[str, Tensor | None]:
-        call, needs, dtypes = saved.call, saved.needs, {name: spec.type.storage for name, spec in saved.specs.items()}
+        call, needs, dtypes = saved.call, saved.needs, saved.dtypes
         work = gradient_dtype(dtypes["src"], dtypes["weights"], grad.dtype)
         found: dict[str, Tensor | None] = {}
         if call.chain.post_ops:
@@ -94,6 +94,7 @@ class GroupedGemmGradients(Gradients[Call]):
         return self._multiply(GroupedGemmCall(Stored(grad), weights, offsets, None, None, block, chain, dtype))
 
 
+@functools.cache
 def gradient_dtype(src: torch.dtype, weights: torch.dtype, grad: torch.dtype) -> torch.dtype:
     """The type in which a gradient meets the factors. Integers and floats of under 16 bits do not count."""
     wide = {src, weights}.intersection(WIDE_DTYPES) or {grad}.intersection(WIDE_DTYPES) or {torch.bfloat16}
