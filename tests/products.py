@@ -78,11 +78,11 @@ def assert_exact(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.to(actual.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def assert_near(actual, expected, dtype=None):
-    """Within a few roundings of the largest true value."""
-    tolerance = {F32: 1e-5, BF16: 2e-2, F16: 3e-3, torch.float64: 1e-12}[dtype or actual.dtype]
+def assert_near(actual, expected, dtype=None, tolerance=None):
+    """Within a few roundings of the largest true value, or within `tolerance` times that value."""
+    tolerance = tolerance or {F32: 1e-5, BF16: 2e-2, F16: 3e-3, torch.float64: 1e-12}[dtype or actual.dtype]
     scale = expected.detach().abs().nan_to_num(0).max().item() if expected.numel() else 0
-    torch.testing.assert_close(wide(actual), expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+    torch.testing.assert_close(wide(actual), wide(expected), rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def _clamped(act, limit, up_offset):

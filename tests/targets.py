@@ -1,9 +1,11 @@
 """The families and devices that this machine can run."""
 
+import json
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from dnnl_torch.backends.cpu.isa import usable_families
@@ -12,6 +14,16 @@ from dnnl_torch.backends.gpu.device import triton_objection
 SHARED_DATA = Path(os.environ.get("DNNL_TORCH_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 HAS_TRITON = triton_objection() is None
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def onednn_cases(*operations):
+    """oneDNN's own test cases, as parameters. They are no part of this repository, and their absence is a skip."""
+    if not (file := SHARED_DATA / "onednn_cases.json").exists():
+        absent = pytest.mark.skip(reason=f"no {file.name}; DNNL_TORCH_TEST_DATA names its folder")
+        return [pytest.param({"id": "absent"}, marks=absent, id="absent")]
+    cases = [case for case in json.loads(file.read_text())["cases"] if case["op"] in operations]
+    assert cases, f"{file} has no case of {operations}"
+    return [pytest.param(case, id=case["id"]) for case in cases]
 
 
 class Target(NamedTuple):

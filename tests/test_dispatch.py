@@ -151,6 +151,18 @@ def test_the_cache_is_bounded(offer, monkeypatch):
     assert len(dispatch._plans) == 8 and log.count("plan aten:c") == 20
 
 
+@pytest.mark.skipif(EMULATED, reason="it is all Python, and the same on every machine")
+@pytest.mark.parametrize("counts", [400, pytest.param(4096, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+def test_a_server_s_token_counts_are_planned_once(offer, counts):
+    assert cache.CAPACITY >= 4 * 4096
+    log = offer(OFFERED)
+    for _ in range(2):
+        for m in range(1, counts + 1):
+            for n in (8, 16, 24):
+                dt.grouped_gemm(*product(m, n=n))
+    assert log.count("plan aten:c") == 3 * counts
+
+
 def test_calls_that_differ_in_little_share_no_plan(device):
     sizes, memory = [3, 5], small(130, device=device)
     weights, offsets, bias = small(2, 8, 8, device=device), ends(sizes, device), small(2, 8, device=device)
@@ -209,6 +221,9 @@ try:
     dt.grouped_gemm(x, w.mT, offsets)
 except dt.InvalidArguments:
     pass
+from torch.utils import flop_counter
+assert torch.ops.dnnl_torch.moe in flop_counter.flop_registry
+assert not [hook for hook in sys.meta_path if type(hook).__module__.startswith("dnnl_torch")]
 """
 LINE = (
     "cpu,grouped_gemm,ref:any,undef,src:f32::blocked:ab::f0 wei:f32::blocked:acb::f0 dst:f32::blocked:ab::f0,"

@@ -9,6 +9,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
+from tests import products
 from tests.targets import DEVICES, HAS_TRITON
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -53,14 +54,18 @@ def by_group(spans, src, weights, finish=lambda sums, group, span: sums):
 def run(kernel, shape, dtype, *args, **kwargs):
     out = torch.full(shape, 113, device=DEVICE).to(dtype)
     with dt.using(name := kernel.partition(",")[0]):
-        assert dt.explain(dt.grouped_gemm, *args, out=out, **kwargs).impl == name
+        explanation = dt.explain(dt.grouped_gemm, *args, out=out, **kwargs)
+        assert explanation.impl == explanation.kernels[-1].name == name
+        if kernel.endswith("narrow"):
+            assert explanation.kernels[-1].variant.startswith("128x128x")
         dt.grouped_gemm(*args, out=out, **kwargs)
     dt.synchronize()
     return out
 
 
 def assert_near(result, expected, tolerance=6e-3):
-    torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance * float(expected.abs().max()))
+    """A bare product is rounded only once, so it is held closer than a layer is."""
+    products.assert_near(result, expected, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("k", DEPTHS)
@@ -212,19 +217,30 @@ def test_results_hold_while_another_process_uses_the_gpu():
     assert wrong == 0
 
 
-@on_hopper
-def test_only_a_failure_to_compile_makes_hopper_do_without_its_kernel(monkeypatch):
-    from dnnl_torch.triton_kernels.gemm.hopper.kernel import warp_specialized
+def test_a_failure_to_compile_gluon_is_reported_by_its_root_cause_and_remembered(monkeypatch, own_plans):
+    from dnnl_torch.backends.gpu import device
+    from dnnl_torch.backends.gpu.gemm import choose
 
-    offsets, m, spans = groups(TILED)
-    src, weights = randn(m, 80), randn(len(spans), 80, 48)
-    monkeypatch.setattr(
-        warp_specialized, "run", Mock(side_effect=[torch.OutOfMemoryError, RuntimeError("a pass failed")])
-    )
-    with pytest.raises(torch.OutOfMemoryError):
-        dt.grouped_gemm(src, weights, offsets)
-    with pytest.warns(RuntimeWarning, match="without its Gluon kernel: a pass failed"):
-        assert_near(dt.grouped_gemm(src, weights, offsets), by_group(spans, src, weights))
+    failure = RuntimeError("at 12:4 of the kernel's source")
+    failure.__cause__ = AttributeError("async_load was renamed")
+    launch = Mock(side_effect=[torch.OutOfMemoryError, failure])
+    monkeypatch.setattr(choose, "_compile_failures", {})
+    monkeypatch.setattr(choose, "_multiply", lambda kernel, p, plan=choose._multiply: launch if kernel is choose.GLUON else plan(kernel, p))
+    if not ON_HOPPER:
+        monkeypatch.setattr(choose, "IMPLEMENTATIONS", choose.IMPLEMENTATIONS[-1:])
+        monkeypatch.setattr(device, "stand_in", device.Gpu("cuda", 90, 3, 227 * 1024))
+        monkeypatch.setattr(device.Gpu, "has_dependent_launch", False)
+    src, weights, offsets = randn(300, 80), randn(1, 80, 48), torch.tensor([300], device=DEVICE)
+    with dt.using("triton"):
+        assert dt.explain(dt.grouped_gemm, src, weights, offsets).impl == "triton:gluon"
+        with pytest.raises(torch.OutOfMemoryError):
+            dt.grouped_gemm(src, weights, offsets)
+        with pytest.warns(RuntimeWarning, match="without its Gluon kernel: async_load was renamed"):
+            assert_near(dt.grouped_gemm(src, weights, offsets), src.double() @ weights[0].double())
+        for rows in (300, 290):
+            (objection,) = dt.explain(dt.grouped_gemm, src[:rows], weights, offsets).declined["triton:gluon"]
+            assert objection.endswith("async_load was renamed")
+    assert launch.call_count == 2
 
 
 @pytest.mark.parametrize("ends", [[300, 100, 400], [-5, 10, 20], [100, 2**31 - 1, 2**31 - 1]], ids=str)

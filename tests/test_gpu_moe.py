@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from torch.nn import functional
 
 import dnnl_torch as dt
+from dnnl_torch.formats.schemes import SCHEMES
+from tests.products import assert_near, true_layer
 from tests.targets import DEVICES, HAS_TRITON
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -12,12 +13,9 @@ pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 DEVICE = DEVICES[-1]
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="too large for the interpreter")
+on_hopper = pytest.mark.skipif(DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
 
-ACTIVATIONS = {
-    "swiglu": lambda x: functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],
-    "swiglu_oai": lambda x: (g := x[:, ::2].clamp(max=7)) * (1.702 * g).sigmoid() * (x[:, 1::2].clamp(-7, 7) + 1),
-    "relu2": lambda x: x.relu() ** 2,
-}
+ACTIVATIONS = ("swiglu", "swiglu_oai", "relu2")
 
 
 def layer(tokens, experts, top_k, hidden, intermediate, activation="swiglu"):
@@ -41,18 +39,12 @@ def ours(leaves, ids, activation="swiglu", call=lambda function, *args, **kwargs
 
 
 def expected(leaves, ids, activation="swiglu"):
-    x, gate_up, down, shares, *biases = (leaf.double() for leaf in leaves)
-    result = torch.zeros_like(x)
-    for expert in range(len(down)):
-        tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        first, second = (bias[expert] for bias in biases) if biases else (0, 0)
-        output = ACTIVATIONS[activation](x[tokens] @ gate_up[expert] + first) @ down[expert] + second
-        result = result.index_add(0, tokens, output * shares[tokens, choices, None])
-    return result
+    names = ("hidden", "gate_up", "down", "expert_weights", "gate_up_bias", "down_bias")
+    return true_layer(dict(zip(names, leaves, strict=False)) | {"expert_ids": ids}, activation, len(leaves) > 4)
 
 
-def assert_near(result, wanted, tolerance=2e-2):
-    torch.testing.assert_close(result.double(), wanted.double(), rtol=0, atol=tolerance * float(wanted.abs().max()))
+def kernels(function, *args, **kwargs):
+    return {kernel.step: kernel.name for kernel in dt.explain(function, *args, **kwargs).kernels}
 
 
 @pytest.mark.parametrize("hidden", [40, pytest.param(1024, marks=on_a_gpu)])
@@ -62,6 +54,7 @@ def test_few_tokens_are_not_sorted(activation, hidden):
     leaves[1:3] = (weights.mT.contiguous().mT for weights in leaves[1:3])
     with dt.using("triton"):
         assert ours(leaves, ids, activation, dt.explain).impl == "triton:unsorted"
+        assert set(ours(leaves, ids, activation, kernels).values()) == {"triton:vector"}
         assert_near(ours(leaves, ids, activation), expected(leaves, ids, activation))
 
 
@@ -88,26 +81,39 @@ def test_result_and_gradients(sizes, activation):
     assert torch.equal(inference, result)
     assert all(map(torch.equal, gradients, again))
     for have, want in zip(
-        (result, *gradients), (wanted, *torch.autograd.grad(wanted, leaves, grad.double())), strict=True
+        (result, *gradients), (wanted, *torch.autograd.grad(wanted, leaves, grad.double().cpu())), strict=True
     ):
-        assert_near(have.detach(), want.detach())
+        assert_near(have.detach(), want.detach().double().cpu())
 
 
-@pytest.mark.parametrize("scheme", ["int8", "w8a8", "int4", "mxfp4", "fp8", "fp8_block"])
+@pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("tokens", [1, *(pytest.param(many, marks=on_a_gpu) for many in (24, 300, 2000))])
 def test_quantized_experts(scheme, tokens):
     (x, *weights, shares), ids = layer(tokens, 8, 2, *((384, 256) if DEVICE == "cuda" else (64, 128)))
     ids[0, 0] = 1
     packed = [dt.quantize(one, scheme) for one in weights]
-    values = [dt.reorder(one, out_dtype=torch.float32) for one in packed]
-    tolerance = 1e-1 if "fp8" in scheme else 4e-2  # Some schemes round the activations too.
-    with dt.using("triton"):
-        assert_near(ours([x, *packed, shares], ids), expected([x, *values, shares], ids), tolerance)
-        result = ours([x.requires_grad_(), *packed, shares.requires_grad_()], ids)
-        gradients = torch.autograd.grad(result, (x, shares), grad := torch.randn_like(result))
-    wanted = torch.autograd.grad(expected([x, *values, shares], ids), (x, shares), grad.double())
-    for have, want in zip(gradients, wanted, strict=True):
-        assert_near(have, want, tolerance)
+    grad, outcomes = torch.randn_like(x), {}
+    for family in ("triton", "ref"):  # The reference quantizes the activations alike.
+        with dt.using(family):
+            inferred = ours([x.detach(), *packed, shares.detach()], ids)
+            result = ours([x.requires_grad_(), *packed, shares.requires_grad_()], ids)
+            outcomes[family] = inferred, result.detach(), *torch.autograd.grad(result, (x, shares), grad)
+    for have, want in zip(*outcomes.values(), strict=True):
+        assert_near(have, want.double().cpu())
+
+
+@pytest.mark.parametrize("product", ["triton:tiled", pytest.param("triton:gluon", marks=on_hopper)])
+def test_explain_names_the_kernels_that_run_and_using_pins_the_products(product, monkeypatch):
+    from dnnl_torch.backends.gpu.launch import Launch
+
+    leaves, ids = layer(70, 2, 2, 64, 64)
+    launched, launch = [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda self, *args: launched.append(self._kernel.__name__) or launch(self, *args))
+    with dt.using(product):
+        assert ours(leaves, ids, call=kernels) == {"routing": "by_comparison", "gate_up": product, "down": product, "sum": "combine"}
+        assert_near(ours(leaves, ids), expected(leaves, ids))
+    multiplier = {"triton:tiled": "tiled", "triton:gluon": "warp_specialized"}[product]
+    assert [name for name in launched if name != "clear"] == ["by_comparison", multiplier, multiplier, "combine"]
 
 
 @pytest.mark.parametrize(
@@ -138,4 +144,4 @@ def test_a_gate_that_starts_within_a_block_of_scales_is_left_to_another_family()
     leaves = [x.float(), packed, down.float(), shares]
     with dt.using("triton"), pytest.raises(dt.Unimplemented, match="N fastest"):
         ours(leaves, ids)
-    assert_near(ours(leaves, ids), expected([x, values, down, shares], ids), 1e-3)
+    assert_near(ours(leaves, ids), expected([x, values, down, shares], ids))

@@ -264,3 +264,38 @@ def test_experts_more_than_32_bits_apart(target):
     tensors["hidden"].requires_grad_()
     dt.moe(**tensors).sum().backward(), expected.sum().backward()
     assert_near(tensors["hidden"].grad, hidden.grad)
+
+
+@pytest.mark.parametrize("scheme", [None, "int4", "w8a8"])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_f16_holds_a_result_whose_unweighted_parts_would_overflow(target, tokens, scheme):
+    like = {"dtype": torch.float16, "device": target.device}
+    gate_up, down = torch.full((2, 128, 64), 0.25, **like).mT, torch.full((2, 64, 64), 6.0, **like).mT
+    down[1] = 2**-8  # The first expert gives 64 * 6 * 256, which is past 65504.
+    with dt.using("ref"):
+        weights = [dt.quantize(each, scheme) if scheme else each for each in (gate_up, down)]
+    ids, routing = (torch.tensor([row] * tokens, device=target.device) for row in ([0, 1], [0.125, 0.875]))
+    result = dt.moe(torch.ones(tokens, 64, **like), *weights, ids, routing)
+    assert_near(result, torch.full((tokens, 64), 64 * 256 * (6 * 0.125 + 2**-8 * 0.875)), tolerance=1e-2)
+
+
+def test_f16_holds_a_gradient_whose_unweighted_parts_would_overflow(target):
+    tensors = layer(40, 2, 2, 64, 64, dtype=torch.float16, device=target.device)
+    tensors["down"], tensors["expert_weights"] = tensors["down"].abs() + 1, tensors["expert_weights"] / 4096
+    leaves = [tensors[name].requires_grad_() for name in ("hidden", "gate_up")]
+    grad = torch.full_like(tensors["hidden"], 2048)  # As under a GradScaler. Times down, it is past 65504.
+    expected = torch.autograd.grad(true_layer(tensors), leaves, grad.double().cpu())
+    for gradient, true in zip(torch.autograd.grad(dt.moe(**tensors), leaves, grad), expected, strict=True):
+        assert_near(gradient, true)
+
+
+@pytest.mark.parametrize("schemes", [("w8a8", "int8"), ("int8", "w8a8"), ("w4a8", "w8a8")], ids="-".join)
+def test_each_product_quantizes_its_activations_as_its_own_scheme_says(target, schemes):
+    tensors = layer(5, 1, 1, 64, 64, device=target.device, gate="relu")
+    tensors["hidden"] = torch.randn_like(tensors["hidden"])
+    with dt.using("ref"):
+        gate_up, down = (dt.quantize(tensors[name], scheme) for name, scheme in zip(("gate_up", "down"), schemes, strict=True))
+        expected = dt.matmul(tensors["hidden"], dt.quantize(tensors["gate_up"][0], schemes[0])).relu()
+        expected = dt.matmul(expected, dt.quantize(tensors["down"][0], schemes[1])) * tensors["expert_weights"]
+    result = dt.moe(**tensors | {"gate_up": gate_up, "down": down}, activation="relu")
+    assert_near(result, expected, tolerance=1e-4)

@@ -280,3 +280,55 @@ def test_autocast_leaves_float64_and_float_buffers_of_packed_weights():
         assert dt.grouped_gemm(x.double(), w.double(), offsets).dtype is torch.float64
         result = dt.grouped_gemm(x, blocked, offsets)
     assert_close(result, dt.grouped_gemm(x.bfloat16(), w, offsets))
+
+
+@pytest.mark.parametrize("name", ["grouped_gemm", "moe", "matmul"])
+def test_the_registered_operators_take_quantized_weights(device, name):
+    inputs, op = CALLS[f"{name} packed"].inputs(device=device, train=True), getattr(torch.ops.dnnl_torch, name)
+    expected = outcome(getattr(dt, name), inputs)
+    compiled = torch.compile(lambda *given: op(*given), backend="aot_eager", fullgraph=True)
+    for function in (op, compiled):
+        assert_close(outcome(function, inputs), expected, rtol=0, atol=0)
+    with torch.inference_mode():
+        assert torch.equal(op(*inputs), expected[0])
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(op(*inputs), getattr(dt, name)(inputs[0].bfloat16(), *inputs[1:]))
+
+
+CHAINED = {
+    "eltwise": lambda x, chain, **options: dt.eltwise(x, "abs", post_ops=chain, **options),
+    "binary": lambda x, chain, **options: dt.binary(x, x, "add", post_ops=chain, **options),
+    "reorder": lambda x, chain, **options: dt.reorder(x, post_ops=chain, **options),
+    "matmul": lambda x, chain, **options: dt.matmul(x, x.new_zeros(2, 2), post_ops=chain, **options),
+    "grouped_gemm": lambda x, chain, **options: dt.grouped_gemm(
+        x, x.new_zeros(1, 2, 2), x.new_ones(1, dtype=torch.int32), post_ops=chain, **options
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINED)
+def test_a_post_op_reads_an_operand_whose_memory_does_not_hold_its_values(device, name):
+    x, values = torch.zeros(1, 2, device=device), torch.tensor([[2.0, 4.0]], device=device)
+    zeros = torch._efficientzerotensor((1, 2), device=device)
+    for operand, true in ((values, values), (torch._neg_view(values), -values), (zeros, x)) * 2:
+        chain = [dt.post.binary("add", operand)]
+        assert torch.equal(CHAINED[name](x, chain), true)
+        assert torch.equal(CHAINED[name](x, chain, out=torch.empty_like(x)), true)
+
+
+@each_call(among=PUBLIC)
+def test_a_warm_call_is_still_seen_by_modes_and_the_tracer(call):
+    inputs = call.inputs()
+    call.function(*inputs)
+    for _ in range(2):
+        with Recorder() as recorder:
+            call.function(*inputs)
+        assert recorder.count
+    assert "dnnl_torch::" in str(torch.jit.trace(call.function, tuple(inputs), check_trace=False).graph)
+
+
+def test_a_warm_call_follows_autocast_s_type():
+    inputs = PUBLIC["moe"].inputs(dtype=torch.bfloat16)
+    for dtype in (torch.bfloat16, torch.float16) * 2:
+        with torch.autocast("cpu", dtype):
+            assert dt.moe(*inputs).dtype is dtype

@@ -259,3 +259,15 @@ def test_a_scheme_needs_its_scales():
     packed = dt.quantize(torch.ones(1, 4, 4), "w8a8")
     with pytest.raises(dt.InvalidArguments, match="scheme w8a8 has them"):
         dt.Packed(packed.buffer, packed._form)
+
+
+def test_a_transpose_never_keeps_old_scales():
+    packed = dt.quantize(torch.randn(2, 8, 4), "int8")
+    before = dt.reorder(packed.mT, out_dtype="f32")
+    for owner in (packed, packed.mT):
+        with pytest.raises(AttributeError, match="scales cannot be replaced"):
+            owner.scales = owner.scales * 2
+    packed.scales.mul_(2)
+    assert torch.equal(dt.reorder(packed.mT, out_dtype="f32"), 2 * before)
+    packed.scales.data = packed.scales * 2
+    assert torch.equal(dt.reorder(packed.mT, out_dtype="f32"), 4 * before)
