@@ -16,14 +16,14 @@ HAS_TRITON = triton_objection() is None
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
-def onednn_cases(*operations):
+def onednn_cases(operation, marks=()):
     """oneDNN's own test cases, as parameters. They are no part of this repository, and their absence is a skip."""
     if not (file := SHARED_DATA / "onednn_cases.json").exists():
         absent = pytest.mark.skip(reason=f"no {file.name}; DNNL_TORCH_TEST_DATA names its folder")
         return [pytest.param({"id": "absent"}, marks=absent, id="absent")]
-    cases = [case for case in json.loads(file.read_text())["cases"] if case["op"] in operations]
-    assert cases, f"{file} has no case of {operations}"
-    return [pytest.param(case, id=case["id"]) for case in cases]
+    cases = [case for case in json.loads(file.read_text())["cases"] if case["op"] == operation]
+    assert cases, f"{file} has no case of {operation}"
+    return [pytest.param(case, id=case["id"], marks=marks) for case in cases]
 
 
 class Target(NamedTuple):

@@ -1,22 +1,18 @@
 """eltwise and binary beside a real oneDNN, and on problems from oneDNN's own test suite."""
 
-import json
-
 import pytest
 import torch
 
 import dnnl_torch as dt
 from tests.elementwise import BINARY, F32, INTEGERS, S8, S32, U8, assert_about, halves, post_ops, thoroughly, true_chain
 from tests.products import EMULATED, name_of
-from tests.targets import SHARED_DATA
+from tests.targets import onednn_cases
 from tools import onednn_oracle as oracle
 from tools.accuracy import FORMULAS, SETTINGS, true_value
 
 pytestmark = pytest.mark.sampled(5)
 
 needs_onednn = pytest.mark.skipif(not oracle.available(), reason="set ONEDNN_LIB to a libdnnl")
-CASES_FILE = SHARED_DATA / "onednn_cases.json"
-CASES = json.loads(CASES_FILE.read_text())["cases"] if CASES_FILE.exists() else []
 
 
 def in_domain(x, alg, beta):
@@ -64,7 +60,7 @@ def test_scales_and_a_chain_agree_with_onednn(dtype, target):
 
 
 def cases(op):
-    return pytest.mark.parametrize("case", [case for case in CASES if case["op"] == op], ids=lambda case: case["id"])
+    return pytest.mark.parametrize("case", onednn_cases(op))
 
 
 def share_out(case, thorough, target):

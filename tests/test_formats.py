@@ -38,7 +38,9 @@ def weights(request, device):
     tables = {name: TABLES[name]() for name in FORMATS[request.param]}
     group, k, n = torch.meshgrid(*map(torch.arange, codes.shape), indexing="ij")
     k = tables["permutation"][group, k, 0].long() if "permutation" in tables else k
-    entry = {name: tables[name][group, k // BLOCK, n].double() for name in ("zero_points", "float_offsets") if name in tables}
+    entry = {
+        name: tables[name][group, k // BLOCK, n].double() for name in ("zero_points", "float_offsets") if name in tables
+    }
     values = scales[group, k // BLOCK, n].double() * (codes[group, k, n] - entry.get("zero_points", 0))
     values = (values + entry.get("float_offsets", 0)) * tables.get("second_scales", 1)
 

@@ -225,7 +225,11 @@ def test_a_failure_to_compile_gluon_is_reported_by_its_root_cause_and_remembered
     failure.__cause__ = AttributeError("async_load was renamed")
     launch = Mock(side_effect=[torch.OutOfMemoryError, failure])
     monkeypatch.setattr(choose, "_compile_failures", {})
-    monkeypatch.setattr(choose, "_multiply", lambda kernel, p, plan=choose._multiply: launch if kernel is choose.GLUON else plan(kernel, p))
+    monkeypatch.setattr(
+        choose,
+        "_multiply",
+        lambda kernel, p, plan=choose._multiply: launch if kernel is choose.GLUON else plan(kernel, p),
+    )
     if not ON_HOPPER:
         monkeypatch.setattr(choose, "IMPLEMENTATIONS", choose.IMPLEMENTATIONS[-1:])
         monkeypatch.setattr(device, "stand_in", device.Gpu("cuda", 90, 3, 227 * 1024))

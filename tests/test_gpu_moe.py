@@ -108,9 +108,16 @@ def test_explain_names_the_kernels_that_run_and_using_pins_the_products(product,
 
     leaves, ids = layer(70, 2, 2, 64, 64)
     launched, launch = [], Launch.__call__
-    monkeypatch.setattr(Launch, "__call__", lambda self, *args: launched.append(self._kernel.__name__) or launch(self, *args))
+    monkeypatch.setattr(
+        Launch, "__call__", lambda self, *args: launched.append(self._kernel.__name__) or launch(self, *args)
+    )
     with dt.using(product):
-        assert ours(leaves, ids, call=kernels) == {"routing": "by_comparison", "gate_up": product, "down": product, "sum": "combine"}
+        assert ours(leaves, ids, call=kernels) == {
+            "routing": "by_comparison",
+            "gate_up": product,
+            "down": product,
+            "sum": "combine",
+        }
         assert_near(ours(leaves, ids), expected(leaves, ids))
     multiplier = {"triton:tiled": "tiled", "triton:gluon": "warp_specialized"}[product]
     assert [name for name in launched if name != "clear"] == ["by_comparison", multiplier, multiplier, "combine"]

@@ -294,7 +294,9 @@ def test_each_product_quantizes_its_activations_as_its_own_scheme_says(target, s
     tensors = layer(5, 1, 1, 64, 64, device=target.device, gate="relu")
     tensors["hidden"] = torch.randn_like(tensors["hidden"])
     with dt.using("ref"):
-        gate_up, down = (dt.quantize(tensors[name], scheme) for name, scheme in zip(("gate_up", "down"), schemes, strict=True))
+        gate_up, down = (
+            dt.quantize(tensors[name], scheme) for name, scheme in zip(("gate_up", "down"), schemes, strict=True)
+        )
         expected = dt.matmul(tensors["hidden"], dt.quantize(tensors["gate_up"][0], schemes[0])).relu()
         expected = dt.matmul(expected, dt.quantize(tensors["down"][0], schemes[1])) * tensors["expert_weights"]
     result = dt.moe(**tensors | {"gate_up": gate_up, "down": down}, activation="relu")

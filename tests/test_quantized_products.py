@@ -1,12 +1,11 @@
 """grouped_gemm and moe on integers, small floats and Packed weights, and oneDNN's own grouped cases."""
 
-import json
-
 import pytest
 import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
+from dnnl_torch.backends.cpu.isa import usable_families
 from dnnl_torch.core.types import data_type
 from dnnl_torch.formats.schemes import SCHEMES
 from tests import layouts
@@ -30,13 +29,12 @@ from tests.products import (
     true_product,
     wide,
 )
-from tests.targets import SHARED_DATA
+from tests.targets import onednn_cases
 from tools import accuracy
 
 pytestmark = pytest.mark.sampled(4)
 
-SUITE = SHARED_DATA / "onednn_cases.json"
-THEIRS = [c for c in json.loads(SUITE.read_text())["cases"] if c["op"] == "grouped_matmul"] if SUITE.exists() else []
+THEIRS = onednn_cases("grouped_matmul")
 
 
 def drawn(shape, type, device, tag=None):
@@ -101,15 +99,16 @@ def run_case(case, device):
     (assert_about if chain else assert_exact)(result, expected)
 
 
-@pytest.mark.parametrize("case", THEIRS, ids=lambda case: case["id"])
-def test_onednn_case_as_dispatched(case):
+@pytest.mark.parametrize("case", THEIRS)
+def test_onednn_case_on_the_best_cpu_kernel(case):
     if EMULATED and case["M"] * case["K"] * case["N"] > 1 << 18:
         pytest.skip("too large for an emulator")
-    run_case(case, "cpu")
+    with dt.using(usable_families()[0]):
+        run_case(case, "cpu")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", THEIRS, ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", THEIRS)
 def test_onednn_case(target, case):
     run_case(case, target.device)
 

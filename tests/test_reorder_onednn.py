@@ -1,7 +1,5 @@
 """Reorder against a real oneDNN, and on the cases of its own test suite."""
 
-import json
-
 import pytest
 import torch
 
@@ -9,12 +7,10 @@ import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.core.types import data_type
 from tests.layouts import F4_VALUES, bytes_of, laid_out, nibbles
-from tests.targets import SHARED_DATA
+from tests.targets import onednn_cases
 from tools import onednn_oracle as onednn
 
 needs_onednn = pytest.mark.skipif(not onednn.available(), reason="no oneDNN; see tools/onednn_oracle.py")
-SUITE = SHARED_DATA / "onednn_cases.json"
-THEIRS = [case for case in json.loads(SUITE.read_text())["cases"] if case["op"] == "reorder"] if SUITE.exists() else []
 
 
 def case(shape, types, tags, **more):
@@ -122,11 +118,11 @@ class Problem:
         return (self.types[1] == "s32" and is_huge) or (is_copy and self.sums and ("dst", "scales") in self.tables)
 
 
-def parameters(cases, marks=()):
-    return [pytest.param(case, id=case["id"], marks=marks) for case in cases]
+def parameters(cases):
+    return [pytest.param(case, id=case["id"]) for case in cases]
 
 
-@pytest.mark.parametrize("case", parameters(OURS) + parameters(THEIRS, pytest.mark.slow))
+@pytest.mark.parametrize("case", parameters(OURS) + onednn_cases("reorder", pytest.mark.slow))
 @pytest.mark.sampled(3)
 def test_the_formula(case, target):
     problem = Problem(case)
@@ -137,7 +133,7 @@ def test_the_formula(case, target):
 
 
 @needs_onednn
-@pytest.mark.parametrize("case", parameters(OURS + THEIRS))
+@pytest.mark.parametrize("case", parameters(OURS) + onednn_cases("reorder"))
 def test_the_bytes_are_onednns(case, device):
     problem = Problem(case)
     if problem.deviates:
