@@ -28,10 +28,19 @@ SETTINGS = {
     "gpt_oss": GROUPED | {"sliding_window": 5},
 }
 
+# A hybrid model cannot generate unless one of its layers attends.
+HYBRIDS = {
+    **{
+        name: {"layer_types": ["linear_attention", "full_attention"]}
+        for name in ("granitemoehybrid", "kimi_linear", "qwen3_5_moe", "qwen3_next", "qwen4_exp")
+    },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+}
+
 
 def optimized_pair(family, device, **settings):
     """One model twice: optimized, and stock. No norm's weight is one, and no bias zero."""
-    _, stock = tiny_pair(family, **SETTINGS.get(family, {}) | settings)
+    _, stock = tiny_pair(family, **(SETTINGS | HYBRIDS).get(family, {}) | settings)
     with torch.no_grad():
         for name, tensor in stock.state_dict().items():
             if tensor.ndim == 1 and tensor.is_floating_point():
@@ -77,7 +86,7 @@ class _Recording(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operators, self.own = [], set()
+        self.operators, self.own, self.overwritten = [], set(), []
 
     def by_address(self, tensor):
         storage = tensor.untyped_storage()
@@ -89,8 +98,12 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert torch.Tag.data_dependent_output not in func.tags, f"the host reads a value with {func}"
-        result = func(*args, **kwargs or {})
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if func._schema.is_mutable:
+            self.overwritten += [(each, each.clone()) for each in given if each.is_contiguous() or each is given[0]]
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.lift_fresh.default:  # A constant that was made on the host.
+            self.own.add(_address(result))
         if func.is_view and (
             type(given[0]) is not torch.Tensor or _address(tree_leaves(result)[0]) == _address(given[0])
         ):
@@ -114,7 +127,9 @@ def _address(tensor):
 def _record(step, device):
     with _Recording() as recording:
         result = step()
-    result.fill_(torch.nan)  # A capture computes nothing.
+    while recording.overwritten:  # A capture computes nothing.
+        torch.Tensor.copy_(*recording.overwritten.pop())
+    result.fill_(torch.nan)
     return graphs.Graph(recording.replay, result, 0)
 
 
@@ -128,9 +143,9 @@ class Counts:
 def count_steps(monkeypatch):
     counts, commit = Counts(), slots.Slot.commit
 
-    def counting(slot, layers):
+    def counting(slot, call):
         counts.steps += 1
-        commit(slot, layers)
+        commit(slot, call)
 
     monkeypatch.setattr(slots.Slot, "commit", counting)
     return counts

@@ -63,13 +63,24 @@ def test_every_family_generates_the_same(name, device, counts):
         pytest.skip("its text model does not generate")
     ours, stock = optimized_pair(name, device)
     assert_generates_alike(ours, stock, prompt(device, padded=True), 5)
-    assert bool(counts.replays) == ("replays" in decode.describe(ours)[1])
+    assert bool(counts.replays) == ("replays" in decode.describe(ours)[1]), decode.describe(ours)
+    print("\nDD", name, counts, decode.describe(ours)[1][:230])
 
 
-def test_a_model_with_no_experts_gets_a_graph(device, counts):
-    stock = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", eos_token_id=None)).to(device).eval()
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_model_with_no_experts_gets_a_graph(attention, device, counts):
+    config = tiny_config("llama", eos_token_id=None)
+    stock = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).to(device).eval()
     assert_generates_alike(hf.optimize(copy.deepcopy(stock)), stock, prompt(device, padded=True))
     assert counts.replays == 4
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_hybrid_model_gets_a_graph(beams, device, counts):
+    ours, stock = optimized_pair("qwen3_next", device)
+    for _ in range(2):
+        assert_generates_alike(ours, stock, prompt(device, padded=True), 4, num_beams=beams)
+    assert counts == Counts(steps=6, captures=1, replays=5), decode.describe(ours)
 
 
 @pytest.mark.parametrize("name", WINDOWS)

@@ -95,3 +95,7 @@ def abandon_pool(device_index: int, pool: tuple[int, int]) -> None:
     with contextlib.suppress(RuntimeError):
         end(device_index, pool)
         torch._C._cuda_releasePool(device_index, pool)
+
+
+def copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(destinations, sources)

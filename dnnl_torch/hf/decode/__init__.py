@@ -4,6 +4,7 @@ decoder     chooses the way for each call, and is what a model is given
 calls       reads a call's arguments
 stock       tells whether a model is as transformers made it; `snapshot` tells cheaply whether it has changed since
 slots       buffers at fixed addresses, of which the caller's ordinary cache holds views
+recurrent   the same for the states of a hybrid model, by copying
 fused       the fused step, for the rows of `families`; `own` is the model's own step, on a slot
 graphs      capture
 """

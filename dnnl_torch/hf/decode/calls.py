@@ -11,7 +11,9 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..internals import cache_argument
+from .recurrent import is_recurrent
 
+ATTENDING = (DynamicLayer, DynamicSlidingWindowLayer)
 _INDEX_TYPES = (torch.int64, torch.int32)
 _READ = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", "return_dict"}
 _OFF_UNLESS_TRUE = {"output_attentions", "output_hidden_states", "output_router_logits"}
@@ -24,6 +26,8 @@ class Call(NamedTuple):
     positions: Tensor | None  # [B or 1, 1]
     mask: Tensor | None  # [B, length + 1]
     cache: DynamicCache
+    attending: list[DynamicLayer]  # The cache's layers of keys and values.
+    recurrent: list[object]  # Its other layers.
     length: int  # How many tokens the cache has seen.
     returns_dict: bool
 
@@ -41,11 +45,13 @@ def read_call(args: Sequence[object], kwargs: Mapping[str, object], config: PreT
         if name not in CACHE_NAMES or cache is not None:
             return None
         cache = value
-    if type(cache) is not DynamicCache or cache.offloading or not cache.layers:
+    if type(cache) is not DynamicCache or cache.offloading:
         return None
-    if type(cache.layers[0]) not in (DynamicLayer, DynamicSlidingWindowLayer):
+    attending = [layer for layer in cache.layers if type(layer) in ATTENDING]
+    recurrent = [layer for layer in cache.layers if type(layer) not in ATTENDING]
+    if not attending or not all(map(is_recurrent, recurrent)):
         return None
-    batch, length = len(tokens), cache.layers[0].get_seq_length()
+    batch, length = len(tokens), attending[0].get_seq_length()
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
     if positions is not None and not (_is_column(positions) and len(positions) in (1, batch)):
         return None
@@ -57,7 +63,14 @@ def read_call(args: Sequence[object], kwargs: Mapping[str, object], config: PreT
     if not (getattr(config, "use_cache", False) if uses_cache is None else uses_cache):
         return None
     return Call(
-        tokens, positions, mask, cache, length, bool(config.return_dict if returns_dict is None else returns_dict)
+        tokens,
+        positions,
+        mask,
+        cache,
+        attending,
+        recurrent,
+        length,
+        bool(config.return_dict if returns_dict is None else returns_dict),
     )
 
 

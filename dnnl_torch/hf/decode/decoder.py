@@ -17,6 +17,7 @@ from ..internals import patch_forward
 from ..torch_internals import has_function_mode
 from . import graphs
 from .calls import CACHE, CACHE_NAMES, Call, read_call
+from .recurrent import outline
 from .slots import Layout, Slot, Slots, shapes_of
 from .snapshot import Snapshot
 from .steps import Fused, Own, Step
@@ -102,7 +103,7 @@ class State:
         logits = slot.graph.result.clone()
         if not self.snapshot.is_current():
             return None
-        slot.commit(call.cache.layers)
+        slot.commit(call)
         return logits
 
     def run(self, model: PreTrainedModel, call: Call) -> Tensor | None:
@@ -112,9 +113,11 @@ class State:
         context = self.context(call)
         if (slot := self.slots.continued_by(call, context)) is None:
             shapes = shapes_of(call, self.device)
-            if shapes is None or not self.step.takes(shapes, call.length):
+            if shapes is None or not self.step.takes(shapes, call):
                 return None
-            slot = self.slots.seat(call, Layout(len(call.tokens), shapes, self.device, self.step.drops_past, context))
+            recurrent = outline(call.recurrent, self.device)
+            layout = Layout(len(call.tokens), shapes, recurrent, self.device, self.step.drops_past, context)
+            slot = self.slots.seat(call, layout)
         slot.load(call)
         try:
             logits = self._compute(model, self.step, slot, call)
@@ -123,7 +126,7 @@ class State:
             if isinstance(self.step, Own):
                 self.step, self.slots = None, Slots(keeps_idle=False)
             return None
-        slot.commit(call.cache.layers)
+        slot.commit(call)
         return logits
 
     def _compute(self, model: PreTrainedModel, step: Step, slot: Slot, call: Call) -> Tensor:

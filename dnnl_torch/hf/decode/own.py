@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from transformers.utils import ModelOutput
 
 from ...core.records import leaves
 from ...core.torch_internals import Overload
 from ..torch_internals import DispatchMode
-from .calls import CACHE
+from .calls import ATTENDING, CACHE, Call
 from .slots import Buffers, Slot
 from .stock import Declined
 
@@ -51,22 +52,39 @@ class _FixedLayer(CacheLayerMixin):
         return self.keys.shape[2]
 
 
-def run_own_step(forward: Callable[..., ModelOutput], slot: Slot, has_positions: bool) -> ModelOutput:
+class FilledScalars(TorchFunctionMode):
+    """Makes `torch.tensor(number)` with a kernel, as a copy from the host cannot be captured. Eager masks need it."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if func is torch.tensor and len(args) == 1 and isinstance(args[0], (int, float)):
+            func, args = torch.full, ((), *args)
+        return func(*args, **kwargs or {})
+
+
+def run_own_step(forward: Callable[..., ModelOutput], slot: Slot, call: Call) -> ModelOutput:
     """Raises `Declined` if the step does more than append to each layer of the cache and give logits."""
-    cache = DynamicCache()
-    cache.layers, cache.layer_class_to_replicate = [_FixedLayer(buffers) for buffers in slot.layers], None
+    fixed = [_FixedLayer(buffers) for buffers in slot.layers]
+    attending, recurrent, cache = iter(fixed), iter(slot.twins.layers), DynamicCache()
+    cache.layers = [next(attending if type(layer) in ATTENDING else recurrent) for layer in call.cache.layers]
+    cache.layer_class_to_replicate = None
     output = forward(
         input_ids=slot.tokens,
         attention_mask=slot.spans[None].mask,
-        position_ids=slot.positions if has_positions else None,
+        position_ids=None if call.positions is None else slot.positions,
         use_cache=True,
         return_dict=True,
         **{CACHE: cache},
     )
     if list(output) != ["logits", CACHE]:
         raise Declined(f"the model returns {', '.join(output)}")
-    if any(layer.updates != 1 for layer in cache.layers):
-        raise Declined("the model does not add one token to each layer of its cache")
+    if any(layer.updates != 1 for layer in fixed) or not slot.twins.are_in_place():
+        raise Declined("the model does more to its cache than add a token, or update a state in place")
     return output
 
 

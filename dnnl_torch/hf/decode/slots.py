@@ -8,7 +8,7 @@ it is left anywhere, so nothing that a caller holds is ever overwritten.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import attrgetter, is_
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from ..torch_internals import storage_users
 from .calls import Call
 from .graphs import Graph
+from .recurrent import Twins
 
 IDLE_BYTES = 768 << 20
 """The most that a model's graphs, and its buffers that no cache is using, may hold."""
@@ -51,10 +52,10 @@ class Shape(NamedTuple):
 
 
 def shapes_of(call: Call, device: torch.device) -> tuple[Shape, ...] | None:
-    """None unless every layer is an ordinary one on `device`, with what it should have of the call's past tokens."""
+    """None unless every layer is on `device`, with what it should have of the call's past tokens."""
     shapes = []
-    for layer in call.cache.layers:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
+    for layer in call.attending:
+        if getattr(layer, "record_past", False):
             return None
         window, keys, values = window_of(layer), layer.keys, layer.values
         if layer.get_seq_length() != call.length:
@@ -90,6 +91,7 @@ class Layout(NamedTuple):
 
     batch: int
     shapes: tuple[Shape, ...]
+    recurrent: Hashable  # The outline of the cache's other layers.
     device: torch.device
     drops_past: bool  # Whether a sliding layer's buffers start at its window, rather than with the text.
     context: Hashable
@@ -108,15 +110,16 @@ class Layout(NamedTuple):
 class Slot:
     """A step's inputs and cache, and the graph that reads them."""
 
-    def __init__(self, layout: Layout, length: int) -> None:
-        self.layout, self.capacities = layout, layout.capacities(length)
+    def __init__(self, layout: Layout, call: Call) -> None:
+        self.layout, self.capacities = layout, layout.capacities(call.length)
         self.tokens, self.positions = (self._new(torch.int64, layout.batch, 1) for _ in range(2))
         self.spans = {
             span: Span(self._new(torch.int64, 1), self._new(torch.bool, layout.batch, capacity))
             for span, capacity in self.capacities.items()
         }
         self.layers: list[Buffers] = []
-        self.nbytes = 0
+        self.twins = Twins(call.recurrent, layout.device)
+        self.nbytes = self.twins.nbytes
         self.graph: Graph | None = None
         self.has_run = False
         self.owner: weakref.ref[DynamicCache] | None = None
@@ -137,11 +140,12 @@ class Slot:
 
     def continues(self, call: Call) -> bool:
         """Whether the call's cache is just as the last step left it, and there is room for another token."""
-        layers, length = call.cache.layers, call.length
+        layers, length = call.attending, call.length
         return (
             length == self._length
             and len(call.tokens) == self.layout.batch
             and len(layers) == len(self.layers)
+            and self.twins.match(call.recurrent)
             and all(map(is_, [*map(_keys_of, layers), *map(_values_of, layers)], self._given))
             and all(_length_of(layers[index]) == length and not layers[index].record_past for index in self._sliding)
             and all(length - span.start < self.capacities[name] for name, span in self.spans.items())
@@ -162,7 +166,7 @@ class Slot:
         for name, span in self.spans.items():
             span.start = call.length - _held(call.length, name)
             span.mask.fill_(True)
-        for index, (layer, shape) in enumerate(zip(call.cache.layers, self.layout.shapes, strict=True)):
+        for index, (layer, shape) in enumerate(zip(call.attending, self.layout.shapes, strict=True)):
             if index == len(self.layers):
                 self.layers.append(self._allocate(shape))
             else:  # A view is saved with all its storage, and a masked NaN would still spoil a product.
@@ -170,7 +174,7 @@ class Slot:
                 self.layers[index].values.zero_()
             keys, values = self._views(self.layers[index], call.length)
             layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
-        self._given = [*map(_keys_of, call.cache.layers), *map(_values_of, call.cache.layers)]
+        self._given = [*map(_keys_of, call.attending), *map(_values_of, call.attending)]
         self._length, self._is_masked, self.owner = call.length, False, weakref.ref(call.cache, on_death)
 
     def _allocate(self, shape: Shape) -> Buffers:
@@ -204,10 +208,12 @@ class Slot:
             elif self._is_masked:
                 span.mask.fill_(True)
         self._is_masked = call.mask is not None
+        self.twins.load(call.recurrent)
 
-    def commit(self, layers: Sequence[DynamicLayer]) -> None:
+    def commit(self, call: Call) -> None:
         """Show the cache the token that the step has written. Until then, the step has changed nothing."""
-        self._length += 1
+        self.twins.commit(call.recurrent)
+        layers, self._length = call.attending, self._length + 1
         for layer, buffers in zip(layers, self.layers, strict=True):
             layer.keys, layer.values = self._views(buffers, self._length)
         for index in self._sliding:
@@ -242,7 +248,7 @@ class Slots:
         suitable = (slot for slot in self.all if slot.suits(layout, call.length))
         if (slot := max(suitable, key=attrgetter("nbytes"), default=None)) is None:
             self.trim()
-            slot = Slot(layout, call.length)
+            slot = Slot(layout, call)
         slot.adopt(call, self._on_death)
         self.all = [slot, *(other for other in self.all if other is not slot)]
         self.trim()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -10,16 +11,17 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from ..internals import attention_implementation, takes_static_cache, unpatched_forward
 from . import graphs
-from .calls import CACHE, Call
+from .calls import ATTENDING, CACHE, Call
 from .fused import FusedStep
-from .own import Rehearsal, run_own_step
+from .own import FilledScalars, Rehearsal, run_own_step
 from .reading import read_step
+from .recurrent import is_recurrent
 from .slots import Shape, Slot
 from .stock import Declined
 
@@ -43,9 +45,9 @@ class Fused:
         if "dynamic" in step.rotary.rope_type or step.rotary.rope_type == "longrope":
             self.why_no_graph = "the rotary embedding reads the positions on the host"
 
-    def takes(self, shapes: tuple[Shape, ...], length: int) -> bool:
+    def takes(self, shapes: tuple[Shape, ...], call: Call) -> bool:
         """A cache that was made without the configuration has no windows, and the step applies them all the same."""
-        return len(shapes) == len(self._windows) and all(
+        return len(shapes) == len(call.cache.layers) == len(self._windows) and all(
             shape.window in (None, window) and shape.dtype == self._dtype
             for shape, window in zip(shapes, self._windows, strict=True)
         )
@@ -76,15 +78,21 @@ class Own:
             raise Declined(f"{type(model).__name__} does not support a cache of fixed size")
         if (name := attention_implementation(model.config)) not in ("sdpa", "eager"):
             raise Declined(f"the attention implementation is {name!r}")
+        for layer in DynamicCache(config=model.config).layers:
+            if type(layer) not in ATTENDING and not is_recurrent(layer):
+                raise Declined(f"the model's cache has a {type(layer).__name__}")
         self._device = device
+        self._mode = FilledScalars if name == "eager" else contextlib.nullcontext
         self.output_type: type[ModelOutput] = ModelOutput  # The rehearsal finds out which.
 
-    def takes(self, shapes: tuple[Shape, ...], length: int) -> bool:
-        return all(shape.window is None or length - shape.window <= _MOST_PAST_WINDOW for shape in shapes)
+    def takes(self, shapes: tuple[Shape, ...], call: Call) -> bool:
+        return all(shape.window is None or call.length - shape.window <= _MOST_PAST_WINDOW for shape in shapes)
 
     def bind(self, model: PreTrainedModel, slot: Slot, call: Call) -> Callable[[], Tensor]:
-        forward, has_positions = unpatched_forward(model), call.positions is not None
-        run = functools.partial(run_own_step, forward, slot, has_positions)
+        def run() -> ModelOutput:
+            with self._mode():
+                return run_own_step(unpatched_forward(model), slot, call)
+
         return functools.partial(self._rehearse, run) if self.output_type is ModelOutput else lambda: run().logits
 
     def _rehearse(self, run: Callable[[], ModelOutput]) -> Tensor:
