@@ -32,7 +32,12 @@ SETTINGS = {
 HYBRIDS = {
     **{
         name: {"layer_types": ["linear_attention", "full_attention"]}
-        for name in ("granitemoehybrid", "kimi_linear", "qwen3_5_moe", "qwen3_next", "qwen4_exp")
+        for name in ("granitemoehybrid", "kimi_linear", "qwen3_5_moe", "qwen3_next")
+    },
+    "qwen4_exp": {
+        "layer_types": ["linear_attention", "full_attention"],
+        **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16},
+        **{"indexer_budget": 8, "indexer_compress_ratio": 2},
     },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
 }

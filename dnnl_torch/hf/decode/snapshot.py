@@ -80,11 +80,12 @@ class Snapshot:
 def _namespaces(modules: list[nn.Module]) -> list[Mapping[object, object]]:
     """Wherever a name that the modules' code reads can be given a new value."""
     classes = {kind for leaf in set(map(type, modules)) for kind in leaf.__mro__[:-1]}
-    files = {kind.__module__ for kind in classes if kind.__module__.startswith("transformers.models.")}
+    files = {sys.modules[kind.__module__] for kind in classes if kind.__module__.startswith("transformers.models.")}
+    functions = [value for file in files for value in vars(file).values() if isinstance(value, nn.Module)]
     configs = {id(each): each for module in modules if isinstance(each := vars(module).get("config"), PreTrainedConfig)}
     settings = [value for config in configs.values() for value in vars(config).values() if isinstance(value, dict)]
     return [
-        *map(vars, (*modules, *classes, *configs.values(), *(sys.modules[name] for name in files))),
+        *map(vars, (*modules, *classes, *configs.values(), *files, *functions)),
         *(hooks for module in modules for hooks in forward_hooks(module) if hooks),
         *settings,
         *global_forward_hooks(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -21,7 +22,7 @@ from ..torch_internals import forward_hooks, global_forward_hooks
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _FOLDERS = tuple(folder + os.sep for folder in (*torch.__path__, *transformers.__path__, _OURS))
-_PACKAGES = ("torch", "transformers", "dnnl_torch", "builtins")
+_PACKAGES = ("torch", "transformers", "dnnl_torch", "builtins", "functools")
 _TENSOR_TYPES = (torch.Tensor, nn.Parameter, Packed)
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -111,9 +112,20 @@ def _layers(function: object) -> Iterator[object]:
             function = function.__func__
         elif isinstance(function, functools.partial):
             function = function.func
+        elif isinstance(function, nn.Module) and not any(forward_hooks(function)):
+            function = function.forward
+        elif (inner := _inside_kernels_module(function)) is not None:
+            function = inner
         else:
             yield function
             function = getattr(function, "__wrapped__", None)
+
+
+def _inside_kernels_module(forward: object) -> object:
+    """Where the `kernels` package is installed, it wraps some of transformers' functions in modules."""
+    if isinstance(forward, FunctionType) and forward.__globals__.get("__name__", "").startswith("kernels."):
+        return inspect.getclosurevars(forward).nonlocals.get("func")
+    return None
 
 
 def _is_stock(function: object) -> bool:
@@ -124,6 +136,6 @@ def _is_stock(function: object) -> bool:
                 return False
         elif not isinstance(layer, BuiltinFunctionType):
             kind = layer if isinstance(layer, type) else type(layer)
-            if kind.__module__.partition(".")[0] not in (*_PACKAGES, "functools"):
+            if kind.__module__.partition(".")[0] not in _PACKAGES:
                 return False
     return True
