@@ -64,7 +64,6 @@ def test_every_family_generates_the_same(name, device, counts):
     ours, stock = optimized_pair(name, device)
     assert_generates_alike(ours, stock, prompt(device, padded=True), 5)
     assert bool(counts.replays) == ("replays" in decode.describe(ours)[1]), decode.describe(ours)
-    print("\nDD", name, counts, decode.describe(ours)[1][:230])
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

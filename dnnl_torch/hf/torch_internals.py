@@ -13,6 +13,7 @@ from torch.nn.modules import module as modules
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
+Pool: TypeAlias = "torch.cuda._POOL_HANDLE"
 DispatchMode: TypeAlias = TorchDispatchMode
 Hooks: TypeAlias = Mapping[int, Callable[..., object]]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -36,16 +36,17 @@ def read_call(args: Sequence[object], kwargs: Mapping[str, object], config: PreT
     """None for a call that asks for anything more than the next logits, or that the model may want to refuse."""
     if len(args) + ("input_ids" in kwargs) != 1:
         return None
-    tokens, cache = args[0] if args else kwargs["input_ids"], None
+    tokens = args[0] if args else kwargs["input_ids"]
+    cache: DynamicCache | None = None
     if not _is_column(tokens):
         return None
     for name, value in kwargs.items():
         if value is None or name in _READ or (value is False and name in _OFF_UNLESS_TRUE):
             continue
-        if name not in CACHE_NAMES or cache is not None:
+        if name not in CACHE_NAMES or cache is not None or not isinstance(value, DynamicCache):
             return None
         cache = value
-    if type(cache) is not DynamicCache or cache.offloading:
+    if cache is None or type(cache) is not DynamicCache or cache.offloading:
         return None
     attending = [layer for layer in cache.layers if type(layer) in ATTENDING]
     recurrent = [layer for layer in cache.layers if type(layer) not in ATTENDING]
@@ -53,7 +54,7 @@ def read_call(args: Sequence[object], kwargs: Mapping[str, object], config: PreT
         return None
     batch, length = len(tokens), attending[0].get_seq_length()
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
-    if positions is not None and not (_is_column(positions) and len(positions) in (1, batch)):
+    if not (positions is None or (_is_column(positions) and len(positions) in (1, batch))):
         return None
     if mask is not None and (type(mask) is not Tensor or mask.shape != (batch, length + 1)):
         return None
@@ -74,5 +75,5 @@ def read_call(args: Sequence[object], kwargs: Mapping[str, object], config: PreT
     )
 
 
-def _is_column(value: object) -> bool:
+def _is_column(value: object) -> TypeGuard[Tensor]:
     return type(value) is Tensor and value.shape[1:] == (1,) and value.dtype in _INDEX_TYPES

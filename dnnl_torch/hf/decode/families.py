@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+from ..gates import Experts
 
 
 class Routing(NamedTuple):
@@ -21,8 +23,20 @@ class Routing(NamedTuple):
     scale: float = 1.0
 
 
-class Router(nn.Module):
-    """For type checking: the attributes that the families' routers have between them."""
+class Part(Experts):
+    """For type checking: the attributes that the families' modules have between them."""
+
+    config: PreTrainedConfig
+    weight: Tensor
+    layers: Sequence[Part]
+    embedding_multiplier: float
+    residual_multiplier: float
+    variance_epsilon: float
+    act_fn: Callable[[Tensor], Tensor]
+
+    head_dim: int
+    scaling: float
+    sinks: Tensor
 
     top_k: int
     norm_topk_prob: bool
@@ -32,16 +46,16 @@ class Router(nn.Module):
     routed_scaling_factor: float
 
 
-def _always_normalized(router: Router) -> Routing:
+def _always_normalized(router: Part) -> Routing:
     """A softmax over the chosen logits alone comes to the same."""
     return Routing(router.top_k)
 
 
-def _normalized_if_set(router: Router) -> Routing:
+def _normalized_if_set(router: Part) -> Routing:
     return Routing(router.top_k, normalize=bool(router.norm_topk_prob))
 
 
-def _in_groups(router: Router) -> Routing:
+def _in_groups(router: Part) -> Routing:
     return Routing(
         router.top_k,
         scoring="sigmoid",
@@ -67,7 +81,7 @@ def _window_by_type(config: PreTrainedConfig, layer: int) -> int | None:
 
 class Family(NamedTuple):
     prefix: str  # Of its classes' names.
-    routing: Callable[[Router], Routing]
+    routing: Callable[[Part], Routing]
     window: Callable[[PreTrainedConfig, int], int | None] = _no_window
     block: str = "mlp"  # The layer's attribute that holds the experts and their router, or a dense MLP.
     block_class: str = "SparseMoeBlock"

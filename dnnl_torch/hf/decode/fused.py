@@ -167,8 +167,8 @@ class FusedStep(NamedTuple):
     head: Projection
     logits_divisor: float
 
-    def __call__(self, tokens: Tensor, positions: Tensor, cache: Sequence[Buffers]) -> Tensor:
-        """The logits as [B, 1, V], for tokens and positions that are [B, 1]."""
+    def logits(self, tokens: Tensor, positions: Tensor, cache: Sequence[Buffers]) -> Tensor:
+        """As [B, 1, V], for tokens and positions that are [B, 1]."""
         hidden = self.embedding(tokens[:, 0])
         if self.embedding_scale != 1:
             hidden = hidden * self.embedding_scale

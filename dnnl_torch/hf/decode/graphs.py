@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..torch_internals import abandon_pool, forget_blas_workspaces
+from ..torch_internals import Pool, abandon_pool, forget_blas_workspaces
 from .stock import Declined
 
 _QUIET_SECONDS = 2.0
@@ -74,7 +74,7 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Graph:
         return Graph(graph.replay, result, max(torch.cuda.memory_reserved() - before, 0))
 
 
-def _record(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], step: Callable[[], Tensor]) -> Tensor:
+def _record(graph: torch.cuda.CUDAGraph, pool: Pool, step: Callable[[], Tensor]) -> Tensor:
     _begin(graph, pool)
     try:
         result = step()
@@ -86,12 +86,12 @@ def _record(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], step: Callable[[
     return result
 
 
-def _begin(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+def _begin(graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
     with torch.inference_mode(False):  # It makes tensors for the random generator, which every later capture writes.
         graph.capture_begin(pool, capture_error_mode="thread_local")
 
 
-def _end(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+def _end(graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
     try:
         graph.capture_end()
     except RuntimeError:

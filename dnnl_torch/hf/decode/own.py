@@ -108,7 +108,7 @@ class Rehearsal(DispatchMode):
         if func is aten.lift_fresh.default and devices != {torch.device("cpu")}:
             raise Declined("the step copies a constant to the device")
         result = func(*args, **kwargs or {})
-        devices |= {tensor.device for tensor in leaves(result, Tensor)}
+        devices |= {tensor.device for tensor in leaves([result], Tensor)}
         is_copy = func in (aten.copy_.default, aten._to_copy.default)
         if len(devices) > 1 and (is_copy or any(each.is_cpu and each.ndim for each in leaves(args, Tensor))):
             raise Declined(f"{func} copies between the host and the device")

@@ -11,7 +11,7 @@ from ...core.types import FLOAT_DTYPES
 from ...layout.packed import Packed
 from ..experts import bind_experts
 from ..shortcuts import own_class
-from .families import FAMILIES
+from .families import FAMILIES, Part
 from .fused import Attention, Dense, FusedStep, Layer, Mlp, Norm, Projection, Sparse
 from .stock import Declined
 
@@ -47,8 +47,8 @@ class _Reader:
         """A name stands for the family's class that ends in it."""
         return own_class(module) is (self.classes.get(self.family.prefix + kind) if isinstance(kind, str) else kind)
 
-    def child(self, parent: nn.Module, name: str, kind: str | type) -> nn.Module:
-        module: nn.Module = getattr(parent, name, None)  # type: ignore[assignment]
+    def child(self, parent: nn.Module, name: str, kind: str | type) -> Part:
+        module: Part = getattr(parent, name)
         if not self.is_a(module, kind):
             raise Declined(f"{type(parent).__name__}.{name} is a {type(module).__name__}")
         return module

@@ -66,7 +66,7 @@ def shapes_of(call: Call, device: torch.device) -> tuple[Shape, ...] | None:
                 return None
             if tensor.device != device or tensor.dtype != keys.dtype:
                 return None
-        shapes.append(Shape(window, *keys.shape[1::2], *values.shape[1::2], keys.dtype))
+        shapes.append(Shape(window, keys.shape[1], keys.shape[3], values.shape[1], values.shape[3], keys.dtype))
     return tuple(shapes)
 
 

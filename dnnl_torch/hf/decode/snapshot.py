@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from itertools import chain, compress
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -17,8 +17,9 @@ from transformers import PreTrainedConfig
 from ...formats.stored import TABLES
 from ...layout.packed import Packed
 from ..internals import function_registries
-from ..torch_internals import children_table, forward_hooks, global_forward_hooks, tensor_tables
+from ..torch_internals import Hooks, children_table, forward_hooks, global_forward_hooks, tensor_tables
 
+_values_of = methodcaller("values")
 _parts_of = attrgetter("buffer", *TABLES)
 
 
@@ -35,13 +36,13 @@ class Snapshot:
         self._children = [table for module in modules if (table := children_table(module))]
         self._tensors = [table for module in modules for table in tensor_tables(module) if table]
         self._namespaces = _namespaces(modules)
-        self._copies = [dict(namespace) for namespace in self._namespaces]
+        self._copies: list[object] = [{**namespace} for namespace in self._namespaces]
         tables = chain.from_iterable(
             (children_table(module), *tensor_tables(module), *forward_hooks(module)) for module in modules
         )
         self._empty = [table for table in tables if not table]
 
-        tensors = list(chain.from_iterable(map(dict.values, self._tensors)))
+        tensors = self._read_tensors()
         self._is_packed = [isinstance(tensor, Packed) for tensor in tensors]
         self._is_plain = [tensor is not None and not isinstance(tensor, Packed) for tensor in tensors]
         self._kinds = self._read_kinds(tensors)
@@ -50,6 +51,9 @@ class Snapshot:
         # A weak reference to a parameter itself would stop `Module.to` from swapping it.
         storages = [tensor.untyped_storage() for tensor in memory]
         self._references = [weakref.ref(each, on_loss) for each in (*modules, *storages)]
+
+    def _read_tensors(self) -> list[Tensor | None]:
+        return list(chain.from_iterable(map(_values_of, self._tensors)))
 
     def _read_kinds(self, tensors: list[Tensor | None]) -> tuple[list[type], list[int], list[type]]:
         children = list(chain.from_iterable(map(dict.values, self._children)))
@@ -73,11 +77,11 @@ class Snapshot:
                 return False
         except (RuntimeError, ValueError):  # An attribute is now another array, and their comparison has no truth.
             return False
-        tensors = list(chain.from_iterable(map(dict.values, self._tensors)))
+        tensors = self._read_tensors()
         return self._read_kinds(tensors) == self._kinds and self._read_places(self._memory(tensors)) == self._places
 
 
-def _namespaces(modules: list[nn.Module]) -> list[Mapping[object, object]]:
+def _namespaces(modules: list[nn.Module]) -> list[Mapping[str, object] | Hooks]:
     """Wherever a name that the modules' code reads can be given a new value."""
     classes = {kind for leaf in set(map(type, modules)) for kind in leaf.__mro__[:-1]}
     files = {sys.modules[kind.__module__] for kind in classes if kind.__module__.startswith("transformers.models.")}

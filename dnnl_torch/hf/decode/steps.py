@@ -42,7 +42,7 @@ class Fused:
         classes = vars(sys.modules[type(model).__module__])
         self.output_type: type[ModelOutput] = classes.get("MoeCausalLMOutputWithPast", CausalLMOutputWithPast)
         self.why_no_graph = "" if graphs.has_graphs(device) else "the model is not on a GPU"
-        if "dynamic" in step.rotary.rope_type or step.rotary.rope_type == "longrope":
+        if "dynamic" in (rope_type := str(step.rotary.rope_type)) or rope_type == "longrope":
             self.why_no_graph = "the rotary embedding reads the positions on the host"
 
     def takes(self, shapes: tuple[Shape, ...], call: Call) -> bool:
@@ -55,7 +55,7 @@ class Fused:
     def bind(self, model: PreTrainedModel, slot: Slot, call: Call) -> Callable[[], Tensor]:
         step = self._kept or read_step(model)
         self._kept = step if self._keeps else None
-        return functools.partial(step, slot.tokens, slot.positions, slot.layers)
+        return functools.partial(step.logits, slot.tokens, slot.positions, slot.layers)
 
     def rest(self) -> None:
         """No cache is in use. Views that were kept would hold on to weights that the user goes on to replace."""

@@ -114,17 +114,17 @@ def _layers(function: object) -> Iterator[object]:
             function = function.func
         elif isinstance(function, nn.Module) and not any(forward_hooks(function)):
             function = function.forward
-        elif (inner := _inside_kernels_module(function)) is not None:
+        elif (inner := _inside_kernels_wrapper(function)) is not None:
             function = inner
         else:
             yield function
             function = getattr(function, "__wrapped__", None)
 
 
-def _inside_kernels_module(forward: object) -> object:
-    """Where the `kernels` package is installed, it wraps some of transformers' functions in modules."""
+def _inside_kernels_wrapper(forward: object) -> object:
+    """Where the `kernels` package is installed, it wraps attention's `forward`, and makes modules of functions."""
     if isinstance(forward, FunctionType) and forward.__globals__.get("__name__", "").startswith("kernels."):
-        return inspect.getclosurevars(forward).nonlocals.get("func")
+        return getattr(forward, "__wrapped__", None) or inspect.getclosurevars(forward).nonlocals.get("func")
     return None
 
 
