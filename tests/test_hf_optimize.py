@@ -49,7 +49,7 @@ def pair(family="qwen3_moe", device="cpu", **settings):
     _, stock = tiny_pair(family, **settings)
     for module in stock.modules():
         if (finding := shortcuts.inspect(module)) and finding.kernel != "rotate":
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            for tensor in (*module.parameters(), *module.buffers()):
                 if tensor.is_floating_point():
                     tensor.data += 0.1 * torch.randn_like(tensor)
     return hf.optimize(copy.deepcopy(stock).to(device)), stock.to(device)
