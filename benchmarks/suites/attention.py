@@ -30,9 +30,14 @@ MODELS = {"Qwen3-30B": Heads(32, 4, 128, True), "Granite": Heads(16, 8, 64, Fals
 TINY = Heads(4, 2, 16, True)
 
 
+def _dtype(device: torch.device) -> torch.dtype:
+    """PyTorch's attention in bf16 is many times slower than in f32 on a CPU without bf16 instructions."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
 def _tables(rows: int, channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
     angles = 6 * torch.rand(rows, channels // 2, device=device).repeat(1, 2)
-    return angles.cos().bfloat16(), angles.sin().bfloat16()
+    return angles.cos().to(_dtype(device)), angles.sin().to(_dtype(device))
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -42,7 +47,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def step(heads: Heads, sequences: int, cached: int, layers: int, device: torch.device) -> Contest:
     """Each layer has its own cache, as in a model. "SDPA alone" is handed a finished query and a written cache."""
-    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    normal = partial(torch.randn, dtype=_dtype(device), device=device)
     counts, channels = (heads.queries, heads.keys, heads.keys), heads.channels
     qkv, caches = (
         normal(sequences, sum(counts), channels),
@@ -74,7 +79,7 @@ def step(heads: Heads, sequences: int, cached: int, layers: int, device: torch.d
 
 def prompt(heads: Heads, tokens: int, device: torch.device) -> Contest:
     q, k = (
-        torch.randn(1, tokens, count, heads.channels, dtype=torch.bfloat16, device=device).transpose(1, 2)
+        torch.randn(1, tokens, count, heads.channels, dtype=_dtype(device), device=device).transpose(1, 2)
         for count in (heads.queries, heads.keys)
     )
     cos, sin = (table[None] for table in _tables(tokens, heads.channels, device))
@@ -83,11 +88,11 @@ def prompt(heads: Heads, tokens: int, device: torch.device) -> Contest:
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
-    on_gpu = device.type == "cuda"
+    on_gpu, dtype = device.type == "cuda", str(_dtype(device)).removeprefix("torch.")
     layers, tokens, batches = (8, 4096, (1, 16)) if on_gpu else (2, 512, (1, 4))
     for name, heads in MODELS.items():
         for sequences, cached in itertools.product(batches, (200, 4096)):
             build = partial(step, TINY if tiny else heads, sequences, 9 if tiny else cached, layers, device)
-            yield Case(f"{name}, {sequences} x {cached} cached", build, f"attend in bf16, {layers} layers")
+            yield Case(f"{name}, {sequences} x {cached} cached", build, f"attend in {dtype}, {layers} layers")
         build = partial(prompt, TINY if tiny else heads, 9 if tiny else tokens, device)
-        yield Case(f"{name}, {tokens} tokens", build, "rotate in bf16")
+        yield Case(f"{name}, {tokens} tokens", build, f"rotate in {dtype}")
