@@ -37,6 +37,8 @@ class Snapshot:
         self._tensors = [table for module in modules for table in tensor_tables(module) if table]
         self._namespaces = _namespaces(modules)
         self._copies: list[object] = [{**namespace} for namespace in self._namespaces]
+        self._lists = [each for config in _configs(modules) for each in vars(config).values() if type(each) is list]
+        self._list_copies = [each.copy() for each in self._lists]
         tables = chain.from_iterable(
             (children_table(module), *tensor_tables(module), *forward_hooks(module)) for module in modules
         )
@@ -73,7 +75,7 @@ class Snapshot:
 
     def is_current(self) -> bool:
         try:
-            if any(self._empty) or self._namespaces != self._copies:
+            if any(self._empty) or self._namespaces != self._copies or self._lists != self._list_copies:
                 return False
         except (RuntimeError, ValueError):  # An attribute is now another array, and their comparison has no truth.
             return False
@@ -81,15 +83,20 @@ class Snapshot:
         return self._read_kinds(tensors) == self._kinds and self._read_places(self._memory(tensors)) == self._places
 
 
+def _configs(modules: list[nn.Module]) -> list[PreTrainedConfig]:
+    found = (vars(module).get("config") for module in modules)
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+
+
 def _namespaces(modules: list[nn.Module]) -> list[Mapping[str, object] | Hooks]:
     """Wherever a name that the modules' code reads can be given a new value."""
     classes = {kind for leaf in set(map(type, modules)) for kind in leaf.__mro__[:-1]}
     files = {sys.modules[kind.__module__] for kind in classes if kind.__module__.startswith("transformers.models.")}
     functions = [value for file in files for value in vars(file).values() if isinstance(value, nn.Module)]
-    configs = {id(each): each for module in modules if isinstance(each := vars(module).get("config"), PreTrainedConfig)}
-    settings = [value for config in configs.values() for value in vars(config).values() if isinstance(value, dict)]
+    configs = _configs(modules)
+    settings = [value for config in configs for value in vars(config).values() if isinstance(value, dict)]
     return [
-        *map(vars, (*modules, *classes, *configs.values(), *files, *functions)),
+        *map(vars, (*modules, *classes, *configs, *files, *functions)),
         *(hooks for module in modules for hooks in forward_hooks(module) if hooks),
         *settings,
         *global_forward_hooks(),
