@@ -209,7 +209,8 @@ class MoE(nn.Module):
         self.experts = _Experts(experts, hidden, intermediate, activation, bias, factory)
         shared = _SharedExpert(hidden, shared_intermediate, activation, bias, factory) if shared_intermediate else None
         # transformers' blocks name it in the singular where it has a gate, as Qwen's does.
-        self.shared_expert, self.shared_experts = (shared, None) if shared_gate else (None, shared)
+        self.shared_expert = shared if shared_gate else None
+        self.shared_experts = None if shared_gate else shared
         self.shared_expert_gate = nn.Linear(hidden, 1, bias=False, **factory) if shared_gate else None
 
     def forward(

@@ -28,6 +28,9 @@ def test_opcheck(device, call):
     for op, args in operator_calls(call, device).items():
         if op.name().endswith("_backward") or op is torch.ops.dnnl_torch._reorder_buffers.default:
             args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]  # They have no derivative.
+        if op is torch.ops.dnnl_torch.route.default:  # opcheck's backward adds up the results in the type of the first.
+            assert set(torch.library.opcheck(op, args, test_utils="test_autograd_registration").values()) == {"SUCCESS"}
+            args = [args[0].detach(), *args[1:]]
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 

@@ -6,13 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import dnnl_torch as dt
 from dnnl_torch import post
+from dnnl_torch.core.chain import PostOp
 from dnnl_torch.layout import tags
 
 from ..accuracy import SETTINGS
@@ -22,6 +23,9 @@ BYTES = [torch.int8, torch.uint8]
 SCHEMES = ["int8", "w8a8", "int4", "mxfp4", "fp8", "fp8_block"]
 ACTIVATIONS = ["swiglu", "swiglu", "geglu", "reglu", "swiglu_oai", "gelu", "relu", "relu2", "silu"]
 UNGATED = ACTIVATIONS[-4:]
+
+Argument = Tensor | torch.dtype | str | float | tuple[float, ...] | list[PostOp] | dt.Compensation | None
+Options = dict[str, Argument]
 
 
 class Call(NamedTuple):
@@ -36,11 +40,13 @@ class Call(NamedTuple):
     leaves: Sequence[Tensor] = ()  # Their gradients count as results.
 
 
-def _destination(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> dict[str, Any]:
+def _destination(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> Options:
     return {"out": draw.tensor(shape, dtype)} if draw.chance(0.4) else {"out_dtype": dtype}
 
 
-def _finish(draw: Draw, function: Callable[..., Tensor], src: Tensor, *arguments: Any, **options: Any) -> Call:
+def _finish(
+    draw: Draw, function: Callable[..., Tensor], src: Tensor, *arguments: Argument, **options: Argument
+) -> Call:
     """With a chain, whose last step may be any algorithm, and a destination."""
     shape = torch.broadcast_shapes(*(each.shape for each in (src, *arguments) if isinstance(each, Tensor)))
     chain, dtype = draw.chain(shape), src.dtype if draw.chance(0.5) else draw.dtype()
@@ -67,19 +73,19 @@ def eltwise(draw: Draw) -> Call:
 def binary(draw: Draw) -> Call:
     shape, alg, dtype = draw.shape(), draw.binary(), draw.dtype()
     first, second = draw.tensor(shape, dtype), draw.operand(shape, dtype if draw.chance(0.6) else draw.dtype())
-    options: dict[str, Any] = {"cond": draw.operand(shape, torch.bool)} if alg == "select" else {}
+    options: Options = {"cond": draw.operand(shape, torch.bool)} if alg == "select" else {}
     options |= {"scales": (draw.choice(POWERS), draw.choice(POWERS))} if draw.chance(0.15) else {}
     operands = draw.choice([(first, second), (first, second), (second, first), (first, draw.choice(POWERS))])
     return _finish(draw, dt.binary, *operands, alg, **options)
 
 
-def _scaling(draw: Draw, shape: list[int], is_integer: dict[str, bool]) -> dict[str, Any]:
+def _scaling(draw: Draw, shape: list[int], is_integer: dict[str, bool]) -> Options:
     """`is_integer` is for the sides "src" and "dst"."""
     block = (draw.choice([1, 4, 32]), draw.choice([1, 3, 16, 32])) if len(shape) > 1 and draw.chance(0.4) else None
     counts = [
         math.ceil(full / size) for full, size in zip(shape, [1] * (len(shape) - 2) + [*(block or ())], strict=False)
     ]
-    options: dict[str, Any] = {}
+    options: Options = {}
     for side, integer in is_integer.items():
         table = [draw.choice([1, count, count]) for count in (counts if block else shape)] if draw.chance(0.8) else []
         if draw.chance(0.6):
@@ -91,13 +97,13 @@ def _scaling(draw: Draw, shape: list[int], is_integer: dict[str, bool]) -> dict[
 
 
 def reorder(draw: Draw) -> Call:
-    def stored_type() -> Any:
+    def stored_type() -> torch.dtype | str:
         return draw.choice(["s4", "u4", "f4_e2m1", "e8m0"]) if draw.chance(0.15) else draw.dtype()
 
-    def is_integer(type: Any) -> bool:
+    def is_integer(type: torch.dtype | str) -> bool:
         return type in ("s4", "u4", torch.int32, *BYTES)
 
-    def laid_out(values: Tensor, type: Any, **options: Any) -> Tensor:
+    def laid_out(values: Tensor, type: torch.dtype | str, **options: Argument) -> Tensor:
         with dt.using("ref"):
             while _padded_size(tag := draw.tag(len(shape)), shape) > 16 * draw.elements:
                 pass
@@ -135,7 +141,7 @@ def _weights(draw: Draw, values: Tensor, scheme: str | None = None) -> Tensor:
         return dt.quantize(values, scheme).to(draw.device)
 
 
-def _factors(draw: Draw, src: Tensor, weights: Tensor) -> dict[str, Any]:
+def _factors(draw: Draw, src: Tensor, weights: Tensor) -> Options:
     """Scales and zero points for 8-bit operands."""
     (m, k), (groups, _, n), options = src.shape, weights.shape, {}
     depth, width = draw.choice([None, None, (32, 1), (128, 128), (128, 1)]) or (0, 0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.core.algorithms import BINARY
+from dnnl_torch.core.chain import PostOp
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -34,7 +34,7 @@ class Draw(random.Random):
         self.memory: list[Tensor] = []
         self.tame = False  # Only small multiples of a half, whose sums of products are exact in any order.
 
-    def __new__(cls, *arguments: Any) -> Draw:
+    def __new__(cls, seed: str, device: torch.device, elements: int) -> Draw:
         return super().__new__(cls)
 
     def chance(self, probability: float) -> bool:
@@ -90,8 +90,14 @@ class Draw(random.Random):
         self.memory.append(memory.to(self.device))
         return self.memory[-1].as_strided(values.shape, strides, start)
 
-    def tensor(self, shape: Sequence[int], dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-        return self.view(self.values(shape, dtype or self.dtype()), **options)
+    def tensor(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype | None = None,
+        order: Sequence[int] | None = None,
+        gaps: float = 0.25,
+    ) -> Tensor:
+        return self.view(self.values(shape, dtype or self.dtype()), order, gaps)
 
     def operand(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """One that broadcasts to `shape`."""
@@ -120,7 +126,7 @@ class Draw(random.Random):
         arguments = (self.view(buffer, gaps=0), like.shape, like.data_type, like.tag)
         return dt.Packed.from_buffer(*arguments, compensation=like.compensation)
 
-    def exact_eltwise(self) -> tuple[Any, ...]:
+    def exact_eltwise(self) -> tuple[str] | tuple[str, float] | tuple[str, float, float]:
         """An algorithm that every implementation rounds alike, and its parameters."""
         alpha = self.choice(POWERS)
         return self.choice(
@@ -130,12 +136,12 @@ class Draw(random.Random):
     def binary(self) -> str:
         return self.choice([alg for alg in (*BINARY, "add", "add", "mul", "mul") if alg != "div" or not self.tame])
 
-    def chain(self, shape: Sequence[int], groups: int = 0) -> list[Any]:
+    def chain(self, shape: Sequence[int], groups: int = 0) -> list[PostOp]:
         """Post-ops that every implementation rounds alike, so that a comparison among them has one right answer."""
         length = self.choice([0, 0, 0, 1, 1, 2, 3] + [9] * (not self.tame))
         return [self._post_op(shape, groups) for _ in range(length)]
 
-    def _post_op(self, shape: Sequence[int], groups: int) -> Any:
+    def _post_op(self, shape: Sequence[int], groups: int) -> PostOp:
         kind = self.choice(["eltwise", "eltwise", "binary", "binary", "binary", "sum", "prelu"])
         if kind == "eltwise":
             return post.eltwise(*self.exact_eltwise())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class Trial(NamedTuple):
         return f"{self.operator}({', '.join(arguments)})"
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, dt.Packed):
         return f"<{value.data_type} {list(value.shape)} {value.tag} {value.compensation or ''}>"
     if isinstance(value, Tensor):
