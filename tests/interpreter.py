@@ -36,7 +36,7 @@ def _patch_once_a_launch():
 def mend():
     _patch_once_a_launch()
     builder = interpreter.InterpreterBuilder
-    cast, dot, argument = builder.cast_impl, builder.create_dot, interpreter._implicit_cvt
+    cast, dot, splat, argument = builder.cast_impl, builder.create_dot, builder.create_splat, interpreter._implicit_cvt
 
     def rounding_cast(self, src, dst_type, rounding_mode=None):
         target = dst_type.scalar
@@ -61,6 +61,11 @@ def mend():
             total = np.where(inexact, np.nextafter(total, lost * np.inf), total)
         return interpreter.TensorHandle(total.astype(z.data.dtype), z.dtype.scalar)
 
+    def typed_splat(self, ret_ty, scalar):
+        if scalar.data.dtype == np.bool_:  # A comparison's result has kept the type of its operands.
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(self, ret_ty, scalar)
+
     def whole_argument(value):
         converted = argument(value)
         if type(value) is int and 2**31 <= value < 2**32:  # It has type int64, and is held in a uint32.
@@ -71,3 +76,4 @@ def mend():
     builder.cast_impl = builder.create_fp_to_fp = rounding_cast
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     builder.create_fma = fused_multiply_add
+    builder.create_splat = typed_splat
