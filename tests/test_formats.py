@@ -10,6 +10,7 @@ from dnnl_torch.formats.format import Format
 from dnnl_torch.formats.schemes import SCHEMES
 from dnnl_torch.formats.stored import with_tables
 from dnnl_torch.layout import packed
+from dnnl_torch.layout.form import Form
 from dnnl_torch.ops.grouped_gemm import GROUPED_GEMM
 from dnnl_torch.problems.grouped_gemm import GroupedGemmCall
 from tests import layouts
@@ -42,11 +43,26 @@ def weights(request, device):
         name: tables[name][group, k // BLOCK, n].double() for name in ("zero_points", "float_offsets") if name in tables
     }
     values = scales[group, k // BLOCK, n].double() * (codes[group, k, n] - entry.get("zero_points", 0))
-    values = (values + entry.get("float_offsets", 0)) * tables.get("second_scales", 1)
+    values = values * tables.get("second_scales", 1) + entry.get("float_offsets", 0)
 
     buffer = layouts.nibbles(layouts.laid_out(codes, "acb"))
     form = packed.stored(dt.Packed.from_buffer(buffer, codes.shape, "u4", "acb", scales=scales, block=(BLOCK, 1))).form
     return packed.from_stored(with_tables(buffer, tables | {"scales": scales}, form), torch.float32).to(device), values
+
+
+def test_two_levels_of_blocks(device):
+    """As Q4_K has them: small integers for each block, and floats for several blocks."""
+    codes, (scales, offsets) = torch.randint(16, (G, K, N)), torch.randint(64, (2, *EACH_BLOCK), dtype=torch.int8)
+    second, of_offsets = (powers_of_two(G, 2, N, dtype=torch.float16) for _ in range(2))
+    fine, coarse = torch.arange(K) // BLOCK, torch.arange(K) // (2 * BLOCK)
+    values = second[:, coarse].double() * scales[:, fine] * codes + of_offsets[:, coarse].double() * offsets[:, fine]
+    form = Form.checked(codes.shape, "u4", "acb", (BLOCK, 1), second_block=(2 * BLOCK, 1))
+    tables = {"scales": scales, "float_offsets": offsets, "second_scales": second, "offset_scales": of_offsets}
+    buffer = layouts.nibbles(layouts.laid_out(codes, "acb"))
+    weights = packed.from_stored(with_tables(buffer, tables, str(form)), torch.float32).to(device)
+    assert_exact(dt.reorder(weights.mT, out_dtype="f32"), values.mT)
+    src = small(5, K, device=device)
+    assert_near(dt.grouped_gemm(src, weights, ends([3, 2], device)), true_product(src, values, [3, 2]))
 
 
 def test_the_tables_travel_with_the_codes(weights):

@@ -86,7 +86,7 @@ def test_result_and_gradients(sizes, activation):
         assert_near(have.detach(), want.detach().double().cpu())
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "nvfp4"])  # It has no reader here yet.
 @pytest.mark.parametrize("tokens", [1, *(pytest.param(many, marks=on_a_gpu) for many in (24, 300, 2000))])
 def test_quantized_experts(scheme, tokens):
     (x, *weights, shares), ids = layer(tokens, 8, 2, *((384, 256) if DEVICE == "cuda" else (64, 128)))

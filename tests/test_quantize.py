@@ -16,6 +16,7 @@ SCHEMES = {
     "int4": ("u4", (32, 1), 1.07 / 15),
     "w4a8": ("u4", (32, 1), 1.07 / 15),
     "mxfp4": ("f4_e2m1", (32, 1), 1 / 5),
+    "nvfp4": ("f4_e2m1", (16, 1), 1.07 / 6),
     "fp8": ("f8_e4m3", None, 16 / 448),
     "fp8_block": ("f8_e4m3", (128, 128), 16 / 448),
 }
@@ -34,6 +35,8 @@ def assert_within_bound(packed, weights, scheme):
     _, block, share = SCHEMES[scheme]
     block, weights = block or (weights.shape[1], 1), weights.cpu().float()
     largest = spread(torch.nn.functional.max_pool2d(weights.abs(), block, ceil_mode=True), weights.shape, block)
+    if scheme == "nvfp4":  # A block's scale has only so much range below that of its matrix.
+        largest = largest.maximum(weights.abs().amax((1, 2), keepdim=True) / (448 * 64)).clamp(min=1e-36)
     assert ((values(packed) - weights).abs() <= largest * (share * 1.001) + 1e-37).all()
 
 
@@ -80,7 +83,8 @@ def test_int8_is_symmetric():
 def test_memory(scheme):
     weights = torch.empty(32, 512, 1024, dtype=torch.bfloat16, device="meta")  # Granite's shortest K.
     packed = dt.quantize(weights, scheme)
-    size = sum(part.nbytes for part in (packed.buffer, packed.scales, packed.zero_points) if part is not None)
+    parts = packed.buffer, packed.scales, packed.zero_points, packed.second_scales
+    size = sum(part.nbytes for part in parts if part is not None)
     assert size == packed.nbytes <= (0.32 if scheme.endswith("4") else 0.53) * weights.nbytes
 
 

@@ -44,6 +44,7 @@ class Format:
     second_scales: Table | None = None
     float_offsets: Table | None = None
     permutation: Table | None = None
+    offset_scales: Table | None = None
     activations: Dynamic | None = None
     choose: Callable[[Ranges, Format], dict[str, Tensor]] | None = field(default=None, compare=False, repr=False)
     """Gives `quantize` the entries of each table, by name."""

@@ -16,10 +16,11 @@ U = TypeVar("U")
 class Stored(NamedTuple, Generic[T]):
     """Data with the named tables that say what it stands for. An ordinary tensor is `Stored(tensor)`.
 
-        values = second_scales * (scales * (data - zero_points) + float_offsets)
+        values = second_scales * scales * (data - zero_points) + offset_scales * float_offsets
 
-    Each table has data's rank, and an entry for each block of it. `second_scales` has no blocks, and only broadcasts.
-    `permutation` varies along one of the last two dimensions, K, and says where each logical index is stored.
+    Each table has data's rank, and an entry for each block of it. Those of SECOND_LEVEL have their own blocks.
+    `permutation` varies along one of the last two dimensions, K, and says where each logical index is stored. The other
+    tables go by the stored order.
     """
 
     data: T
@@ -29,6 +30,7 @@ class Stored(NamedTuple, Generic[T]):
     second_scales: T | None = None
     float_offsets: T | None = None
     permutation: T | None = None
+    offset_scales: T | None = None
 
     def tables(self) -> dict[str, T]:
         """Those that it has, by name."""
@@ -44,8 +46,11 @@ class Stored(NamedTuple, Generic[T]):
         return with_tables(function(self.data), tables, self.form)
 
 
-FURTHER_TABLES = ("second_scales", "float_offsets", "permutation")
+FURTHER_TABLES = ("second_scales", "float_offsets", "permutation", "offset_scales")
 """Those beyond oneDNN's own."""
+
+SECOND_LEVEL = ("second_scales", "offset_scales")
+"""Those that scale another table."""
 
 TABLES = ("scales", "zero_points", *FURTHER_TABLES)
 _POSITIONS = [(name, Stored._fields.index(name)) for name in TABLES]
@@ -74,10 +79,10 @@ def dequantize(stored: Stored[Tensor]) -> Tensor:
         values = values - stored.zero_points
     if stored.scales is not None:
         values = values * stored.scales
-    if stored.float_offsets is not None:
-        values = values + stored.float_offsets
     if stored.second_scales is not None:
         values = values * stored.second_scales
+    if (offsets := stored.float_offsets) is not None:
+        values = values + (offsets if stored.offset_scales is None else offsets * stored.offset_scales)
     if stored.permutation is not None:
         places = stored.permutation.expand_as(values)
         dim = -1 if places.stride(-1) and places.shape[-1] > 1 else -2

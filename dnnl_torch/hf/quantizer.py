@@ -14,7 +14,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..core.errors import InvalidArguments, Unimplemented
 from ..formats.schemes import SCHEMES, scheme_name
-from ..layout.packed import Packed, form_of
+from ..formats.stored import with_tables
+from ..layout.packed import Packed, form_of, from_stored, stored
 from ..layout.scales import check_block
 from ..ops.quantize import allocate, k_fastest
 from ..ops.reorder import reorder
@@ -214,14 +215,13 @@ def _all_projections(model: torch.nn.Module) -> list[Projection]:
 
 def split(weights: Packed) -> dict[str, Tensor]:
     """The tensors that a file holds. The codes are flat, so a reader without this format fails on their shape."""
-    tables = {SCALES: weights.scales, ZERO_POINTS: weights.zero_points}
-    return {CODES: weights.buffer} | {end: table.mT for end, table in tables.items() if table is not None}
+    return {CODES: weights.buffer} | {f"_{name}": table.mT for name, table in stored(weights).tables().items()}
 
 
 def join(blank: Packed, tensors: Mapping[str, Tensor]) -> Packed:
     """The reverse of `split`, with the shape, scheme and dtype of `blank`."""
-    zero_points = tensors[ZERO_POINTS].mT if ZERO_POINTS in tensors else None
-    return Packed(tensors[CODES], str(form_of(blank)), blank.dtype, tensors[SCALES].mT, zero_points)
+    tables = {end[1:]: table.mT for end, table in tensors.items() if end != CODES}
+    return from_stored(with_tables(tensors[CODES], tables, str(form_of(blank))), blank.dtype)
 
 
 def device_of(load: Load, path: str) -> torch.device:

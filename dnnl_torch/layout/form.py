@@ -16,8 +16,8 @@ from torch import Tensor
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec
 from ..core.types import S8, U8, DataType, data_type
-from ..formats.format import Dynamic
-from ..formats.schemes import SCHEMES, scheme_name
+from ..formats.schemes import GGUF, codes_of, scheme_name
+from ..formats.stored import SECOND_LEVEL
 from . import tags
 from .blocks import Blocks
 from .compensation import Compensation, Table, plan_tables, transposed
@@ -34,9 +34,10 @@ class Form:
     shape: tuple[int, ...]
     type: DataType
     tag: Tag
-    block: tuple[int, int] | None = None  # Of the scales and zero points.
+    block: tuple[int, int] | None = None  # Of the scales, zero points and float offsets.
     compensation: Compensation | None = None
     scheme: str | None = None
+    second_block: tuple[int, int] | None = None  # Of the tables that scale those.
 
     @staticmethod
     def checked(
@@ -46,6 +47,7 @@ class Form:
         block: Sequence[int] | None = None,
         compensation: Compensation | None = None,
         scheme: str | None = None,
+        second_block: Sequence[int] | None = None,
     ) -> Form:
         if not isinstance(shape, (tuple, list)) or not all(isinstance(n, Integral) and int(n) >= 0 for n in shape):
             raise InvalidArguments(f"shape is {shape!r}; expected a sequence of sizes")
@@ -58,12 +60,13 @@ class Form:
             tags.parse(tag, len(shape)),
             check_block(block, len(shape)),
             None if compensation == Compensation() else compensation,
-            None if scheme is None else scheme_name(scheme),
+            scheme if scheme in (None, GGUF) else scheme_name(scheme),
+            check_block(second_block, len(shape), "second_block", 1 << 30),
         )
         form.tag.check_padding(shape)
         if form.compensation is not None:
             form._check_compensation(form.compensation)
-        if form.scheme and SCHEMES[form.scheme].codes is not form.type:
+        if form.scheme and codes_of(form.scheme) is not form.type:
             raise InvalidArguments(f"scheme is {scheme!r}, which does not store {form.type}")
         return form
 
@@ -101,18 +104,18 @@ class Form:
         fields = {"version": VERSION, "shape": self.shape, "type": self.type.name, "tag": str(self.tag)}
         compensation = self.compensation and dataclasses.asdict(self.compensation)
         optional = {"block": self.block, "compensation": compensation, "scheme": self.scheme}
+        optional["second_block"] = self.second_block
         return json.dumps(fields | {name: value for name, value in optional.items() if value})
 
     @functools.cached_property
     def mT(self) -> Form:
         *others, rows, columns = self.shape
-        block = self.block and (self.block[1], self.block[0])
+        block, second_block = (each and (each[1], each[0]) for each in (self.block, self.second_block))
         compensation = self.compensation and transposed(self.compensation, len(self.shape))
-        return Form((*others, columns, rows), self.type, self.tag.mT, block, compensation, self.scheme)
+        return Form((*others, columns, rows), self.type, self.tag.mT, block, compensation, self.scheme, second_block)
 
-    @property
-    def activations(self) -> Dynamic | None:
-        return SCHEMES[self.scheme].activations if self.scheme else None
+    def block_of(self, table: str) -> tuple[int, int] | None:
+        return self.second_block if table in SECOND_LEVEL else self.block
 
     @property
     def is_plain(self) -> bool:

@@ -51,6 +51,7 @@ class Packed(Tensor):
     second_scales: Tensor | None
     float_offsets: Tensor | None
     permutation: Tensor | None
+    offset_scales: Tensor | None
     _form: str
     _is_scaled: bool
     _transposed: _Transposed | None
@@ -246,7 +247,7 @@ def stored(tensor: Tensor) -> Stored[Tensor]:
     """Any tensor as operators take it."""
     if type(tensor) is not Packed:
         return Stored(tensor)
-    further = tensor.second_scales, tensor.float_offsets, tensor.permutation
+    further = tensor.second_scales, tensor.float_offsets, tensor.permutation, tensor.offset_scales
     return Stored(tensor.buffer, tensor.scales, tensor.zero_points, tensor._form, *further)
 
 
@@ -313,9 +314,11 @@ def _check_parts(form: Form, parts: Stored[Tensor]) -> None:
     if start % alignment:
         raise InvalidArguments(f"buffer starts at byte {start}; expected a multiple of {alignment}")
     for name, table in tables.items():
-        fit_table(name, spec_of(table, has_data=False), data, form.block, name)
+        fit_table(name, spec_of(table, has_data=False), data, form.block_of(name), name, beside=tables)
     if form.scheme and parts.scales is None:
         raise InvalidArguments(f"scales is None; scheme {form.scheme} has them")
+    if parts.offset_scales is not None and parts.float_offsets is None:
+        raise InvalidArguments("offset_scales is given; there are no float_offsets for it to scale")
     if form.block and not tables:
         raise InvalidArguments(f"block is {form.block}; there are no scales or zero points for it to describe")
 

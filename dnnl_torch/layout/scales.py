@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec
-from ..core.types import E8M0, U8
+from ..core.types import E8M0, S8, U8
 from .blocks import Block, Blocks
 
-_BLOCKED = ("scales", "zero_points", "float_offsets")
+# A table that another one scales may hold small integers.
+_SCALED_BY = {"scales": "second_scales", "float_offsets": "offset_scales"}
 
 
 class Fitted(NamedTuple):
@@ -42,14 +43,24 @@ def check_block(
 
 
 def fit_table(
-    name: str, table: Spec, data: Spec, block: tuple[int, int] | None, argument: str, misfit: str = ""
+    name: str,
+    table: Spec,
+    data: Spec,
+    block: tuple[int, int] | None,
+    argument: str,
+    misfit: str = "",
+    beside: Collection[str] = (),
 ) -> Fitted:
-    """Check the table that `Stored` calls `name` against its data. `misfit` replaces the message for a wrong shape."""
-    table = _checked_type(name, table, data, argument)
+    """Check the table that `Stored` calls `name` against its data.
+
+    `misfit` replaces the message for a wrong shape, and `beside` names the data's other tables.
+    """
+    if not (table.type is S8 and _SCALED_BY.get(name) in beside):
+        table = _checked_type(name, table, data, argument)
     table.require_device(data.device, argument)
     if table.ndim == 0:
         return Fitted(table.broadcast_to(data.shape, argument), (1,) * data.ndim)
-    sizes = [*[1] * (data.ndim - 2), *block] if block and name in _BLOCKED else [1] * data.ndim
+    sizes = [*[1] * (data.ndim - 2), *block] if block and name != "permutation" else [1] * data.ndim
     counts = [(full + size - 1) // size for full, size in zip(data.shape, sizes, strict=True)]
     if table.ndim != data.ndim or any(
         have != 1 and have != full and have != count

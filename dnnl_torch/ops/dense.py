@@ -38,15 +38,16 @@ def _embedding(weight: Packed, indices: Tensor, *training_options: object) -> Te
     ):
         return F.embedding(indices, reorder(weight, out_dtype=weight.dtype))
 
-    def entries(table: Tensor) -> Tensor:
+    def entries(name: str, table: Tensor) -> Tensor:
         if table.ndim == 0 or len(table) == 1:
             return table
-        height = dict(blocked_dims(table.shape, form.shape, form.block)).get(0, 1)
+        height = dict(blocked_dims(table.shape, form.shape, form.block_of(name))).get(0, 1)
         return table.index_select(0, rows if height == 1 else rows // height)
 
     codes = parts.data.view(form.shape[0], -1).index_select(0, rows).flatten()
-    chosen = dataclasses.replace(form, shape=(int(len(rows)), form.shape[1]), block=form.block and (1, form.block[1]))  # noqa: RUF046
-    tables = {name: entries(table) for name, table in parts.tables().items()}
+    block, second_block = (each and (1, each[1]) for each in (form.block, form.second_block))
+    chosen = dataclasses.replace(form, shape=(int(len(rows)), form.shape[1]), block=block, second_block=second_block)  # noqa: RUF046
+    tables = {name: entries(name, table) for name, table in parts.tables().items()}
     values = reorder(packed.from_stored(with_tables(codes, tables, str(chosen)), weight.dtype), out_dtype=weight.dtype)
     return values.view(*indices.shape, form.shape[1])
 

@@ -40,7 +40,7 @@ Call = _QuantizeCall[Tensor]
 
 
 def quantize(weights: Tensor, scheme: str) -> Packed:
-    """Weights [G, K, N] or [K, N] in one of the schemes int8, w8a8, int4, w4a8, mxfp4, fp8 and fp8_block.
+    """Weights [G, K, N] or [K, N] in one of the schemes int8, w8a8, int4, w4a8, mxfp4, nvfp4, fp8 and fp8_block.
 
     The result stands for `weights` in their own dtype, and is frozen. Pass `nn.Linear`'s weights as `w.mT`.
     """
@@ -129,8 +129,17 @@ def _write_parts(call: Call, tensors: Sequence[Tensor], out: Tensor | None) -> l
         experts, part = weights[first : first + step], _slice(result, first, min(first + step, groups))
         for name, entries in format.choose(_ranges(experts, format.block or (rows, 1)), format).items():
             getattr(part, name).copy_(entries)
-        reorder(experts, out=part)
+        _write_codes(experts, part)
     return packed.tensors_of(result)
+
+
+def _write_codes(experts: Tensor, part: Packed) -> None:
+    """`reorder` divides by one table of scales, so two levels are multiplied out for it."""
+    parts = packed.stored(part)
+    if parts.scales is not None and parts.second_scales is not None:
+        scales = parts.scales.float() * parts.second_scales
+        part = packed.from_stored(Stored(parts.data, scales, parts.zero_points, parts.form))
+    reorder(experts, out=part)
 
 
 def _slice(weights: Packed, first: int, stop: int) -> Packed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Generic
@@ -17,7 +18,7 @@ from ..core.errors import InvalidArguments, Unimplemented
 from ..core.records import leaves, map_leaves, replaced
 from ..core.spec import T
 from ..core.types import E8M0, F32, data_type
-from ..formats.stored import Stored, dequantize, spread, with_tables
+from ..formats.stored import dequantize, spread, with_tables
 from ..layout import packed
 from ..layout.compensation import Compensation
 from ..layout.form import Form
@@ -163,14 +164,20 @@ def _with_own_scales(call: Call, side: str, tensor: Tensor) -> Call:
 
 
 def _dequantized(tensor: Packed) -> Tensor:
-    """In f32. A walk applies the scales and the zero points, and PyTorch the further tables."""
-    parts, block = packed.stored(tensor), tensor.block
-    usual = Stored(parts.data, parts.scales, parts.zero_points, parts.form)
-    further = {
-        name: spread(table, tensor.shape, block) if table.ndim else table
-        for name, table in packed.further_tables(tensor).items()
-    }
-    return dequantize(with_tables(reorder(packed.from_stored(usual), out_dtype=torch.float32), further))
+    """In f32. A walk widens the codes and takes off the zero points, and PyTorch applies the other tables."""
+    parts, form = packed.stored(tensor), packed.form_of(tensor)
+    codes = packed.wrap_buffer(parts.data, Form(form.shape, form.type, form.tag, compensation=form.compensation))
+    block = None if parts.zero_points is None else form.block
+    centred = reorder(codes, src_zero_points=parts.zero_points, block=block, out_dtype=torch.float32)
+
+    def widened(name: str, table: Tensor) -> Tensor:
+        if name == "scales" and table.dtype in (torch.uint8, E8M0.dtype):
+            table = reorder(centred.new_ones(()).expand(table.shape), src_scales=table)
+        table = table if name == "permutation" else table.float()
+        return spread(table, form.shape, form.block_of(name)) if table.ndim else table
+
+    others = {name: widened(name, table) for name, table in parts.tables().items() if name != "zero_points"}
+    return dequantize(with_tables(centred, others))
 
 
 def _write_into(out: Tensor, call: Call) -> Tensor:
@@ -212,7 +219,7 @@ def _pack(given: _PackCall[Tensor]) -> Tensor:
             _with_own_scales(call, "src", src)  # It refuses a second set.
         if form.type is source.type and call.dst_scales is None and call.dst_zero_points is None:
             if not call.chain.post_ops:  # The codes move, and go on standing for the same values.
-                form = Form(form.shape, form.type, form.tag, source.block, form.compensation, source.scheme)
+                form = dataclasses.replace(source, tag=form.tag, compensation=form.compensation)
                 moved = _BUFFERS(_on_buffers(call._replace(out_dtype=None), str(form)))
                 return packed.from_stored(packed.stored(src)._replace(data=moved, form=str(form)), src.dtype)
             if call.out_dtype is None:

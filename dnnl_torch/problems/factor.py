@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..core.errors import InvalidArguments
 from ..core.spec import Spec
+from ..formats import schemes
 from ..formats.format import WHOLE, Dynamic, Format, Table
-from ..formats.stored import FURTHER_TABLES, TABLES, Stored
+from ..formats.stored import FURTHER_TABLES, SECOND_LEVEL, TABLES, Stored
 from ..layout.form import Form
 from ..layout.scales import Fitted, check_block, fit_table
 from ..layout.tags import Tag
@@ -32,6 +33,9 @@ class Factor(NamedTuple):
     float_offsets: Spec | None = None
     float_offsets_block: tuple[int, int] = (1, 1)
     permutation: Spec | None = None
+    offset_scales: Spec | None = None
+    second_scales_block: tuple[int, int] = (1, 1)
+    offset_scales_block: tuple[int, int] = (1, 1)
 
     @property
     def mT(self) -> Factor:
@@ -79,24 +83,28 @@ def logical_data(stored: Stored[Spec], argument: str) -> Spec:
 
 def activations_of(weights: Stored[Spec]) -> Dynamic | None:
     """How the weights' scheme quantizes the activations that meet them."""
-    return Form.parse(weights.form).activations if weights.form else None
+    scheme = weights.form and Form.parse(weights.form).scheme
+    return schemes.activations_of(scheme, weights.data.device) if scheme else None
 
 
 def describe_factor(prefix: str, stored: Stored[Spec], data: Spec, block: Sequence[int] | None = None) -> Factor:
     """`data` is `logical_data`'s. `prefix` starts the names of the arguments that errors speak of."""
-    own_block = Form.parse(stored.form).block if stored.form else None
+    form = Form.parse(stored.form) if stored.form else None
+    own_block, second_block = (form.block, form.second_block) if form else (None, None)
     block, tables = check_block(own_block or block, data.ndim, f"{prefix}_block", MAX_SIZE), stored.tables()
     require_tensors({prefix: data} | {f"{prefix}_{name}": table for name, table in tables.items()})
     if block and not tables:
         raise InvalidArguments(f"{prefix}_block is {block}; expected {prefix}_scales or {prefix}_zero_points with it")
-    fitted = {name: _fit(prefix, name, table, data, block) for name, table in tables.items()}
+    fitted = {
+        name: _fit(prefix, name, tables, data, second_block if name in SECOND_LEVEL else block) for name in tables
+    }
     blocks = {f"{name}_block": each.block[-2:] for name, each in fitted.items() if f"{name}_block" in Factor._fields}
     return Factor(data, **{name: each.table for name, each in fitted.items()}, **blocks)  # type: ignore[arg-type]
 
 
-def _fit(prefix: str, name: str, table: Spec, data: Spec, block: tuple[int, int] | None) -> Fitted:
+def _fit(prefix: str, name: str, tables: Mapping[str, Spec], data: Spec, block: tuple[int, int] | None) -> Fitted:
     """A product's table may also lack K, which is dimension 1 of both src and the weights."""
-    without_k = [*data.shape[:1], *data.shape[2:]]
+    table, without_k = tables[name], [*data.shape[:1], *data.shape[2:]]
     if block and table.ndim == data.ndim:
         counts = [
             *data.shape[:-2],
@@ -109,4 +117,4 @@ def _fit(prefix: str, name: str, table: Spec, data: Spec, block: tuple[int, int]
     if table.ndim == data.ndim - 1:
         (size, *sizes), (stride, *strides) = table.shape, table.strides
         table, block = table._replace(shape=(size, 1, *sizes), strides=(stride, 0, *strides)), None
-    return fit_table(name, table, data, block, f"{prefix}_{name}", misfit)
+    return fit_table(name, table, data, block, f"{prefix}_{name}", misfit, tables)
