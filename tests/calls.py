@@ -36,6 +36,10 @@ class Call(NamedTuple):
             "dense": lambda: normal(n, k).mT / k**0.5,
             "dense_bias": lambda: normal(n),
             "dense4": lambda: dt.quantize(makers["dense"](), "int4"),
+            "a": lambda: normal(G, 3, k).mT / k**0.5,
+            "b": lambda: normal(n, 3, G).permute(2, 1, 0),
+            "down_a": lambda: normal(G, n // 2, 2) / n**0.5,
+            "down_b": lambda: normal(G, 2, k),
             "bias": lambda: normal(G, n),
             "down_bias": lambda: normal(G, k),
             "scales": lambda: normal(G, n),
@@ -62,6 +66,10 @@ def _long_gemm(x, w, offsets, bias, row, scales, y):
 def _biased_moe(x, w, down, ids, shares, bias, down_bias):
     gate = dt.Activation("swish", 1.702, limit=1.5, up_offset=1.0)
     return dt.moe(x, w, down, ids, shares, gate_up_bias=bias, down_bias=down_bias, activation=gate, interleaved=True)
+
+
+def _adapted_moe(x, w4, down, ids, shares, a, b, down_a, down_b):
+    return dt.moe(x, w4, down, ids, shares, gate_up_lora=(a, b, 0.5), down_lora=(down_a, down_b, 0.25))
 
 
 def _biased_route(x, column):
@@ -109,6 +117,7 @@ OTHERS = {
     ),
     "matmul packed": Call(lambda x, dense4: dt.matmul(x, dense4), ("x",)),
     "moe biased": Call(_biased_moe, ("x", "w", "down", "shares", "bias", "down_bias")),
+    "moe adapted": Call(_adapted_moe, ("x", "shares", "a", "b", "down_a", "down_b")),
     "moe packed": Call(lambda x, w4, down8, ids, shares: dt.moe(x, w4, down8, ids, shares), ("x", "shares")),
     "rms_norm residual": Call(lambda x, column: torch.mul(*dt.rms_norm(x, column, residual=x.cos())), ("x", "column")),
     "route biased": Call(_biased_route, ("x",)),

@@ -10,9 +10,11 @@ from torch import Tensor
 from ..backends import ordered
 from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments
+from ..core.records import map_leaves, replaced
 from ..core.spec import specify
 from ..layout.packed import refuse_gradient, stored
 from ..problems.activation import Activation
+from ..problems.lora import Lora
 from ..problems.moe import (
     Moe,
     MoeBackward,
@@ -53,6 +55,7 @@ _RELEASED_ORDER = [
     "gate_up_form",
     "down_form",
 ]
+_PREFIXES = {"gate_up_lora": "gate_up_lora", "down_lora": "down_lora"}
 
 
 def moe(
@@ -66,11 +69,14 @@ def moe(
     down_bias: Tensor | None = None,
     activation: Activation | str = "swiglu",
     interleaved: bool = False,
+    gate_up_lora: tuple[Tensor, Tensor, float] | None = None,
+    down_lora: tuple[Tensor, Tensor, float] | None = None,
 ) -> Tensor:
     """A layer of experts: `sum_j expert_weights[t, j] * expert[expert_ids[t, j]](hidden[t])`.
 
     hidden is [T, H], gate_up [G, H, 2I] and down [G, I, H], in any strides or `Packed`. Ids -1 and G add nothing.
     The gate is gate_up's first half, or its even columns if `interleaved`; with no gate, gate_up is [G, H, I].
+    An adapter `(A, B, scale)`, with A [G, K, r] and B [G, r, N], makes its product `x @ W + scale * (x @ A) @ B`.
     """
     operands = hidden, stored(gate_up), stored(down), expert_ids, expert_weights, gate_up_bias, down_bias
     if isinstance(activation, Activation):
@@ -78,15 +84,28 @@ def moe(
         call = MoeCall(*operands, gate.alg, interleaved, gate.gated, gate.alpha, gate.limit, gate.up_offset)
     else:
         call = MoeCall(*operands, activation, interleaved)
+    if gate_up_lora is not None or down_lora is not None:
+        call = replaced(call, gate_up_lora=_lora(gate_up_lora, "gate_up_lora"), down_lora=_lora(down_lora, "down_lora"))
     result: Tensor = _MOE(call)
     return refuse_gradient(result, gate_up, down) if call.gate_up.form or call.down.form else result
+
+
+def _lora(given: tuple[Tensor, Tensor, float] | None, argument: str) -> Lora[Tensor]:
+    if given is None:
+        return Lora(None, None, 1.0)
+    if not isinstance(given, (tuple, list)) or len(given) != 3:
+        shown = f"has {len(given)} items" if isinstance(given, (tuple, list)) else f"is a {type(given).__name__}"
+        raise InvalidArguments(f"moe: {argument} {shown}; expected (A, B, scale)")
+    return Lora(*given)
 
 
 class _MoeBackward(ProductOperator[BackwardCall, MoeBackward]):
     """Its results are the gradients that `needs` asks for."""
 
     name = "_moe_backward"
-    signature = Signature(MoeBackwardCall, order=("grad", *MoeSaved._fields, "needs", *_RELEASED_ORDER))
+    signature = Signature(
+        MoeBackwardCall, order=("grad", *MoeSaved._fields, "needs", *_RELEASED_ORDER), prefixes=_PREFIXES
+    )
     primitive = Primitive("moe_backward", describe_moe_backward, ordered.MOE_BACKWARD)
     results = None
 
@@ -142,7 +161,7 @@ class _Gradients(Gradients[Call]):
 
 class _MoeTraining(ProductOperator[Call, Moe]):
     name = "_moe_training"
-    signature = Signature(MoeCall, order=_RELEASED_ORDER)
+    signature = Signature(MoeCall, order=_RELEASED_ORDER, prefixes=_PREFIXES)
     primitive = Primitive("moe", describe_moe_training, ordered.MOE)
     results = ("result", *MoeSaved._fields)
     gradients = _Gradients()
@@ -167,6 +186,17 @@ class _Moe(ProductOperator[Call, Moe]):
     primitive = Primitive("moe", describe_moe, ordered.MOE)
     lowered = ("hidden", "gate_up", "down", "gate_up_bias", "down_bias")
     training = register(_MoeTraining())
+
+    def lower(self, call: Call) -> Call:
+        """An adapter's factors follow hidden, unless they are in f32, which the kernels round as they read it."""
+        if (lowered := super().lower(call)) is call or lowered.hidden is call.hidden:
+            return lowered
+
+        def follow(factor: Tensor) -> Tensor:
+            return factor.to(lowered.hidden.dtype) if factor.dtype is call.hidden.dtype != torch.float32 else factor
+
+        gate_up_lora, down_lora = map_leaves((call.gate_up_lora, call.down_lora), Tensor, follow)
+        return lowered._replace(gate_up_lora=gate_up_lora, down_lora=down_lora)
 
     def bind_plan(self, plan: Plan[Moe], call: Call) -> Runner[Call]:
         forward, new_dst = plan.run, plan.problem.dst.allocator()

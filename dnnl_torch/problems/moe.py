@@ -19,6 +19,7 @@ from ..formats.stored import Stored
 from .activation import Gate, describe_gate
 from .checks import given, require_factor, require_floats, require_indices, require_rank, require_shape, require_tensors
 from .factor import Factor, activations_of, describe_factor, logical_data
+from .lora import Adapter, Lora, describe_lora
 
 MAX_SLOTS = 2**30 - 1
 """Tokens times top k. The routing is int32, and a report of a bad id has 30 bits for its position."""
@@ -38,6 +39,8 @@ class MoeCall(NamedTuple, Generic[T]):
     alpha: float | None = None
     limit: float | None = None
     up_offset: float = 0.0
+    gate_up_lora: Lora[T] = Lora()
+    down_lora: Lora[T] = Lora()
 
 
 class MoeSaved(NamedTuple, Generic[T]):
@@ -54,7 +57,7 @@ class MoeSaved(NamedTuple, Generic[T]):
 class MoeBackwardCall(NamedTuple, Generic[T]):
     grad: T
     saved: MoeSaved[T]
-    needs: Sequence[bool]  # A flag for each of `MoeGradients`.
+    needs: Sequence[bool]  # A flag for each of `MoeGradients`. Those of the adapters may be left out.
     forward: MoeCall[T]
 
 
@@ -87,6 +90,8 @@ class Moe:
     down_dynamic: Dynamic | None = None
     tf32: bool = False
     training: bool = False
+    gate_up_lora: Adapter | None = None
+    down_lora: Adapter | None = None
 
     @property
     def sizes(self) -> MoeSizes:
@@ -107,11 +112,16 @@ class Moe:
 
     @property
     def work(self) -> int:
-        return self.work_of(self.gate_up) + self.work_of(self.down)
+        return self.work_of(self.gate_up.data, self.down.data, *self.lora_factors)
 
-    def work_of(self, weights: Factor) -> int:
-        """The multiply-adds of one product with these weights."""
-        return self.expert_ids.numel * weights.data.shape[1] * weights.data.shape[2]
+    @property
+    def lora_factors(self) -> tuple[Spec | None, ...]:
+        """A and B for gate_up, and then for down."""
+        return tuple(spec for lora in (self.gate_up_lora, self.down_lora) for spec in (lora or Lora())[:2])
+
+    def work_of(self, *weights: Spec | None) -> int:
+        """The multiply-adds of a product with each of these weights."""
+        return self.expert_ids.numel * sum(spec.shape[1] * spec.shape[2] for spec in weights if spec)
 
     def info(self) -> verbose.Info:
         gate_up, down = self.gate_up, self.down
@@ -125,7 +135,10 @@ class Moe:
 
 
 class MoeGradients(NamedTuple, Generic[T]):
-    """The gradients to write, with None for one that nobody needs. A weight's is dense in that weight's order."""
+    """The gradients to write, with None for one that nobody needs. A weight's is dense in that weight's order.
+
+    So is that of an adapter's factor, with the expert slowest wherever the factor has it.
+    """
 
     hidden: T | None
     gate_up: T | None
@@ -133,6 +146,10 @@ class MoeGradients(NamedTuple, Generic[T]):
     expert_weights: T | None
     gate_up_bias: T | None
     down_bias: T | None
+    gate_up_lora_a: T | None = None
+    gate_up_lora_b: T | None = None
+    down_lora_a: T | None = None
+    down_lora_b: T | None = None
 
 
 @dataclass(frozen=True)
@@ -153,9 +170,17 @@ class MoeBackward:
 
     @property
     def work(self) -> int:
-        p, (hidden, gate_up, down, expert_weights, gate_up_bias, _) = self.forward, map(bool, self.gradients)
-        passes_down = hidden or gate_up or expert_weights or gate_up_bias
-        return p.work_of(p.gate_up) * (hidden + gate_up) + p.work_of(p.down) * (down + passes_down)
+        p, d = self.forward, self.gradients
+        gate_up_a, gate_up_b, down_a, down_b = p.lora_factors
+        into_gate_up = d.hidden or d.gate_up or d.gate_up_bias or d.gate_up_lora_a or d.gate_up_lora_b
+        into_down = into_gate_up or d.expert_weights
+        passed = (
+            *((p.down.data, down_a) if into_down else ()),
+            (into_down or d.down_lora_a) and down_b,
+            *((p.gate_up.data, gate_up_a) if d.hidden else ()),
+            (d.hidden or d.gate_up_lora_a) and gate_up_b,
+        )
+        return p.work_of(*passed, d.gate_up, d.down, d.gate_up_lora_a, d.gate_up_lora_b, d.down_lora_a, d.down_lora_b)
 
     def info(self) -> verbose.Info:
         return self.forward.info()._replace(propagation="backward")
@@ -189,6 +214,8 @@ def describe_moe(call: MoeCall[Spec], context: Context) -> Moe:
         activations_of(call.gate_up),
         activations_of(call.down),
         context.tf32,
+        gate_up_lora=describe_lora(call.gate_up_lora, "gate_up_lora", call.hidden, gate_up),
+        down_lora=describe_lora(call.down_lora, "down_lora", call.hidden, down),
     )
 
 
@@ -233,10 +260,11 @@ def describe_moe_backward(call: MoeBackwardCall[Spec], context: Context) -> MoeB
     for name, have, want in zip(MoeSaved._fields, call.saved, p.saved, strict=True):
         if have.shape != want.shape or have.type is not want.type:
             raise InvalidArguments(f"{name} is {have.type} {list(have.shape)}; expected {want.type} {list(want.shape)}")
-    inputs = MoeGradients(p.hidden, p.gate_up.data, p.down.data, p.expert_weights, p.gate_up_bias, p.down_bias)
-    if len(call.needs) != len(inputs):
+    base = p.hidden, p.gate_up.data, p.down.data, p.expert_weights, p.gate_up_bias, p.down_bias
+    inputs = MoeGradients(*base, *p.lora_factors)
+    if len(call.needs) not in (len(base), len(inputs)):
         raise InvalidArguments(f"needs is {list(call.needs)}; expected a flag for each of {', '.join(inputs._fields)}")
-    needed = (_gradient(spec) if spec and need else None for spec, need in zip(inputs, call.needs, strict=True))
+    needed = (_gradient(spec) if spec and need else None for spec, need in zip(inputs, call.needs, strict=False))
     gradients = MoeGradients(*needed)
     for name in ("gate_up", "down"):
         if getattr(gradients, name) and getattr(call.forward, name).form:

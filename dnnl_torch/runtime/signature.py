@@ -58,7 +58,7 @@ class Signature(Generic[C]):
 
     order      the arguments that come first. Exported programs fix a released order, and new fields then follow it
     without    fields that this schema lacks, which keep their defaults
-    prefixes   for a `Stored`, what its tables' names start with instead of its own
+    prefixes   for a nested record, what its fields' names start with. A `Stored` has its own name otherwise
     types      the schema's type, for a field that has another here than in its annotation
     """
 
@@ -128,6 +128,8 @@ def _fields(record: type, path: tuple[str, ...], prefixes: Mapping[str, str]) ->
         argument = name
         if record is Stored:
             argument = path[-1] if name == "data" else f"{prefixes.get(path[-1], path[-1])}_{name}"
+        elif path and path[-1] in prefixes:
+            argument = f"{prefixes[path[-1]]}_{name}"
         default = record._field_defaults.get(name, _REQUIRED)  # type: ignore[attr-defined]
         yield Field(argument, (*path, name), _schema_type(annotation), default)
 

@@ -38,6 +38,8 @@ def objections(family: str, p: Moe) -> Iterator[str]:
     yield from isa.objections(family, p.device)
     if p.hidden.type not in FLOATS:
         yield f"{Reason.DATATYPE}: hidden is {p.hidden.type}"
+    if p.gate_up_lora or p.down_lora:
+        yield f"{Reason.ATTRIBUTE}: the weights have adapters"
     yield from operands.objections("gate_up", p.gate_up)
     yield from operands.objections("down", p.down)
     if p.gate_up.data.type.bits == 4 and not operand(p.gate_up.mT).along_k and p.sizes.intermediate % 2:
@@ -65,7 +67,7 @@ def plan_forward(family: str, p: Moe) -> Program:
 
 
 def plan_backward(family: str, p: MoeBackward) -> Program:
-    layout = _layout(p.forward, p.grad_dst)._replace(gradients=[spec and rows(spec) for spec in p.gradients])
+    layout = _layout(p.forward, p.grad_dst)._replace(gradients=[spec and rows(spec) for spec in p.gradients[:6]])
     native = isa.native.Moe(isa.index(family), layout, operands.host(faults.BAD_EXPERT_ID))
     return Program(native.backward, operands.kernels(native.backward_kernels()))
 

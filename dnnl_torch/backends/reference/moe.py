@@ -11,6 +11,7 @@ from torch import Tensor
 from ...core import faults
 from ...core.dispatch import Implementation, Program
 from ...problems.activation import Gate
+from ...problems.lora import Lora
 from ...problems.moe import Moe, MoeBackward, MoeBackwardCall, MoeCall, MoeGradients, MoeSaved
 from .algorithms import DERIVATIVE
 from .algorithms import FORWARD as ALGORITHMS
@@ -29,12 +30,16 @@ def forward(
         saved.pre_activation.zero_()
         saved.routing.copy_(routing)
     for expert, rows, slots in _experts(routing, groups):
-        x = requantize(hidden[slots // top_k].to(dtype), p.gate_up_dynamic)
-        pre_activation = _biased(x @ values_of(p.gate_up, call.gate_up, dtype, expert), call.gate_up_bias, expert)
+        x = hidden[slots // top_k].to(dtype)
+        product = requantize(x, p.gate_up_dynamic) @ values_of(p.gate_up, call.gate_up, dtype, expert)
+        pre_activation = _biased(
+            _adapted(product, x, call.gate_up_lora, expert, hidden.dtype), call.gate_up_bias, expert
+        )
         if saved:
             saved.pre_activation[rows] = pre_activation.to(hidden.dtype)
-        active = requantize(_activate(pre_activation, p.gate).to(hidden.dtype).to(dtype), p.down_dynamic)
-        y = _biased(active @ values_of(p.down, call.down, dtype, expert), call.down_bias, expert)
+        active = _activate(pre_activation, p.gate).to(hidden.dtype).to(dtype)
+        product = requantize(active, p.down_dynamic) @ values_of(p.down, call.down, dtype, expert)
+        y = _biased(_adapted(product, active, call.down_lora, expert, hidden.dtype), call.down_bias, expert)
         outputs[slots] = expert_weights.flatten()[slots, None].to(dtype) * y
     dst.copy_(outputs.view(tokens, top_k, width).sum(dim=1))
 
@@ -49,7 +54,7 @@ def backward(
     hidden, expert_weights, down_bias = call.hidden, call.expert_weights, call.down_bias
     groups, tokens, top_k, width, _ = p.sizes
     dtype = torch.promote_types(hidden.dtype, narrowest)
-    d_hidden, d_gate_up, d_down, d_expert_weights, d_gate_up_bias, d_down_bias = (
+    d_hidden, d_gate_up, d_down, d_expert_weights, d_gate_up_bias, d_down_bias, *d_factors = (
         None if gradient is None else gradient.zero_() for gradient in gradients
     )
     d_inputs = hidden.new_zeros(tokens * top_k, width, dtype=dtype)
@@ -59,9 +64,11 @@ def backward(
         active = _activate(pre_activation, p.gate).to(hidden.dtype).to(dtype)
         dy, routing_weight = grad_dst[token].to(dtype), expert_weights[token, choice, None].to(dtype)
         d_active = dy @ values_of(p.down, call.down, dtype, expert).mT
+        d_active = _adapted(d_active, dy, _transposed(call.down_lora), expert, dtype)
         d_pre_activation = _activation_gradient(routing_weight * d_active, pre_activation, p.gate)
         if d_hidden is not None:
-            d_inputs[slots] = d_pre_activation @ values_of(p.gate_up, call.gate_up, dtype, expert).mT
+            d_x = d_pre_activation @ values_of(p.gate_up, call.gate_up, dtype, expert).mT
+            d_inputs[slots] = _adapted(d_x, d_pre_activation, _transposed(call.gate_up_lora), expert, dtype)
         if d_gate_up is not None:
             d_gate_up[expert] = hidden[token].to(dtype).mT @ d_pre_activation
         if d_down is not None:
@@ -73,6 +80,8 @@ def backward(
             d_gate_up_bias[expert] = d_pre_activation.sum(dim=0)
         if d_down_bias is not None:
             d_down_bias[expert] = (routing_weight * dy).sum(dim=0)
+        _factor_gradients(d_factors[:2], hidden[token], d_pre_activation, call.gate_up_lora, expert)
+        _factor_gradients(d_factors[2:], active.to(hidden.dtype), routing_weight * dy, call.down_lora, expert)
     if d_hidden is not None:
         d_hidden.copy_(d_inputs.view(tokens, top_k, width).sum(dim=1))
 
@@ -96,6 +105,30 @@ def _experts(routing: Tensor, groups: int) -> Iterator[tuple[int, slice, Tensor]
 
 def _biased(product: Tensor, bias: Tensor | None, expert: int) -> Tensor:
     return product if bias is None else product + bias[expert].to(product.dtype)
+
+
+def _thin_rows(x: Tensor, a: Tensor, scale: float, rounded_to: torch.dtype) -> Tensor:
+    return (scale * (x @ a.to(x.dtype))).to(rounded_to).to(x.dtype)
+
+
+def _adapted(product: Tensor, x: Tensor, lora: Lora[Tensor], expert: int, rounded_to: torch.dtype) -> Tensor:
+    if lora.a is None or lora.b is None:
+        return product
+    return product + _thin_rows(x, lora.a[expert], lora.scale, rounded_to) @ lora.b[expert].to(x.dtype)
+
+
+def _transposed(lora: Lora[Tensor]) -> Lora[Tensor]:
+    """The adapter of the transposed weights."""
+    return lora if lora.a is None or lora.b is None else Lora(lora.b.mT, lora.a.mT, lora.scale)
+
+
+def _factor_gradients(to: Sequence[Tensor | None], x: Tensor, grad: Tensor, lora: Lora[Tensor], expert: int) -> None:
+    """Writes one expert's part of A's and B's. `x` is in hidden's type, and `grad` is that of the adapted product."""
+    d_a, d_b = to
+    if d_a is not None and lora.b is not None:
+        d_a[expert] = x.to(grad.dtype).mT @ _thin_rows(grad, lora.b[expert].mT, lora.scale, grad.dtype)
+    if d_b is not None and lora.a is not None:
+        d_b[expert] = _thin_rows(x.to(grad.dtype), lora.a[expert], lora.scale, x.dtype).mT @ grad
 
 
 def _split(pre_activation: Tensor, gate: Gate) -> Sequence[Tensor]:

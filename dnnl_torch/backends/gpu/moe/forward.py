@@ -54,6 +54,8 @@ def product_objections(p: Moe, *parts: Product) -> Iterator[str]:
         yield from absent
         return
     yield from dict.fromkeys(reason for part in parts for reason in choose.objections(TILED, part))
+    if p.gate_up_lora or p.down_lora:
+        yield f"{Reason.ATTRIBUTE}: the weights have adapters"
     if not p.sizes.top_k:
         yield f"{Reason.SHAPE}: top k is 0"
 
