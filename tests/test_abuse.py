@@ -240,6 +240,7 @@ def test_a_failed_allocation_leaves_the_library_usable(device, name):
     expected, big = outcome(call.function, inputs), 2**24
     too_large = {
         "grouped_gemm": lambda: (one.expand(big, 1), one.expand(1, 1, big), ends([1], device), None),
+        "matmul": lambda: (one.expand(big, 1), one.expand(1, big), None),
         "moe": lambda: (
             one.expand(big, big),
             one.expand(1, big, 2),

@@ -99,7 +99,9 @@ def test_quantized_experts(scheme, tokens):
             result = ours([x.requires_grad_(), *packed, shares.requires_grad_()], ids)
             outcomes[family] = inferred, result.detach(), *torch.autograd.grad(result, (x, shares), grad)
     for have, want in zip(*outcomes.values(), strict=True):
-        assert_near(have, want.double().cpu())
+        # Hopper adds fp8 products in fewer bits, so a few activations round to the next code, an eighth away.
+        assert_near(have, want.double().cpu(), tolerance=4e-2 if scheme.startswith("fp8") else None)
+        assert (have - want).float().norm() <= 2e-2 * want.float().norm()
 
 
 @pytest.mark.parametrize("product", ["triton:tiled", pytest.param("triton:gluon", marks=on_hopper)])

@@ -35,7 +35,7 @@ WINDOWS = {
     "qwen2_moe": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
     "gpt_oss": {},
     "minimax_m2": {},
-    "phimoe": {"sliding_window": 4},
+    "dots1": {"sliding_window": 4, "max_window_layers": 1},
 }
 
 

@@ -109,7 +109,7 @@ def test_what_quantize_refuses():
     dense = tiny_pair("qwen3_moe", num_hidden_layers=1)[0]
     dense.model.layers[0].mlp = torch.nn.Identity()
     for arguments, message in [
-        ((model, "nf4"), "the schemes are int8, w8a8, int4, w4a8, mxfp4, fp8, fp8_block"),
+        ((model, "nf4"), "the schemes are int8, w8a8, int4, w4a8, mxfp4, nvfp4, fp8, fp8_block"),
         ((torch.nn.Linear(2, 2), "int8"), "expected a transformers model"),
         ((dense, "int8"), "has no experts"),
         ((copy.deepcopy(model).to("meta"), "int8"), "offloaded or on the meta device"),

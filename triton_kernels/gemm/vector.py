@@ -23,15 +23,16 @@ def _by_piece(x, w, PIECE: tl.constexpr):
 
 @triton.jit
 def _dot(t, s, group, rows, row_mask, strips, C: tl.constexpr):
-    """The sums for one or two strips."""
+    """The sums for one or two strips. Each is columns and their mask: a tuple that grew by += has lost its names."""
     PIECE: tl.constexpr = 32 if C.weights.paired else 128 // t.weights.data.dtype.element_ty.primitive_bitwidth
-    first = tl.zeros((strips[0].indices.shape[0], C.depth // PIECE), tl.float32)
+    first = tl.zeros((strips[0][0].shape[0], C.depth // PIECE), tl.float32)
     second = first
     for k in range(0, s.dense_size, C.depth):
         tiles = ()
         # The weights are asked for first. After src, they would wait for the barrier that shares src among threads.
         for i in tl.static_range(len(strips)):
-            region = (group, strips[i].indices, strips[i].mask, k, s.dense_size)
+            columns, in_width = strips[i]
+            region = (group, columns, in_width, k, s.dense_size)
             tiles += (load_tile(t.weights, s.weights, region, C.depth, C.even_k, C.weights, C),)
         x = widen(load_tile(t.src, s.src, (0, rows, row_mask, k, s.dense_size), C.depth, C.even_k, C.src, C))
         first += _by_piece(x, tiles[0], PIECE)
@@ -48,7 +49,7 @@ def _one_row(t, s, group, row, src_row, column, C: tl.constexpr):
         strips = ()
         for i in tl.static_range(C.strips):
             first, bound = strip(s, column, i, C.columns, C)
-            strips += (Masked(first + tl.arange(0, C.columns), first + tl.arange(0, C.columns) < bound),)
+            strips += ((first + tl.arange(0, C.columns), first + tl.arange(0, C.columns) < bound),)
         store_tile(_dot(t, s, group, src_row + one, one == 0, strips, C), t, s, group, rows, column, C)
     else:
         clear_tile(t, s, rows, column, C)
@@ -90,7 +91,7 @@ def by_token(t, routing_weights, s, id_strides, weight_strides, TOP_K: tl.conste
     weights = widen(tl.load(routing_weights + token * weight_strides[0] + choices * weight_strides[1], live, 0.0))
     wait_for_previous_kernel(C.dependent_launch)
     rows = tl.arange(0, C.rows)
-    sums = _dot(t, s, experts, token * TOP_K + rows, rows < TOP_K, (Masked(columns, live),), C)[0].reshape(lanes.shape)
+    sums = _dot(t, s, experts, token * TOP_K + rows, rows < TOP_K, ((columns, live),), C)[0].reshape(lanes.shape)
     outputs = rescale(sums, t, s, experts, Masked(slots, live), Masked(columns, live), C) * weights
     total = tl.sum(tl.where(live, outputs, 0.0).reshape((C.columns, C.rows)), 1)
     stored = column + tl.arange(0, C.columns)
