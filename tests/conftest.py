@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
 import dnnl_torch as dt
 from dnnl_torch.backends.cpu import isa
 from dnnl_torch.core import cache
+from tests import refusals
 from tests.targets import DEVICES, HAS_TRITON, TARGETS
 
 
@@ -40,7 +41,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
-    """Runs the test once for each family and device, under `using`. A call that the family declines skips it."""
+    """Runs the test once for each family and device, under `using`. refusals.py says what a family may decline."""
     with dt.using(request.param.family):
         yield request.param
     dt.synchronize()
@@ -78,6 +79,6 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except dt.Unimplemented as declined:
-        if "target" not in item.fixturenames or item.funcargs["target"].family == "ref":
-            raise
-        pytest.skip(str(declined))  # Tables beside the tests pin what each family must accept.
+        if "target" in item.fixturenames and refusals.is_expected(item.funcargs["target"].family, str(declined)):
+            pytest.skip(str(declined))
+        raise

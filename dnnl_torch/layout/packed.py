@@ -286,9 +286,10 @@ def wrap_buffer(buffer: Tensor, form: Form) -> Packed:
 def refuse_gradient(result: Tensor, *operands: Tensor | None) -> Tensor:
     """`result`, whose backward raises if it is asked for the gradient of a `Packed` among `operands`."""
     if torch.is_grad_enabled():
-        for operand in operands:
-            if isinstance(operand, Packed) and operand.requires_grad and result.is_floating_point():
-                result = result + _Frozen.apply(operand)
+        with without_subclass_functions():
+            trained = [operand for operand in operands if isinstance(operand, Packed) and operand.requires_grad]
+        for operand in trained:
+            result = result + _Frozen.apply(operand) if result.is_floating_point() else result
     return result
 
 

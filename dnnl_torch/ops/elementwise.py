@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.dispatch import Plan
 from ..core.errors import InvalidArguments
 from ..core.records import leaves, map_leaves, replaced
+from ..core.torch_internals import without_subclass_functions
 from ..core.types import DataType, data_type
 from ..layout import packed
 from ..layout.packed import Packed
@@ -25,7 +26,13 @@ Call = TypeVar("Call", bound=EltwiseCall[Tensor] | BinaryCall[Tensor])
 
 class ElementwiseOperator(PrimitiveOperator[Call, Elementwise]):
     def bind(self, plan: Plan[Elementwise], call: Call) -> Runner[Call]:
-        return bind_walk(plan, plan.problem.form, has_buffers=bool(call.forms))
+        form = plan.problem.form
+        run = bind_walk(plan, form, has_buffers=bool(call.forms))
+
+        def run_and_wrap(call: Call, tensors: Sequence[Tensor], out: Tensor | None) -> object:
+            return packed.wrap_buffer(run(call, tensors, None), form) if out is None else run(call, tensors, out)
+
+        return run_and_wrap if form else run
 
     def may_overwrite(self, call: Call, out: Tensor) -> Collection[str]:
         """Those that are laid out as `out` is."""
@@ -45,21 +52,24 @@ class ElementwiseOperator(PrimitiveOperator[Call, Elementwise]):
 
     def _call_packed(self, call: Call, out: Tensor | None, type: DataType | None) -> Tensor:
         inputs = leaves(call, Tensor)
-        if out is not None:
-            refuse_autograd(self.kind, out, inputs)
-        for name, tensor in {"out": out, **self.signature.tensors(call)}.items():
-            if isinstance(tensor, Packed) and (packed.is_scaled(tensor) or tensor.compensation):
-                raise InvalidArguments(
-                    f"{self.kind}: {name} has scales or compensation; expected plain values, such as reorder gives"
-                )
-        if needs_gradient(*inputs) or not can_skip_dispatcher(*map(_data, inputs if out is None else (out, *inputs))):
+        operands = inputs if out is None else [out, *inputs]
+        with without_subclass_functions():
+            if out is not None:
+                refuse_autograd(self.kind, out, inputs)
+            records = needs_gradient(*inputs)
+        if any(map(_has_more_than_values, operands)):
+            named = {"out": out, **self.signature.tensors(call)}
+            name = next(name for name, tensor in named.items() if _has_more_than_values(tensor))
+            raise InvalidArguments(
+                f"{self.kind}: {name} has scales or compensation; expected plain values, such as reorder gives"
+            )
+        if records or not can_skip_dispatcher(*map(_data, operands)):
             return self._call_unpacked(call, out, type, inputs)
 
         forms = tuple("" if tensor is None else packed.stored(tensor).form for tensor in (out, *inputs))
         on_buffers = replaced(map_leaves(call, Packed, _data), out_dtype=type, forms=forms)
         if out is None:
-            form, result = self.plan(on_buffers).problem.form, self(on_buffers)
-            return packed.wrap_buffer(result, form) if form else result
+            return self(on_buffers)  # type: ignore[no-any-return]
         self(on_buffers, _data(out))
         if isinstance(out, Packed):
             torch.autograd.graph.increment_version(out)
@@ -75,6 +85,10 @@ class ElementwiseOperator(PrimitiveOperator[Call, Elementwise]):
         if out is not None:
             return reorder(result, out=out)
         return reorder(result, tag if first.ndim == result.ndim else None, out_dtype=type.name if type else None)
+
+
+def _has_more_than_values(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, Packed) and (packed.is_scaled(tensor) or tensor.compensation is not None)
 
 
 def _data(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments, Unimplemented
 from ..core.records import leaves, map_leaves, replaced
 from ..core.spec import T
+from ..core.torch_internals import without_subclass_functions
 from ..core.types import E8M0, F32, data_type
 from ..formats.stored import dequantize, spread, with_tables
 from ..layout import packed
@@ -137,9 +138,8 @@ def _on_buffers(call: Call, dst_form: str) -> Call:
     """With a buffer in place of each `Packed`."""
     src, operands = packed.stored(call.src), call.chain.post_operands
     if not operands:
-        return (
-            replaced(call, src=src.data, forms=dst_form + FORM_SEPARATOR + src.form) if dst_form or src.form else call
-        )
+        forms = dst_form + FORM_SEPARATOR + src.form if dst_form or src.form else ""
+        return ReorderCall(src.data, *call[1:-1], forms)  # type: ignore[call-arg]
     if any(packed.is_scaled(operand) for operand in leaves(operands, Packed)):
         raise InvalidArguments("reorder: a tensor of post_ops has scales; dequantize it first, with reorder")
     others = [packed.stored(operand) for operand in operands]
@@ -184,7 +184,8 @@ def _write_into(out: Tensor, call: Call) -> Tensor:
     if type(out) is not Packed and type(call.src) is not Packed and not call.chain.post_operands:
         return _BUFFERS(call, out)
     if torch.is_grad_enabled():  # A Packed's buffer does not show that it needs a gradient.
-        refuse_autograd("reorder", out, leaves([call.src, call.chain.post_operands], Packed))
+        with without_subclass_functions():
+            refuse_autograd("reorder", out, [call.src, *(call.chain.post_operands or ())])
     dst = packed.stored(out)
     _BUFFERS(_on_buffers(_with_own_scales(_with_own_scales(call, "src", call.src), "dst", out), dst.form), dst.data)
     if dst.form and not torch.compiler.is_compiling():
