@@ -21,12 +21,18 @@ def product(rows, dtype=torch.bfloat16, groups=8, **options):
     dt.grouped_gemm(empty(rows, 2048, dtype=dtype), weights, offsets, **options)
 
 
-def layer(tokens, scheme=None, trained=False, dtype=torch.bfloat16):
+def layer(tokens, scheme=None, trained=False, dtype=torch.bfloat16, rank=0):
     weights = [torch.zeros(8, 256, 256, dtype=dtype).mT, torch.zeros(8, 256, 128, dtype=dtype).mT]
     with dt.using("ref"):
         weights = [dt.quantize(one, scheme) if scheme else one.requires_grad_(trained) for one in weights]
     ids = torch.zeros(tokens, 2, dtype=torch.int64)
-    result = dt.moe(empty(tokens, 256, dtype=dtype).requires_grad_(trained), *weights, ids, empty(tokens, 2))
+    adapters = {
+        name: (*(empty(8, *shape).requires_grad_(trained) for shape in ((k, rank), (rank, 256))), 2.0)
+        for name, k in (("gate_up_lora", 256), ("down_lora", 128))
+        if rank
+    }
+    hidden = empty(tokens, 256, dtype=dtype).requires_grad_(trained)
+    result = dt.moe(hidden, *weights, ids, empty(tokens, 2), **adapters)
     if trained:
         result.backward(result)
 
@@ -71,6 +77,7 @@ CALLS = {
     "int4, few tokens": lambda: layer(8, "int4"),
     "int4": lambda: layer(4096, "int4"),
     "int4 in f16": lambda: layer(4096, "int4", dtype=torch.float16),
+    "adapters on int4": lambda: layer(4096, "int4", rank=16),
     "w8a8": lambda: layer(4096, "w8a8"),
     "fp8_block": lambda: layer(4096, "fp8_block"),
 }

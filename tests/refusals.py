@@ -16,7 +16,6 @@ CPP = {
 TRITON = {
     "f64 is only copied": ELEMENTWISE,
     "has second_scales": PRODUCTS,
-    "the weights have adapters": ("moe",),
     "the halves of a 4-bit dst's bytes are not neighbours": ("reorder",),
     "rows of 1 to": ("rms_norm",),
     "Triton's interpreter gets bf16 wrong": (*PRODUCTS, *ELEMENTWISE, "attend", "rms_norm", "rotate", "route"),

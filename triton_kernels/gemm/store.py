@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .finish import finish, finish_pair, rescale
+from .low_rank import add_low_rank
 from .schedule import Masked, strip
 
 
@@ -33,7 +34,10 @@ def store_tile(sums, t, s, group, rows, column, C: tl.constexpr):
     values = ()
     for i in tl.static_range(len(sums)):
         columns = strip_columns(s, column, i, C)
-        values += (rescale(sums[i], t, s, group, rows, columns, C),)
+        value = rescale(sums[i], t, s, group, rows, columns, C)
+        if t.thin is not None:
+            value = add_low_rank(value, t, s, group, rows, columns, C)
+        values += (value,)
         if t.saved is not None:
             _store(t.saved, s.saved, 0, rows, columns, values[i].to(TYPE))
     columns = _dst_columns(s, column, C)

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..load import entry_pointers
+from ..low_rank import factor_pointers
 from ..schedule import strip
 from .ring import EDGE, lanes
 
@@ -25,6 +26,10 @@ def prefetch_epilogue(t, s, place, C: gl.constexpr):
         _prefetch(entry_pointers(t.weights.scales, s.weights.scales, group, columns, C.weights.scale_block))
     if C.src.scaled == "finish" and not C.gather:
         _prefetch(entry_pointers(t.src.scales, s.src.scales, 0, rows, C.src.scale_block))
+    if t.thin is not None:
+        _prefetch(t.thin + rows * C.rank)
+        # A line for each column if the rank is fastest. If the columns are, this reaches each rank's part of a strip.
+        _prefetch(factor_pointers(t, s, group, lanes(C.width) % C.rank, columns))
     for i in gl.static_range(len(t.operands)):
         pointer = t.operands[i] if s.operands[3 * i] is None else t.operands[i] + group.to(gl.int64) * s.operands[3 * i]
         if s.operands[3 * i + 1] is not None:

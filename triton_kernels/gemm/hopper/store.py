@@ -12,6 +12,7 @@ from triton.tools.ragged_tma import to_ragged_indices
 from ..finish import finish, finish_pair, rescale
 from ..schedule import Masked, span, strip
 from .gluon_internals import tma_store
+from .low_rank import add_low_rank
 from .ring import EDGE, STRIP_LAYOUT
 
 NOWHERE = gl.constexpr(1 << 30)  # A column that TMA clips.
@@ -46,7 +47,10 @@ def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, FIRST: 
     for i in gl.static_range(len(sums)):
         first, bound = strip(s, column, i, EDGE, C)
         columns = Masked(first + lanes, first + lanes < bound)
-        values += (rescale(sums[i], t, s, group, rows, columns, C),)
+        value = rescale(sums[i], t, s, group, rows, columns, C)
+        if t.thin is not None:
+            value = add_low_rank(value, t, s, group, start + row, start + size, first, bound, C)
+        values += (value,)
         if not C.gated:
             results += (finish(values[i], t, s, group, rows, columns, dst.dtype, C),)
     for i in gl.static_range(len(sums)):

@@ -62,6 +62,7 @@ class Sizes(NamedTuple):
     src: FactorStrides
     weights: FactorStrides
     weights_across: FactorStrides  # With K as the outer index.
+    factor: Strides | None
     operands: tuple[int | None, ...]
     numbers: tuple[float, ...]
     mailbox: Tensor
@@ -101,6 +102,7 @@ class Options:
     routed: bool
     has_offsets: bool
     gather: int
+    rank: int  # Of the low-rank term, or 0.
     src: Side
     weights: Side
     weights_across: Side
@@ -171,6 +173,7 @@ def sizes(p: Product, tile: Tile) -> Sizes:
         _factor_strides(p.src),
         _factor_strides(p.weights.mT),
         _factor_strides(p.weights),
+        p.low_rank and _strides(p.low_rank.mT),
         chain.tile_strides(p.chain),
         tuple(1 if number == 1 else number for number in numbers),  # Triton compiles the integer in.
         faults.mailbox(),
@@ -189,6 +192,7 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
         routed=p.routed,
         has_offsets=p.offsets is not None,
         gather=p.gather,
+        rank=p.low_rank.shape[1] if p.low_rank else 0,
         src=how.src,
         weights=how.weights,
         weights_across=how.weights.across,

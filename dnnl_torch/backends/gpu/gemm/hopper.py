@@ -21,7 +21,7 @@ def _objections(p: Product) -> Iterator[str]:
     how = arithmetic.arithmetic(p)
     if p.gpu.capability != 90:
         yield f"{Reason.ISA}: it is for sm_90"
-    if how.operand is F32:
+    if how.operand is F32 or (p.low_rank and p.low_rank.type is F32):
         yield f"{Reason.DATATYPE}: the factors are f32"
     if how.step_limit < 1024 // how.operand.bits or (
         how.weights.scaled == "step" and how.weights.scale_block.outer % EDGE

@@ -15,6 +15,8 @@ from ....problems.activation import Gate
 from ....problems.grouped_gemm import GemmSizes, GroupedGemm
 from ..device import Gpu, gpu_for
 
+NARROW = 32
+
 
 @dataclass(frozen=True)
 class Product(GroupedGemm):
@@ -23,6 +25,7 @@ class Product(GroupedGemm):
     routed: bool = False  # The offsets are the end of moe's routing, and rows of no group may stay unwritten.
     gather: int = 0  # Top k, if src is moe's tokens and the routing says which one each row is.
     rounded_to: DataType | None = None  # If dst is an f32 intermediate: the type of the result that it goes into.
+    low_rank: Spec | None = None  # [G, r, N]. Dense thin rows of its type, times this, are added before the gate.
 
     @property
     def sizes(self) -> GemmSizes:
@@ -33,6 +36,12 @@ class Product(GroupedGemm):
     def strips(self) -> int:
         """A strip is a run of the weights' columns. With a gate, two of them make one of dst's."""
         return 2 if self.gate and self.gate.gated else 1
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether dst would fill little of a usual tile, as with an adapter's products."""
+        _, m, _, n = self.sizes
+        return n <= NARROW or (self.ragged_k and m <= NARROW)
 
     @property
     def mean_rows(self) -> float:
@@ -55,6 +64,8 @@ class Tensors(NamedTuple):
     bias: Tensor | None = None
     saved: Tensor | None = None
     operands: tuple[Tensor, ...] = ()
+    thin: Tensor | None = None
+    factor: Tensor | None = None  # The product's `low_rank`.
 
 
 class Tile(NamedTuple):

@@ -33,6 +33,9 @@ def _tile(p: Product) -> Tile:
         return _fitted(p, Tile(min(rows, 64), 64, 32, 4, 3))
     if p.offsets is None and rows <= 64:
         return _fitted(p, _dense_tile(p, rows, how))
+    if p.is_narrow and not (how.decodes or how.scales_steps or p.gate):  # Bound by reading the larger factor.
+        columns = power_of_two(p.sizes.n, 16, 64)
+        return _fitted(p, Tile(min(rows, 64), columns, 128, 4, 3, swap=columns > rows))
     if how.decodes and rows == 16 and p.gpu.backend == "cuda":
         # With under four warps Triton takes the older instruction, and reads codes from shared memory in wider pieces.
         columns, depth, warps = _decoding(p.sizes.k, how.weights.paired)

@@ -8,7 +8,7 @@ from ....core.errors import Reason
 from ....core.spec import ALIGNMENT, Spec
 from ....core.types import F32, U8
 from . import arithmetic
-from .product import GemmKernel, Multiply, Product, Tile
+from .product import NARROW, GemmKernel, Multiply, Product, Tile
 
 FEWEST_ROWS = 32
 LONGEST_CHAIN = 8  # Each step is compiled many times over, beside sums that fill the registers.
@@ -50,14 +50,16 @@ def shared_objections(p: Product) -> Iterator[str]:
         yield f"{Reason.POST_OPS}: there are {len(p.chain)}, and {LONGEST_CHAIN} is the most"
     if p.mean_rows <= FEWEST_ROWS:
         yield f"{Reason.HEURISTIC}: a group has {p.mean_rows:.3g} rows on average"
+    if p.is_narrow:
+        yield f"{Reason.HEURISTIC}: the result has {NARROW} columns at most, or that many rows of a weight gradient"
 
 
 def _objections(p: Product) -> Iterator[str]:
     yield from shared_objections(p)
     if not p.gpu.has_tma:
         yield f"{Reason.ISA}: TMA needs sm_90 or later"
-    if p.ragged_k or p.gate or p.gather:
-        yield f"{Reason.ATTRIBUTE}: K is ragged_size, or there is a gate"
+    if p.ragged_k or p.gate or p.gather or p.low_rank:
+        yield f"{Reason.ATTRIBUTE}: K is ragged_size, or there is a gate or an adapter"
     if (how := arithmetic.arithmetic(p)).scales_steps or how.decodes:
         yield f"{Reason.SCALES}: they vary along K, or the weights must be decoded"
 

@@ -25,6 +25,8 @@ def objections(p: Product) -> Iterator[str]:
     groups, m, k, n = p.sizes
     if p.ragged_k or not arithmetic.arithmetic(p).weights.k_major:
         yield f"{Reason.TAG}: K is ragged_size, or is not the weights' fastest dimension"
+    if p.low_rank:
+        yield f"{Reason.ATTRIBUTE}: the weights have an adapter"
     if arithmetic.is_exact(p):
         yield f"{Reason.DATATYPE}: it adds in f32, and the result must be exact"
     if m > min(MOST_ROWS, max(groups // 4, 1)):

@@ -10,41 +10,36 @@ from torch import Tensor
 from ....core.dispatch import Program
 from ....core.errors import Reason
 from ....core.request import Kernel
-from ....core.spec import Spec
-from ....core.types import F16, F32, S32
 from ....formats.stored import Stored
-from ....problems.factor import Factor
 from ....problems.moe import Moe, MoeCall, MoeSaved
 from .. import device
 from ..gemm import choose
 from ..gemm.product import Product, Tensors
 from ..gemm.tiled import TILED
-
-
-def row_buffer(p: Moe, width: int) -> Spec:
-    return Spec.dense((p.expert_ids.numel, width), p.hidden.type, p.device)
-
-
-def partial_buffer(p: Moe, width: int) -> Spec:
-    """For rows that have yet to be weighted or summed. f16 could overflow there, though the result would not."""
-    rows = row_buffer(p, width)
-    return rows._replace(type=F32) if rows.type is F16 else rows
-
-
-def routed(p: Moe, src: Spec, weights: Factor, dst: Spec) -> Product:
-    ends = Spec.dense((p.sizes.groups,), S32, p.device)
-    return Product(Factor(src), weights, ends, dst, tf32=p.tf32, routed=True, rounded_to=p.hidden.type)
+from .adapters import Thin, as_read, plan_factors, thin_product
+from .buffers import partial_buffer, routed, row_buffer
 
 
 def products(p: Moe) -> tuple[Product, Product]:
     active, saved = row_buffer(p, p.sizes.intermediate), p.saved.pre_activation if p.training else None
     first = routed(p, p.hidden, p.gate_up, active)
     second = routed(p, active, p.down, partial_buffer(p, p.sizes.hidden))
+    gate_up_lora, down_lora = as_read(p, p.gate_up_lora), as_read(p, p.down_lora)
+    first = dataclasses.replace(first, gather=p.sizes.top_k, gate=p.gate, saved=saved)
     return (
         dataclasses.replace(
-            first, bias=p.gate_up_bias, dynamic=p.gate_up_dynamic, gather=p.sizes.top_k, gate=p.gate, saved=saved
+            first, bias=p.gate_up_bias, dynamic=p.gate_up_dynamic, low_rank=gate_up_lora and gate_up_lora.b
         ),
-        dataclasses.replace(second, bias=p.down_bias, dynamic=p.down_dynamic),
+        dataclasses.replace(second, bias=p.down_bias, dynamic=p.down_dynamic, low_rank=down_lora and down_lora.b),
+    )
+
+
+def thin_products(p: Moe) -> tuple[Product | None, Product | None]:
+    """Those that come before each of `products`."""
+    gate_up, down = as_read(p, p.gate_up_lora), as_read(p, p.down_lora)
+    return (
+        gate_up and thin_product(p, p.hidden, gate_up.a, gate_up.scale, gather=p.sizes.top_k),
+        down and thin_product(p, row_buffer(p, p.sizes.intermediate), down.a, down.scale),
     )
 
 
@@ -54,8 +49,6 @@ def product_objections(p: Moe, *parts: Product) -> Iterator[str]:
         yield from absent
         return
     yield from dict.fromkeys(reason for part in parts for reason in choose.objections(TILED, part))
-    if p.gate_up_lora or p.down_lora:
-        yield f"{Reason.ATTRIBUTE}: the weights have adapters"
     if not p.sizes.top_k:
         yield f"{Reason.SHAPE}: top k is 0"
 
@@ -71,16 +64,21 @@ def plan(p: Moe) -> Program:
     sort, sorting_kernels = rows.plan_routing(p)
     multiply_gate_up, gate_up_kernels = choose.plan_step("gate_up", first)
     multiply_down, down_kernels = choose.plan_step("down", second)
+    thin_gate_up, thin_down = map(Thin, ("gate_up_lora", "down_lora"), thin_products(p))
+    gate_up_factors, down_factors = plan_factors(p, p.gate_up_lora), plan_factors(p, p.down_lora)
     combine = rows.plan_combine(p)
     new_routing, new_active, new_outputs = (spec.allocator() for spec in (p.saved.routing, first.dst, second.dst))
 
     def run(dst: Tensor, call: MoeCall[Tensor], saved: MoeSaved[Tensor] | None) -> None:
         pre_activation, routing = saved or (None, new_routing())
+        (gate_up_a, gate_up_b), (down_a, down_b) = gate_up_factors(call.gate_up_lora), down_factors(call.down_lora)
         sort(routing, call.expert_ids)
-        active = new_active()
-        multiply_gate_up(Tensors(active, Stored(call.hidden), call.gate_up, routing, call.gate_up_bias, pre_activation))
-        outputs = new_outputs()
-        multiply_down(Tensors(outputs, Stored(active), call.down, routing, call.down_bias))
+        active, thin = new_active(), thin_gate_up(call.hidden, gate_up_a, routing)
+        operands = Stored(call.hidden), call.gate_up, routing, call.gate_up_bias, pre_activation
+        multiply_gate_up(Tensors(active, *operands, thin=thin, factor=gate_up_b))
+        outputs, thin = new_outputs(), thin_down(active, down_a, routing)
+        multiply_down(Tensors(outputs, Stored(active), call.down, routing, call.down_bias, thin=thin, factor=down_b))
         combine(dst, outputs, call.expert_weights, routing)
 
-    return Program(run, (*sorting_kernels, *gate_up_kernels, *down_kernels, Kernel("sum", "combine")))
+    kernels = *sorting_kernels, *thin_gate_up.kernels, *gate_up_kernels, *thin_down.kernels, *down_kernels
+    return Program(run, (*kernels, Kernel("sum", "combine")))
