@@ -16,6 +16,8 @@ CPP = {
 TRITON = {
     "f64 is only copied": ELEMENTWISE,
     "has second_scales": PRODUCTS,
+    "4-bit rows start or are cut within a byte": PRODUCTS,
+    "they are on src, or of 4 bits": PRODUCTS,
     "the halves of a 4-bit dst's bytes are not neighbours": ("reorder",),
     "rows of 1 to": ("rms_norm",),
     "Triton's interpreter gets bf16 wrong": (*PRODUCTS, *ELEMENTWISE, "attend", "rms_norm", "rotate", "route"),

@@ -176,7 +176,7 @@ def test_an_adapter_is_a_stage_of_each_kernel(product, scheme, activation, rank)
     if scheme:
         leaves[1:3] = (dt.quantize(weights, scheme) for weights in leaves[1:3])
     moe = functools.partial(dt.moe, gate_up_lora=(*factors[:2], 0.5), down_lora=(*factors[2:], 0.5))
-    with dt.using("triton"):
+    with dt.using("triton" if product == "triton:gluon" else product):  # Gluon leaves the narrow products to others.
         chosen = ours(leaves, ids, activation, lambda _, *args, **kwargs: kernels(moe, *args, **kwargs))
         result = ours(leaves, ids, activation, lambda _, *args, **kwargs: moe(*args, **kwargs))
         gradients = torch.autograd.grad(result, [x, *factors], grad := torch.randn_like(result))

@@ -62,6 +62,7 @@ CHANGES = {
     "data": lambda model: setattr(_output(model).weight, "data", -_output(model).weight),
     "values": lambda model: _output(model).weight.data.neg_(),
     "bias": lambda model: setattr(_output(model), "bias", nn.Parameter(_output(model).weight[:, 0] * 9)),
+    "attribute": lambda model: vars(model.model.layers[1].self_attn).update(scaling=9.0),
     "setting": lambda model: setattr(model.model.layers[1].mlp.gate, "top_k", 1),
 }
 

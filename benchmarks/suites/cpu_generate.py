@@ -20,10 +20,11 @@ PROMPT, GENERATED = 16, 64
 def generating(tiny: bool) -> Figures:
     model = hf.optimize(hf.quantize(_granite.model(tiny), "w4a8", dense="w4a8"))
     rate = _generating.rate(model, _granite.tokens(PROMPT, tiny), 8 if tiny else GENERATED)
-    if tiny:
-        return {"tokens/s": rate}
-    peer = _llama_cpp.rates(_granite.NAME, torch.get_num_threads(), prompt=PROMPT, generated=GENERATED).generating
-    return {"tokens/s": rate, "llama.cpp tokens/s": peer, "speed-up": rate / peer}
+    if tiny:  # It has no tokenizer, so llama.cpp cannot convert it, and transformers stands in.
+        peer = _generating.rate(_granite.model(tiny), _granite.tokens(PROMPT, tiny), 8)
+    else:
+        peer = _llama_cpp.rates(_granite.NAME, torch.get_num_threads(), prompt=PROMPT, generated=GENERATED).generating
+    return {"tokens/s": rate, "peer's tokens/s": peer, "speed-up": rate / peer}
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from ..core.errors import InvalidArguments, Unimplemented
-from ..core.spec import spec_of
 from ..core.torch_internals import (
     Overload,
     in_dispatch_mode,
@@ -18,11 +18,10 @@ from ..core.torch_internals import (
     without_subclass_functions,
     wrapper_subclass,
 )
-from ..core.types import WIDE_DTYPES
 from ..formats.stored import FURTHER_TABLES, TABLES, Stored, with_tables
-from .compensation import ENTRY_BYTES, Compensation
+from .compensation import Compensation
 from .form import Form
-from .scales import fit_table
+from .parts import check_parts, shown_dtype
 
 aten = torch.ops.aten
 _PARTS = ("buffer", *TABLES)
@@ -54,6 +53,7 @@ class Packed(Tensor):
     offset_scales: Tensor | None
     _form: str
     _is_scaled: bool
+    _parts: tuple[Tensor, ...]  # The buffer, and the tables that it has.
     _transposed: _Transposed | None
 
     @staticmethod
@@ -88,8 +88,11 @@ class Packed(Tensor):
         """The stored form, whose version is in the text `form`. It may come from a file, so all of it is checked."""
         parsed = Form.parse(str(form))
         parts = Stored(buffer, scales, zero_points, str(parsed), **further_tables or {})
-        _check_parts(parsed, parts)
-        return _wrap(parts.map(Tensor.detach), _meaning(parsed, dtype, scaled=bool(parts.tables())))
+        for name, part in {"buffer": buffer, **parts.tables()}.items():
+            if isinstance(part, Packed) or not isinstance(part, Tensor):
+                raise InvalidArguments(f"{name} is {part!r:.100}; expected an ordinary tensor")
+        check_parts(parsed, parts)
+        return _wrap(parts.map(Tensor.detach), shown_dtype(parsed, dtype, scaled=bool(parts.tables())))
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         """`__new__` has done it all."""
@@ -235,6 +238,10 @@ class Packed(Tensor):
 torch.serialization.add_safe_globals([Packed])
 
 
+parts_of, form_text_of = attrgetter("_parts"), attrgetter("_form")
+"""For `map` over many a `Packed`, with no Python frame for each."""
+
+
 def form_of(packed: Packed) -> Form:
     return Form.parse(packed._form)
 
@@ -305,38 +312,6 @@ class _Frozen(torch.autograd.Function):
         raise Unimplemented("quantized or packed weights have no gradient; freeze them with requires_grad_(False)")
 
 
-def _check_parts(form: Form, parts: Stored[Tensor]) -> None:
-    tables = parts.tables()
-    for name, part in {"buffer": parts.data, **tables}.items():
-        if isinstance(part, Packed) or not isinstance(part, Tensor):
-            raise InvalidArguments(f"{name} is {part!r:.100}; expected an ordinary tensor")
-    data, start = form.locate(spec_of(parts.data, has_data=False), "buffer"), parts.data.storage_offset()
-    alignment = ENTRY_BYTES if form.tables else form.type.storage.itemsize
-    if start % alignment:
-        raise InvalidArguments(f"buffer starts at byte {start}; expected a multiple of {alignment}")
-    for name, table in tables.items():
-        fit_table(name, spec_of(table, has_data=False), data, form.block_of(name), name, beside=tables)
-    if form.scheme and parts.scales is None:
-        raise InvalidArguments(f"scales is None; scheme {form.scheme} has them")
-    if parts.offset_scales is not None and parts.float_offsets is None:
-        raise InvalidArguments("offset_scales is given; there are no float_offsets for it to scale")
-    if form.block and not tables:
-        raise InvalidArguments(f"block is {form.block}; there are no scales or zero points for it to describe")
-
-
-def _meaning(form: Form, dtype: torch.dtype | None, *, scaled: bool) -> torch.dtype:
-    """The dtype that a `Packed` shows."""
-    if not scaled:
-        if dtype not in (None, form.type.storage):
-            raise InvalidArguments(
-                f"dtype is {dtype!r}, and the data is {form.type} without scales; dnnl_torch.reorder converts it"
-            )
-        return form.type.storage
-    if dtype not in (None, *WIDE_DTYPES):
-        raise InvalidArguments(f"dtype is {dtype!r}; scaled data stands for one of {', '.join(map(str, WIDE_DTYPES))}")
-    return dtype or torch.bfloat16
-
-
 def _wrap(
     parts: Stored[Tensor], dtype: torch.dtype, geometry: tuple[Sequence[int], Sequence[int]] | None = None
 ) -> Packed:
@@ -349,7 +324,9 @@ def _wrap(
 
 def _hold(packed: Packed, parts: Stored[Tensor]) -> None:
     tables = {name: getattr(parts, name) for name in TABLES}
-    vars(packed).update(tables, buffer=parts.data, _form=parts.form, _is_scaled=bool(parts.tables()), _transposed=None)
+    present = parts.data, *parts.tables().values()
+    vars(packed).update(tables, buffer=parts.data, _form=parts.form, _transposed=None)
+    vars(packed).update(_parts=present, _is_scaled=len(present) > 1)
 
 
 def _view(packed: Packed, form: Form, of_table: Callable[[Tensor], Tensor] = Tensor.detach) -> Packed:
@@ -364,7 +341,7 @@ def _view(packed: Packed, form: Form, of_table: Callable[[Tensor], Tensor] = Ten
 
 
 def _map(function: Callable[[Tensor], Tensor], packed: Packed, dtype: torch.dtype | None = None) -> Packed:
-    dtype = _meaning(form_of(packed), dtype, scaled=is_scaled(packed)) if dtype else packed.dtype
+    dtype = shown_dtype(form_of(packed), dtype, scaled=is_scaled(packed)) if dtype else packed.dtype
     return _wrap(stored(packed).map(function), dtype)
 
 

@@ -22,8 +22,8 @@ from .calls import Call
 from .graphs import Graph
 from .recurrent import Twins
 
-IDLE_BYTES = 768 << 20
-"""The most that a model's graphs, and its buffers that no cache is using, may hold."""
+IDLE_BYTES = 576 << 20
+"""The most that a model's graphs and idle buffers may hold. The allocator reserves up to a third more for them."""
 
 MOST_SLOTS = 8
 _GRAIN = 128  # Capacities are multiples of this, and leave at least this much room.

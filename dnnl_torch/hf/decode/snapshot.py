@@ -9,18 +9,14 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from itertools import chain, compress
-from operator import attrgetter, methodcaller
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ...formats.stored import TABLES
-from ...layout.packed import Packed
+from ...layout.packed import Packed, form_text_of, parts_of, tensors_of
 from ..internals import function_registries
-from ..torch_internals import Hooks, children_table, forward_hooks, global_forward_hooks, tensor_tables
-
-_values_of = methodcaller("values")
-_parts_of = attrgetter("buffer", *TABLES)
+from ..torch_internals import Hooks, children_table, dict_version, forward_hooks, global_forward_hooks, tensor_tables
 
 
 class Snapshot:
@@ -33,41 +29,43 @@ class Snapshot:
     def __init__(self, model: nn.Module, on_loss: Callable[[object], None]) -> None:
         modules = list(model.modules())
         self._root = vars(model)
-        self._children = [table for module in modules if (table := children_table(module))]
-        self._tensors = [table for module in modules for table in tensor_tables(module) if table]
-        self._namespaces = _namespaces(modules)
-        self._copies: list[object] = [{**namespace} for namespace in self._namespaces]
-        self._lists = [each for config in _configs(modules) for each in vars(config).values() if type(each) is list]
-        self._list_copies = [each.copy() for each in self._lists]
+        children = [table for module in modules if (table := children_table(module))]
+        tensors = [table for module in modules for table in tensor_tables(module) if table]
+        self._children, self._tensors = ([table.values() for table in tables] for tables in (children, tensors))
         tables = chain.from_iterable(
             (children_table(module), *tensor_tables(module), *forward_hooks(module)) for module in modules
         )
         self._empty = [table for table in tables if not table]
+        self._lists = [each for config in _configs(modules) for each in vars(config).values() if type(each) is list]
+        self._list_copies = [each.copy() for each in self._lists]
 
-        tensors = self._read_tensors()
-        self._is_packed = [isinstance(tensor, Packed) for tensor in tensors]
-        self._is_plain = [tensor is not None and not isinstance(tensor, Packed) for tensor in tensors]
-        self._kinds = self._read_kinds(tensors)
-        memory = self._memory(tensors)
-        self._places = self._read_places(memory)
+        # The modules' own dictionaries are most of the memory to read, so that waits until one has been written to.
+        self._own, self._shared = list(map(vars, modules)), _shared_namespaces(modules)
+        self._own_copies, self._shared_copies = ([{**each} for each in group] for group in (self._own, self._shared))
+        self._watched = [*self._own, *children, *tensors]
+        self._versions = list(map(dict_version, self._watched))
+        self._members, self._classes = self._read_members(), self._read_classes()
+
+        held = list(chain.from_iterable(self._tensors))
+        self._is_packed = [isinstance(tensor, Packed) for tensor in held]
+        self._is_plain = [tensor is not None and not isinstance(tensor, Packed) for tensor in held]
+        self._places = self._read_places()
         # A weak reference to a parameter itself would stop `Module.to` from swapping it.
-        storages = [tensor.untyped_storage() for tensor in memory]
+        storages = [part.untyped_storage() for tensor in held if tensor is not None for part in tensors_of(tensor)]
         self._references = [weakref.ref(each, on_loss) for each in (*modules, *storages)]
 
-    def _read_tensors(self) -> list[Tensor | None]:
-        return list(chain.from_iterable(map(_values_of, self._tensors)))
+    def _read_members(self) -> list[int]:
+        return list(map(id, chain.from_iterable(self._children)))
 
-    def _read_kinds(self, tensors: list[Tensor | None]) -> tuple[list[type], list[int], list[type]]:
-        children = list(chain.from_iterable(map(dict.values, self._children)))
-        return list(map(type, tensors)), list(map(id, children)), list(map(type, children))
+    def _read_classes(self) -> list[type]:
+        return list(map(type, chain.from_iterable(self._children)))
 
-    def _memory(self, tensors: list[Tensor | None]) -> list[Tensor]:
-        parts = chain.from_iterable(map(_parts_of, compress(tensors, self._is_packed)))
-        return [*compress(tensors, self._is_plain), *[part for part in parts if part is not None]]  # type: ignore[list-item]
-
-    @staticmethod
-    def _read_places(memory: list[Tensor]) -> tuple[list[int], list[int], list[tuple[int, ...]]]:
-        return list(map(Tensor.data_ptr, memory)), list(map(Tensor.numel, memory)), list(map(Tensor.stride, memory))
+    def _read_places(self) -> tuple[list[object], ...]:
+        held: list[Any] = list(chain.from_iterable(self._tensors))
+        plain, packed = list(compress(held, self._is_plain)), list(compress(held, self._is_packed))
+        memory = chain(plain, chain.from_iterable(map(parts_of, packed)))
+        geometry = map(Tensor.numel, plain), map(Tensor.stride, plain), map(form_text_of, packed), map(type, held)
+        return tuple(map(list, (map(Tensor.data_ptr, memory), *geometry)))
 
     def is_of(self, model: nn.Module) -> bool:
         """A shallow copy of a model shares what we attached to the original."""
@@ -75,12 +73,15 @@ class Snapshot:
 
     def is_current(self) -> bool:
         try:
-            if any(self._empty) or self._namespaces != self._copies or self._lists != self._list_copies:
+            if any(self._empty) or self._shared != self._shared_copies or self._lists != self._list_copies:
                 return False
-        except (RuntimeError, ValueError):  # An attribute is now another array, and their comparison has no truth.
+            if (versions := list(map(dict_version, self._watched))) != self._versions:
+                if self._own != self._own_copies or self._read_members() != self._members:
+                    return False
+                self._versions = versions
+            return self._read_classes() == self._classes and self._read_places() == self._places
+        except (AttributeError, RuntimeError, ValueError):  # A tensor has changed its kind, or arrays were compared.
             return False
-        tensors = self._read_tensors()
-        return self._read_kinds(tensors) == self._kinds and self._read_places(self._memory(tensors)) == self._places
 
 
 def _configs(modules: list[nn.Module]) -> list[PreTrainedConfig]:
@@ -88,15 +89,15 @@ def _configs(modules: list[nn.Module]) -> list[PreTrainedConfig]:
     return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
-def _namespaces(modules: list[nn.Module]) -> list[Mapping[str, object] | Hooks]:
-    """Wherever a name that the modules' code reads can be given a new value."""
+def _shared_namespaces(modules: list[nn.Module]) -> list[Mapping[str, object] | Hooks]:
+    """Wherever else a name that the modules' code reads can be given a new value."""
     classes = {kind for leaf in set(map(type, modules)) for kind in leaf.__mro__[:-1]}
     files = {sys.modules[kind.__module__] for kind in classes if kind.__module__.startswith("transformers.models.")}
     functions = [value for file in files for value in vars(file).values() if isinstance(value, nn.Module)]
     configs = _configs(modules)
     settings = [value for config in configs for value in vars(config).values() if isinstance(value, dict)]
     return [
-        *map(vars, (*modules, *classes, *configs, *files, *functions)),
+        *map(vars, (*classes, *configs, *files, *functions)),
         *(hooks for module in modules for hooks in forward_hooks(module) if hooks),
         *settings,
         *global_forward_hooks(),
