@@ -8,7 +8,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dnnl_torch as dt
 from dnnl_torch.formats.schemes import SCHEMES
-from tests.products import BF16, F16, F32, GATES, assert_near, dirty_allocator, layer, name_of, true_layer, wide
+from tests.products import (
+    BF16,
+    EMULATED,
+    F16,
+    F32,
+    GATES,
+    assert_near,
+    dirty_allocator,
+    layer,
+    name_of,
+    true_layer,
+    wide,
+)
 from tests.test_moe import REGIMES, SHAPES, problem
 
 pytestmark = pytest.mark.sampled(5)
@@ -121,6 +133,22 @@ def test_on_quantized_weights(target, scheme, tokens):
         tensors |= {name: dt.quantize(tensors[name], scheme) for name in SCALES}
     tolerance = 0.1 if SCHEMES[scheme].activations else None
     check(tensors, trained=USUAL if tokens > 1 else (), tolerance=tolerance)
+
+
+def test_the_cpu_names_the_kernels_of_the_low_rank_term(family):
+    explanation = dt.explain(dt.moe, **arguments(adapted(layer(*SHAPES["few tokens"]), (8, 0))))
+    steps = list(dict.fromkeys(kernel.step for kernel in explanation.kernels))
+    assert (explanation.impl, steps) == (
+        f"{family}:fused",
+        ["gate_up thin rows", "gate_up low-rank term", "gate_up", "down"],
+    )
+
+
+def test_a_batch_of_several_waves(family):
+    if EMULATED:
+        pytest.skip("it takes minutes there")
+    tensors = adapted(layer(300, 2, 3, 4096, 8), (2, 2))
+    check(tensors, tolerance=1e-4)
 
 
 def test_any_strides(target):

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kGateElements = 2048;
 
 thread_local struct {
-  Buffer d_active, d_pre_activation, weighted, d_inputs;  // The caller's, for all threads.
+  Buffer d_active, d_pre_activation, weighted, d_inputs, thin;  // The caller's, for all threads.
   Buffer gate, bias;
 } scratch;
 
@@ -21,6 +21,11 @@ Type intermediate_type(const Layer& layer) { return layer.hidden.type == Type::b
 // A bias's gradient is a product too: that of one row of factors, `step` apart, written as a matrix of one row.
 Operand factor_row(const void* factors, int64_t step) { return Operand{{factors, Type::f32, 0, 0, step}}.transposed(); }
 Array as_matrices(const Array& bias) { return {bias.data, bias.type, bias.line_stride, 0, bias.step}; }
+
+// Whether any of these gradients needs that of the pre-activation.
+bool passes_gate(const Gradients& to) {
+  return to.hidden.data || to.gate_up.data || to.gate_up_bias.data || to.gate_up_lora_a.data || to.gate_up_lora_b.data;
+}
 
 struct Backward {
   const LayerKernels& kernels;
@@ -33,12 +38,18 @@ struct Backward {
   int64_t columns() const { return layer.inner * (kernels.gate.gated() ? 2 : 1); }
   Operand by_row(const Array& by_token) const { return Operand{by_token}.gathered(routing.tokens(wave.rows.first)); }
 
-  // to = x * the transpose of each row's expert.
-  void multiply_back(const Operand& x, const Operand& weights, int64_t k, int64_t n, const Array& to) const {
+  // It lasts until the next one is made.
+  LowRankTerm term_of(const Adapter& adapter, const Operand& x, int64_t k, Type type) const {
+    return kernels.multiplier.low_rank_term(adapter, wave, x, k, type, scratch.thin, threads);
+  }
+
+  // to = x * the transpose of each row's expert, plus the term.
+  void multiply_back(const Operand& x, const Operand& weights, const LowRankTerm& term, int64_t k, int64_t n,
+                     const Array& to) const {
     const Operand transposed = weights.transposed();
     Schedule(wave.tasks_over(k), transposed, n, threads).run([&](const Task& task) {
-      const Operand expert = transposed.of_group(task.group);
-      const View sums = kernels.multiplier.multiply(x, expert, task, precision_for(layer.hidden.type)).first;
+      const View sums =
+          kernels.multiplier.multiply_adapted(x, transposed, term, task, precision_for(layer.hidden.type)).first;
       kernels.copy().run(sums, view_at(to, task.rows.first, task.columns.first), {task.rows.count, task.columns.count});
     });
   }
@@ -53,6 +64,14 @@ struct Backward {
   // For each expert, the sum of its rows, each times a factor.
   void add_rows(const float* factors, int64_t step, const Operand& rows, int64_t count, const Array& to) const {
     add_outer_products(factor_row(factors, step), rows, {1, count}, as_matrices(to));
+  }
+
+  // The gradient of an adapter's B, from its product's rows x and the gradient of that product.
+  void differentiate_b(const Adapter& adapter, const Operand& x, const Operand& gradient, Extent weights,
+                       const Array& to) const {
+    if (!to.data) return;
+    const LowRankTerm term = term_of(adapter, x, weights.rows, x.values.type);
+    add_outer_products({term.thin}, gradient, {adapter.rank, weights.columns}, to);
   }
 
   // Takes the activation's gradient, before the routing weights, to the pre-activation's. It also writes the activation
@@ -101,24 +120,38 @@ struct Backward {
     const auto rows_if = [&](bool needed, Buffer& buffer, Type type, int64_t width) {
       return needed ? dense_rows(buffer, type, {wave.rows.count, width}) : Array{};
     };
-    const bool passes_gate = totals || to.gate_up.data || to.gate_up_bias.data;
-    const Array d_active = rows_if(passes_gate || d_routing_weights, scratch.d_active, Type::f32, layer.inner);
-    const Array d_pre_activation = rows_if(passes_gate, scratch.d_pre_activation, narrow, columns());
-    const Array weighted = rows_if(to.down.data, scratch.weighted, narrow, layer.inner);
+    const Array d_active = rows_if(passes_gate(to) || d_routing_weights, scratch.d_active, Type::f32, layer.inner);
+    const Array d_pre_activation = rows_if(passes_gate(to), scratch.d_pre_activation, narrow, columns());
+    const bool trains_down = to.down.data || to.down_lora_a.data || to.down_lora_b.data;
+    const Array weighted = rows_if(trains_down, scratch.weighted, narrow, layer.inner);
+    // The thin rows of a transposed adapter serve both the gradient of the product's input and that of A.
+    const auto term_if = [&](bool needed, const Adapter& adapter, const Operand& gradient, int64_t k) {
+      return needed ? term_of(adapter.transposed(), gradient, k, narrow) : LowRankTerm{};
+    };
+    const Operand hidden = by_row(layer.hidden), d_outputs = by_row(grad_dst);
 
-    if (d_active.data) multiply_back(by_row(grad_dst), layer.down, layer.width, layer.inner, d_active);
+    const LowRankTerm down = term_if(d_active.data || to.down_lora_a.data, layer.down_lora, d_outputs, layer.width);
+    if (d_active.data) multiply_back(d_outputs, layer.down, down, layer.width, layer.inner, d_active);
     differentiate_gate(d_active, d_pre_activation, weighted, d_routing_weights);
     if (d_routing_weights && layer.down_bias.data) add_bias_to(d_routing_weights);
+    add_outer_products({weighted}, {down.thin}, {layer.inner, down.rank}, to.down_lora_a);
+    differentiate_b(layer.down_lora, {weighted}, d_outputs, {layer.inner, layer.width}, to.down_lora_b);
+
+    const LowRankTerm gate_up =
+        term_if(totals || to.gate_up_lora_a.data, layer.gate_up_lora, {d_pre_activation}, columns());
     if (totals) {
       const Array d_inputs = rows_if(true, scratch.d_inputs, Type::f32, layer.width);
-      multiply_back({d_pre_activation}, layer.gate_up, columns(), layer.width, d_inputs);
+      multiply_back({d_pre_activation}, layer.gate_up, gate_up, columns(), layer.width, d_inputs);
       totals->add(routing, wave.rows, d_inputs);
     }
+    add_outer_products(hidden, {gate_up.thin}, {layer.width, gate_up.rank}, to.gate_up_lora_a);
+    differentiate_b(layer.gate_up_lora, hidden, {d_pre_activation}, {layer.width, columns()}, to.gate_up_lora_b);
+
     const float one = 1;
-    add_outer_products(by_row(layer.hidden), {d_pre_activation}, {layer.width, columns()}, to.gate_up);
-    add_outer_products({weighted}, by_row(grad_dst), {layer.inner, layer.width}, to.down);
+    add_outer_products(hidden, {d_pre_activation}, {layer.width, columns()}, to.gate_up);
+    add_outer_products({weighted}, d_outputs, {layer.inner, layer.width}, to.down);
     add_rows(&one, 0, {d_pre_activation}, columns(), to.gate_up_bias);
-    add_rows(routing.weights(wave.rows.first), 1, by_row(grad_dst), layer.width, to.down_bias);
+    add_rows(routing.weights(wave.rows.first), 1, d_outputs, layer.width, to.down_bias);
   }
 };
 
@@ -128,18 +161,37 @@ void report_backward(Report& report, const LayerKernels& kernels, const Layer& l
                      const Gradients& to) {
   const int64_t slots = layer.tokens * layer.top_k, columns = layer.inner * (kernels.gate.gated() ? 2 : 1);
   const Operand between{unbound_rows(intermediate_type(layer))}, gradient{grad_dst};
-  const auto add_back = [&](const char* name, const Operand& x, const Operand& weights, int64_t k) {
-    report.add(name, x, weights.transposed(), task_rows(slots), {k, 1}, precision_for(layer.hidden.type));
+  const Span rows = task_rows(slots);
+  const auto add_back = [&](const char* name, const Operand& x, const Operand& weights, const Adapter& adapter,
+                            int64_t k) {
+    report_thin_rows(report, name, adapter.transposed(), x, rows, k);
+    report_term(report, name, adapter.transposed(), between.values.type, rows);
+    report.add(name, x, weights.transposed(), rows, {k, 1}, precision_for(layer.hidden.type));
   };
   const auto add_outer = [&](const char* name, const Operand& a, const Operand& b, Extent extent, const Array& dst) {
     if (dst.data) report_spans(report, name, a.transposed(), b.transposed(), extent, slots, dst);
   };
-  if (to.hidden.data || to.gate_up.data || to.gate_up_bias.data || to.expert_weights.data) {
-    add_back("activation", gradient, layer.down, layer.width);
+  const auto add_a = [&](const char* name, const Adapter& adapter, const Operand& x, const Operand& d_y, Extent weights,
+                         const Array& dst) {
+    if (dst.data) report_thin_rows(report, name, adapter.transposed(), d_y, rows, weights.columns);
+    add_outer(name, x, between, {weights.rows, adapter.rank}, dst);
+  };
+  const auto add_b = [&](const char* name, const Adapter& adapter, const Operand& x, const Operand& d_y, Extent weights,
+                         const Array& dst) {
+    if (dst.data) report_thin_rows(report, name, adapter, x, rows, weights.rows);
+    add_outer(name, {unbound_rows(x.values.type)}, d_y, {adapter.rank, weights.columns}, dst);
+  };
+  const Extent gate_up{layer.width, columns}, down{layer.inner, layer.width};
+  if (passes_gate(to) || to.expert_weights.data) {
+    add_back("activation", gradient, layer.down, layer.down_lora, layer.width);
   }
-  if (to.hidden.data) add_back("hidden", between, layer.gate_up, columns);
-  add_outer("gate_up", {layer.hidden}, between, {layer.width, columns}, to.gate_up);
-  add_outer("down", between, gradient, {layer.inner, layer.width}, to.down);
+  add_a("down_lora_a", layer.down_lora, between, gradient, down, to.down_lora_a);
+  add_b("down_lora_b", layer.down_lora, between, gradient, down, to.down_lora_b);
+  if (to.hidden.data) add_back("hidden", between, layer.gate_up, layer.gate_up_lora, columns);
+  add_a("gate_up_lora_a", layer.gate_up_lora, {layer.hidden}, between, gate_up, to.gate_up_lora_a);
+  add_b("gate_up_lora_b", layer.gate_up_lora, {layer.hidden}, between, gate_up, to.gate_up_lora_b);
+  add_outer("gate_up", {layer.hidden}, between, gate_up, to.gate_up);
+  add_outer("down", between, gradient, down, to.down);
   add_outer("gate_up_bias", factor_row(kUnbound, 0), between, {1, columns}, as_matrices(to.gate_up_bias));
   add_outer("down_bias", factor_row(kUnbound, 1), gradient, {1, layer.width}, as_matrices(to.down_bias));
 }
@@ -164,7 +216,8 @@ void backward(const LayerKernels& kernels, const Layer& layer, const Array& grad
   if (!d_routing_weights.empty()) {
     kernels.copy().run({d_routing_weights.data(), Type::f32, slots.columns}, view_at(to.expert_weights, 0, 0), slots);
   }
-  for (Buffer* buffer : {&scratch.d_active, &scratch.d_pre_activation, &scratch.weighted, &scratch.d_inputs})
+  for (Buffer* buffer :
+       {&scratch.d_active, &scratch.d_pre_activation, &scratch.weighted, &scratch.d_inputs, &scratch.thin})
     buffer->trim();
 }
 

@@ -10,6 +10,18 @@ Activation parse_activation(py::handle gate) {
   return {alg, alpha, beta, gated, interleaved, limit, up_offset, squared};
 }
 
+Adapter parse_adapter(py::handle layout) {
+  if (layout.is_none()) return {};
+  return {parse_operand(layout.attr("a")), parse_operand(layout.attr("b")), layout.attr("rank").cast<int64_t>(),
+          layout.attr("scale").cast<float>()};
+}
+
+// Gives an adapter the factors of a Lora.
+void bind(Adapter& adapter, py::handle lora) {
+  adapter.a.values.data = address_of(DT_FIELD(lora, a));
+  adapter.b.values.data = address_of(DT_FIELD(lora, b));
+}
+
 // It runs as the descriptors Moe and MoeBackward state, and reads the tensors of their calls by name.
 class MoePlan {
  public:
@@ -20,6 +32,8 @@ class MoePlan {
     layer_.hidden = parse_array(layout.attr("hidden"));
     layer_.gate_up = parse_operand(layout.attr("gate_up"));
     layer_.down = parse_operand(layout.attr("down"));
+    layer_.gate_up_lora = parse_adapter(layout.attr("gate_up_lora"));
+    layer_.down_lora = parse_adapter(layout.attr("down_lora"));
     layer_.expert_ids = parse_array(layout.attr("expert_ids"));
     layer_.expert_weights = parse_array(layout.attr("expert_weights"));
     layer_.gate_up_bias = parse_array(layout.attr("gate_up_bias"));
@@ -61,15 +75,18 @@ class MoePlan {
 
  private:
   // In the order of MoeGradients.
-  static constexpr Array Gradients::* kGradients[] = {&Gradients::hidden,       &Gradients::gate_up,
-                                                      &Gradients::down,         &Gradients::expert_weights,
-                                                      &Gradients::gate_up_bias, &Gradients::down_bias};
+  static constexpr Array Gradients::* kGradients[] = {
+      &Gradients::hidden,       &Gradients::gate_up,    &Gradients::down,           &Gradients::expert_weights,
+      &Gradients::gate_up_bias, &Gradients::down_bias,  &Gradients::gate_up_lora_a, &Gradients::gate_up_lora_b,
+      &Gradients::down_lora_a,  &Gradients::down_lora_b};
 
   Layer bound(py::handle call, py::handle saved) const {
     Layer layer = layer_;
     layer.hidden.data = address_of(DT_FIELD(call, hidden));
     bind(layer.gate_up, DT_FIELD(call, gate_up));
     bind(layer.down, DT_FIELD(call, down));
+    if (layer.gate_up_lora.rank) bind(layer.gate_up_lora, DT_FIELD(call, gate_up_lora));
+    if (layer.down_lora.rank) bind(layer.down_lora, DT_FIELD(call, down_lora));
     layer.expert_ids.data = address_of(DT_FIELD(call, expert_ids));
     layer.expert_weights.data = address_of(DT_FIELD(call, expert_weights));
     layer.gate_up_bias.data = address_of(DT_FIELD(call, gate_up_bias));

@@ -5,7 +5,7 @@ namespace dt {
 namespace {
 
 thread_local struct {
-  Buffer routing, hidden_codes, active, active_codes, outputs;  // The caller's, for all threads.
+  Buffer routing, hidden_codes, active, active_codes, thin, outputs;  // The caller's, for all threads.
   Buffer gate;
 } scratch;
 
@@ -22,18 +22,25 @@ struct Forward {
     kernels.add.run_views(sums, sums, extent, &row);
   }
 
+  // It reads the rows as they are, whether or not the weights take them quantized.
+  LowRankTerm term_of(const Adapter& adapter, const Wave& wave, const Operand& x, int64_t k) const {
+    return kernels.multiplier.low_rank_term(adapter, wave, x, k, layer.hidden.type, scratch.thin, threads);
+  }
+
   // The schedule counts gates, and each needs two columns of the weights. Those are either interleaved, which makes a
   // task twice as wide, or in two halves, which gives it a second range of columns.
   void activate(const Wave& wave, const Operand& hidden, const Array& active) const {
     const Gate& gate = kernels.gate;
     const int64_t spread = gate.interleaved() ? 2 : 1, up_offset = gate.gated() && spread == 1 ? layer.inner : 0;
-    const Operand x = hidden.gathered(routing.tokens(wave.rows.first));
+    const int32_t* tokens = routing.tokens(wave.rows.first);
+    const Operand x = hidden.gathered(tokens);
+    const LowRankTerm term = term_of(layer.gate_up_lora, wave, Operand{layer.hidden}.gathered(tokens), layer.width);
     Schedule(wave.tasks_over(layer.width), layer.gate_up, layer.inner, threads, gate.gated() ? 2 : 1)
         .run([&](Task task) {
           const Span rows = task.rows, gates = task.columns;
           task.columns = {gates.first * spread, gates.count * spread};
-          const Sums sums = kernels.multiplier.multiply(x, layer.gate_up.of_group(task.group), task,
-                                                        precision_for(active.type), up_offset);
+          const Sums sums =
+              kernels.multiplier.multiply_adapted(x, layer.gate_up, term, task, precision_for(active.type), up_offset);
           const auto finish = [&](const View& part, int64_t column) {
             const Extent extent{rows.count, task.columns.count};
             add_bias(layer.gate_up_bias, task.group, column, part, extent);
@@ -48,11 +55,14 @@ struct Forward {
         });
   }
 
-  void project(const Wave& wave, const Operand& active, const Array& outputs) const {
+  void project(const Wave& wave, const Array& active, const Array& outputs) const {
+    const Operand x = quantize_rows(kernels.multiplier, {active}, layer.down_quantization,
+                                    {wave.rows.count, layer.inner}, scratch.active_codes, threads);
+    const LowRankTerm term = term_of(layer.down_lora, wave, {active}, layer.inner);
     Schedule(wave.tasks_over(layer.inner), layer.down, layer.width, threads).run([&](const Task& task) {
       const Extent extent{task.rows.count, task.columns.count};
-      const Operand weights = layer.down.of_group(task.group);
-      const View sums = kernels.multiplier.multiply(active, weights, task, precision_for(layer.hidden.type)).first;
+      const View sums =
+          kernels.multiplier.multiply_adapted(x, layer.down, term, task, precision_for(layer.hidden.type)).first;
       add_bias(layer.down_bias, task.group, task.columns.first, sums, extent);
       const View routing_weights{const_cast<float*>(routing.weights(wave.rows.first + task.rows.first)), Type::f32, 1,
                                  0};
@@ -68,7 +78,11 @@ void report_forward(Report& report, const Layer& layer) {
   const Precision precision = precision_for(layer.hidden.type);
   const Operand hidden = quantized_layout({layer.hidden}, layer.gate_up_quantization, layer.width);
   const Operand active = quantized_layout({unbound_rows(layer.hidden.type)}, layer.down_quantization, layer.inner);
+  report_thin_rows(report, "gate_up", layer.gate_up_lora, {layer.hidden}, rows, layer.width);
+  report_term(report, "gate_up", layer.gate_up_lora, layer.hidden.type, rows);
   report.add("gate_up", hidden, layer.gate_up, rows, {layer.width, 1}, precision);
+  report_thin_rows(report, "down", layer.down_lora, {unbound_rows(layer.hidden.type)}, rows, layer.inner);
+  report_term(report, "down", layer.down_lora, layer.hidden.type, rows);
   report.add("down", active, layer.down, rows, {layer.inner, 1}, precision);
 }
 
@@ -87,17 +101,14 @@ void forward(const LayerKernels& kernels, const Layer& layer, const Array& dst, 
                                        {layer.tokens, layer.width}, scratch.hidden_codes, threads);
   const Totals totals(kernels, layer, threads);
   for (const Wave& wave : routing.waves(wave_rows(layer, threads), false)) {
-    const Extent inner{wave.rows.count, layer.inner};
-    const Array active = dense_rows(scratch.active, layer.hidden.type, inner);
+    const Array active = dense_rows(scratch.active, layer.hidden.type, {wave.rows.count, layer.inner});
     const Array outputs = dense_rows(scratch.outputs, Type::f32, {wave.rows.count, layer.width});
     pass.activate(wave, hidden, active);
-    const Operand x =
-        quantize_rows(kernels.multiplier, {active}, layer.down_quantization, inner, scratch.active_codes, threads);
-    pass.project(wave, x, outputs);
+    pass.project(wave, active, outputs);
     totals.add(routing, wave.rows, outputs);
   }
   totals.write(dst);
-  scratch.routing.trim(), scratch.hidden_codes.trim();
+  scratch.routing.trim(), scratch.hidden_codes.trim(), scratch.thin.trim();
 }
 
 }  // namespace dt

@@ -1,8 +1,8 @@
 // A layer of experts, forward and backward, as the descriptors Moe and MoeBackward state them.
 #pragma once
 
+#include "moe/adapter.h"
 #include "moe/gate.h"
-#include "moe/routing.h"
 
 namespace dt {
 
@@ -11,6 +11,7 @@ struct Layer {
   int64_t groups, tokens, top_k, width, inner;
   Array hidden, expert_ids, expert_weights, gate_up_bias, down_bias;
   Operand gate_up, down;
+  Adapter gate_up_lora, down_lora;
   Quantization gate_up_quantization, down_quantization;  // Of the rows that enter each product.
 
   // What the forward pass saves, in training.
@@ -20,11 +21,12 @@ struct Layer {
 
 struct Gradients {
   Array hidden, gate_up, down, expert_weights, gate_up_bias, down_bias;
+  Array gate_up_lora_a, gate_up_lora_b, down_lora_a, down_lora_b;
 };
 
 // All that does not change from call to call.
 struct LayerKernels {
-  Multiplier multiplier;
+  AdaptedMultiplier multiplier;
   Gate gate;
   Chain add, multiply;
 

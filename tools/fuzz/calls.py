@@ -187,6 +187,12 @@ def grouped_gemm(draw: Draw) -> Call:
     return Call(partial(run, post_ops=draw.chain([m, n], groups), **options), 1e-7)
 
 
+def _lora(draw: Draw, dtype: torch.dtype, groups: int, k: int, n: int, step: float) -> tuple[Tensor, Tensor, float]:
+    rank, dtype = draw.choice([1, 2, 8, 16, 33]), draw.choice([dtype, torch.float32])
+    a, b = draw.values([groups, k, rank], dtype) * step, draw.values([groups, rank, n], dtype) / 8
+    return draw.view(a, gaps=0.1), draw.view(b, gaps=0.1), draw.choice([0.25, 0.5, -1.0])
+
+
 def moe(draw: Draw) -> Call:
     draw.tame, groups, dtype = True, _groups(draw), draw.choice(FLOATS)
     (width, inner), activation, top_k = _sides(draw, 2 * groups), draw.choice(ACTIVATIONS), draw.choice([1, 2, 3, 8])
@@ -206,7 +212,14 @@ def moe(draw: Draw) -> Call:
     biases = {name: draw.tensor([groups, size], dtype) for name, size in sizes.items() if draw.chance(0.3)}
     options = {"activation": activation, "interleaved": activation not in UNGATED and draw.chance(0.3), **biases}
 
-    leaves = [hidden, shares, gate_up, down, *biases.values()] if not scheme and draw.chance(0.4) else []
+    adapted = {"gate_up_lora": (width, columns, step), "down_lora": (inner, width, 1 / 8)}
+    loras = {name: _lora(draw, dtype, groups, *sides) for name, sides in adapted.items() if draw.chance(0.3)}
+    options |= loras
+
+    factors = [factor for a, b, _ in loras.values() for factor in (a, b)]
+    trainable = [hidden, shares, *biases.values(), *factors, *([] if scheme else [gate_up, down])]
+    has_kink = "relu" in activation or activation in ("reglu", "swiglu_oai")  # Scales make the first product inexact.
+    leaves = trainable if not (scheme and has_kink) and draw.chance(0.4) else []
     leaves = [leaf.requires_grad_() for leaf in leaves if draw.chance(0.8)]
     slack = 0.08 if scheme else {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 0.03}[dtype]
     return Call(partial(dt.moe, hidden, gate_up, down, ids, shares, **options), slack, True, leaves)

@@ -61,7 +61,7 @@ def _text(value: object) -> str:
         return f"<{data_type(value.dtype)} {list(value.shape)} by {value.stride()} at {value.storage_offset()}>"
     if isinstance(value, PostOp):
         return f"{value.word}{value.params}{_text(list(value.operands))}"
-    return f"[{', '.join(map(_text, value))}]" if isinstance(value, list) else repr(value)
+    return f"[{', '.join(map(_text, value))}]" if isinstance(value, list | tuple) else repr(value)
 
 
 def _results(call: Call, draw: Draw) -> dict[str, Tensor]:

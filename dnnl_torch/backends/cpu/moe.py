@@ -12,9 +12,18 @@ from ...core.errors import Reason
 from ...core.spec import Spec
 from ...core.types import FLOATS
 from ...problems.activation import Gate
+from ...problems.factor import Factor
+from ...problems.lora import Adapter
 from ...problems.moe import Moe, MoeBackward, MoeSizes
 from . import isa, operands
 from .operands import QUANTIZATIONS, Array, Operand, Quantization, operand, rows
+
+
+class AdapterLayout(NamedTuple):
+    a: Operand
+    b: Operand
+    rank: int
+    scale: float
 
 
 class Layout(NamedTuple):
@@ -23,6 +32,8 @@ class Layout(NamedTuple):
     hidden: Array
     gate_up: Operand
     down: Operand
+    gate_up_lora: AdapterLayout | None
+    down_lora: AdapterLayout | None
     expert_ids: Array
     expert_weights: Array
     gate_up_bias: Array | None
@@ -38,8 +49,6 @@ def objections(family: str, p: Moe) -> Iterator[str]:
     yield from isa.objections(family, p.device)
     if p.hidden.type not in FLOATS:
         yield f"{Reason.DATATYPE}: hidden is {p.hidden.type}"
-    if p.gate_up_lora or p.down_lora:
-        yield f"{Reason.ATTRIBUTE}: the weights have adapters"
     yield from operands.objections("gate_up", p.gate_up)
     yield from operands.objections("down", p.down)
     if p.gate_up.data.type.bits == 4 and not operand(p.gate_up.mT).along_k and p.sizes.intermediate % 2:
@@ -67,7 +76,7 @@ def plan_forward(family: str, p: Moe) -> Program:
 
 
 def plan_backward(family: str, p: MoeBackward) -> Program:
-    layout = _layout(p.forward, p.grad_dst)._replace(gradients=[spec and rows(spec) for spec in p.gradients[:6]])
+    layout = _layout(p.forward, p.grad_dst)._replace(gradients=[spec and rows(spec) for spec in p.gradients])
     native = isa.native.Moe(isa.index(family), layout, operands.host(faults.BAD_EXPERT_ID))
     return Program(native.backward, operands.kernels(native.backward_kernels()))
 
@@ -79,6 +88,8 @@ def _layout(p: Moe, dst: Spec) -> Layout:
         hidden=rows(p.hidden),
         gate_up=operand(p.gate_up.mT),
         down=operand(p.down.mT),
+        gate_up_lora=p.gate_up_lora and _adapter(p.gate_up_lora),
+        down_lora=p.down_lora and _adapter(p.down_lora),
         expert_ids=rows(p.expert_ids),
         expert_weights=rows(p.expert_weights),
         gate_up_bias=p.gate_up_bias and rows(p.gate_up_bias),
@@ -86,6 +97,10 @@ def _layout(p: Moe, dst: Spec) -> Layout:
         pre_activation=rows(p.saved.pre_activation),
         dst=rows(dst),
     )
+
+
+def _adapter(lora: Adapter) -> AdapterLayout:
+    return AdapterLayout(operand(Factor(lora.a.mT)), operand(Factor(lora.b.mT)), lora.rank, lora.scale)
 
 
 FORWARD = tuple(
