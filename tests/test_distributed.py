@@ -1,10 +1,7 @@
 """Several processes on loopback, against one. Each function before a test is what its ranks run."""
 
 import copy
-import multiprocessing
 import os
-import time
-import traceback
 from datetime import timedelta
 
 import pytest
@@ -16,71 +13,11 @@ import dnnl_torch as dt
 if not dist.is_available():
     pytest.skip("this build of PyTorch lacks torch.distributed", allow_module_level=True)
 
-from torch.distributed import checkpoint
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
-G, H, K = 4, 32, 2
-TIMEOUT = timedelta(seconds=120)
-PRELOADED = ["pytest", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo", "dnnl_torch"]
-
-
-def rank_main(function, rank, ranks, device, folder, arguments):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-    if device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    store = dist.FileStore(str(folder / "store"), ranks)
-    dist.init_process_group("gloo" if device == "cpu" else "nccl", None, TIMEOUT, ranks, rank, store)
-    try:
-        function(init_device_mesh(device, (ranks,)), *arguments)
-        dist.barrier()
-    except BaseException:
-        (folder / f"rank {rank}.log").write_text(traceback.format_exc())
-    os._exit(0)
-
-
-@pytest.fixture
-def run(tmp_path_factory):
-    def run(function, ranks, *arguments, device="cpu"):
-        """Each rank's traceback, or "" if it had none."""
-        folder = tmp_path_factory.mktemp("ranks")
-        context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-        context.set_forkserver_preload(PRELOADED)
-        jobs = [(function, rank, ranks, device, folder, arguments) for rank in range(ranks)]
-        processes = [context.Process(target=rank_main, args=job) for job in jobs]
-        deadline = time.monotonic() + 2 * TIMEOUT.total_seconds()
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join(max(0, deadline - time.monotonic()))
-            process.kill()
-        assert [process.exitcode for process in processes] == [0] * ranks
-        return [log.read_text() if (log := folder / f"rank {rank}.log").exists() else "" for rank in range(ranks)]
-
-    def run_cleanly(*arguments, **options):
-        assert not any(logs := run(*arguments, **options)), "\n".join(logs)
-
-    run_cleanly.for_logs = run
-    return run_cleanly
-
-
-def whole_and_sharded(mesh, experts=G, **options):
-    whole = dt.nn.MoE(H, 32, experts, K, device=mesh.device_type, **options)
-    return whole, parallelize_module(copy.deepcopy(whole), mesh, dt.distributed.ExpertParallel())
-
-
-def full(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-
+from tests.ranks import G, H, K, assert_close, full, logs_of, run, whole_and_sharded
 
 TRAFFIC = {  # The tokens of rank r, and the ids to choose from
     "uneven": (lambda r: 3 + 5 * r, range(G)),
@@ -200,7 +137,7 @@ def other_modules_match(mesh):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_any_other_module_matches_one_process_or_is_refused(run, ranks):
+def test_any_other_module_matches_one_process_or_is_refused(ranks):
     run(other_modules_match, ranks)
 
 
@@ -221,7 +158,7 @@ def each_implementation_matches(mesh):
             assert_matches(mesh, whole, sharded)
 
 
-def test_each_of_transformers_implementations_matches_one_process(run):
+def test_each_of_transformers_implementations_matches_one_process():
     pytest.importorskip("transformers")
     run(each_implementation_matches, 2)
 
@@ -234,17 +171,17 @@ def a_copy_has_its_own_experts(mesh):
     assert_close(duplicate(hidden, expert_ids=ids, expert_weights=weights), whole(hidden, ids, weights))
 
 
-def test_a_copy_has_its_own_experts(run):
+def test_a_copy_has_its_own_experts():
     run(a_copy_has_its_own_experts, 2)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_expert_parallel_matches_one_process(run, ranks):
+def test_expert_parallel_matches_one_process(ranks):
     run(experts_match, ranks)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() or not dist.is_nccl_available(), reason="needs a GPU and NCCL")
-def test_expert_parallel_on_nccl_cuda(run):
+def test_expert_parallel_on_nccl_cuda():
     run(experts_match, 1, device="cuda")
 
 
@@ -259,53 +196,8 @@ def sends_a_token_once(mesh):
     assert sum(rows.nbytes for rows in sent[1:]) == 4 * (2 * H * 2 + K * (4 + 4))
 
 
-def test_a_token_goes_once_to_a_rank(run):
+def test_a_token_goes_once_to_a_rank():
     run(sends_a_token_once, 2)
-
-
-def wrapped_matches(mesh, wrapper):
-    whole = dt.nn.MoE(H, 32, G, K, shared_intermediate=16)
-    layer, x = copy.deepcopy(whole), torch.randn(mesh.size(), 6, H)
-    if wrapper == "expert parallel and FSDP2":
-        parallelize_module(layer, mesh, {"experts": dt.distributed.ExpertParallel()})
-        fully_shard(layer, mesh=mesh, ignored_params=set(layer.experts.parameters()))
-        for parameter in layer.experts.parameters():
-            parameter.register_hook(lambda grad: grad / mesh.size())
-    else:
-        layer = (
-            fully_shard(layer, mesh=mesh) if wrapper == "FSDP2" else torch.nn.parallel.DistributedDataParallel(layer)
-        )
-    for _ in range(2):
-        for model, inputs in ((whole, x), (layer, x[mesh.get_rank()])):
-            model.zero_grad()
-            (model(inputs).square().mean() * 100).backward()
-            torch.optim.SGD(model.parameters(), lr=0.1).step()
-        assert_close([full(p.grad) for p in layer.parameters()], [p.grad for p in whole.parameters()])
-
-
-@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2", "expert parallel and FSDP2"])
-def test_data_parallel_matches_one_process(run, wrapper):
-    if "FSDP2" in wrapper and torch.__version__ < "2.7":
-        pytest.skip("torch 2.6 has no FSDP2 on the CPU")
-    run(wrapped_matches, 2, wrapper)
-
-
-def saves(mesh, folder):
-    checkpoint.save(whole_and_sharded(mesh)[1].state_dict(), checkpoint_id=folder)
-
-
-def loads(mesh, folder):
-    saved, _ = whole_and_sharded(mesh)
-    _, loaded = whole_and_sharded(mesh)
-    checkpoint.load(loaded.state_dict(), checkpoint_id=folder)
-    x = torch.randn(5, H)
-    assert_close(loaded(x), saved(x))
-
-
-def test_a_checkpoint_loads_on_another_number_of_ranks(run, tmp_path):
-    run(saves, 2, tmp_path)
-    run(loads, 4, tmp_path)
-    run(loads, 1, tmp_path)
 
 
 def refuses(mesh):
@@ -342,7 +234,7 @@ def refuses(mesh):
     assert_close(sharded(*good), whole(*good))
 
 
-def test_every_rank_raises_and_the_group_stays_usable(run):
+def test_every_rank_raises_and_the_group_stays_usable():
     run(refuses, 2)
 
 
@@ -356,8 +248,8 @@ def one_dies(mesh, before):
 
 
 @pytest.mark.parametrize("before", ["forward", "backward"])
-def test_a_dead_rank_is_an_error(run, before):
-    survivor, _ = run.for_logs(one_dies, 2, before)
+def test_a_dead_rank_is_an_error(before):
+    survivor, _ = logs_of(one_dies, 2, before)
     assert all(word in survivor for word in ("all_to_all_single", "Error", f"in {before}"))
 
 
@@ -371,7 +263,7 @@ def one_never_calls(mesh):
 
 
 @pytest.mark.slow
-def test_a_silent_rank_is_an_error_after_the_groups_timeout(run):
+def test_a_silent_rank_is_an_error_after_the_groups_timeout():
     run(one_never_calls, 2)
 
 
@@ -400,7 +292,7 @@ def transformers_matches(mesh, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_transformers_models_with_their_plan_and_with_ours(run, family, tmp_path):
+def test_transformers_models_with_their_plan_and_with_ours(family, tmp_path):
     pytest.importorskip("accelerate")
     from tests.tiny_models import tiny_pair
 

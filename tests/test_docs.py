@@ -33,6 +33,8 @@ def test_the_python_runs(page, tmp_path, monkeypatch):
     for block in python_blocks(page):
         if "transformers" in block or "dnnl_torch.hf" in block:
             pytest.importorskip("transformers")
+        for package in re.findall(r"^from (peft|torchtitan)\b", block, re.MULTILINE):
+            pytest.importorskip(package)
         exec(compile(block, page, "exec"), namespace)
 
 

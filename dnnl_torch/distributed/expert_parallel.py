@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..core.errors import InvalidArguments
+from ..layout.packed import Packed
 from ..nn import _Experts
-from . import slots
+from . import internals, slots
 from .exchange import exchange
+from .shards import shard
 from .stacking import experts_per_rank, stacked_parameters
 
 _TRIAL_TOLERANCE = 0.02  # Of a token's norm. Sums in bfloat16 that are taken in another order stay below it.
+
+_Lora = tuple[Tensor, Tensor, float]
 
 
 class ExpertParallel(ParallelStyle):
@@ -26,20 +30,25 @@ class ExpertParallel(ParallelStyle):
 
     It applies to a module whose parameters are stacked by expert and whose forward takes (hidden, expert_ids,
     expert_weights), or to one that has such a module as `.experts`, as `dt.nn.MoE` and transformers' blocks do.
+    It turns on DTensor's implicit replication, so that clipping and optimizers can mix experts and other parameters.
     """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         experts = getattr(module, "experts", module)
+        while hasattr(experts, "base_layer"):  # PEFT's adapters stay whole, around the sharded experts.
+            experts = experts.base_layer
         per_rank = experts_per_rank(experts, device_mesh)
         source = {"src_data_rank": self.src_data_rank} if hasattr(self, "src_data_rank") else {}  # From torch 2.7.
         shards: dict[nn.Parameter, nn.Parameter] = {}
         for name, parameter in stacked_parameters(experts).items():
             if parameter not in shards:
-                shard = distribute_tensor(parameter.detach(), device_mesh, [Shard(0)], **source)
-                shards[parameter] = nn.Parameter(shard, parameter.requires_grad)
+                sharded = shard(parameter.detach(), device_mesh, **source)
+                shards[parameter] = nn.Parameter(sharded, parameter.requires_grad)
             experts.register_parameter(name, shards[parameter])
         experts.num_experts = per_rank  # type: ignore[assignment]
         experts.forward = _ShardedForward(experts, per_rank, device_mesh).forward
+        internals.let_data_parallelism_hold_packed()
+        internals.mix_with_ordinary_tensors()
         return module
 
 
@@ -48,28 +57,41 @@ class _ShardedForward:
 
     def __init__(self, experts: nn.Module, per_rank: int, mesh: DeviceMesh) -> None:
         self.experts, self.per_rank, self.mesh = experts, per_rank, mesh
-        self.own_forward: slots.Forward = experts.forward
+        self.own_forward: Callable[..., Tensor] = experts.forward
         self.is_patched = "forward" in vars(experts)
         self.tried: dict[int, slots.Masking] = {}  # By top_k.
 
     @torch.compiler.disable
-    def forward(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-        return exchange(self._partial_sums, self.per_rank, self.mesh.get_group(), hidden, expert_ids, expert_weights)
+    def forward(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor, **adapters: _Lora) -> Tensor:
+        """`adapters` are `moe`'s, for all the experts. The other ranks' parts of them get gradients of zero here."""
+        internals.mix_with_ordinary_tensors()  # Leaving PyTorch's own `implicit_replication` turns it off.
+        start = self.mesh.get_local_rank() * self.per_rank
+        mine = slice(start, start + self.per_rank)
+        experts = partial(self._partial_sums, {name: (a[mine], b[mine], s) for name, (a, b, s) in adapters.items()})
+        return exchange(experts, self.per_rank, self.mesh.get_group(), hidden, expert_ids, expert_weights)
 
-    def _partial_sums(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _partial_sums(self, adapters: dict[str, _Lora], hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         masking = self._masking(hidden, weights)
-        forward = partial(self._forward_with, {name: value.to_local() for name, value in self._parameters().items()})
+        shards = {name: value.to_local() for name, value in self._parameters().items()}
+        forward = partial(self._forward_with, shards, adapters=adapters)
         return slots.run(masking, forward, self.per_rank, hidden, ids, weights)
 
     def _parameters(self) -> dict[str, DTensor]:
         return stacked_parameters(self.experts)  # type: ignore[return-value]
 
-    def _forward_with(self, parameters: dict[str, Tensor], hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _forward_with(
+        self,
+        parameters: dict[str, Tensor],
+        hidden: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        adapters: dict[str, _Lora] | None = None,
+    ) -> Tensor:
         """Python finds an instance's attributes before nn.Module's parameters, so these stand in for the DTensors."""
         attributes = vars(self.experts)
         attributes.update(parameters, num_experts=len(next(iter(parameters.values()))))
         try:
-            return self.own_forward(hidden, ids, weights)
+            return self.own_forward(hidden, ids, weights, **adapters or {})
         finally:
             attributes["num_experts"] = self.per_rank
             for name in parameters:
@@ -84,6 +106,11 @@ class _ShardedForward:
 
             return slots.by_id if implementation_of(self.experts) == "dnnl" else slots.by_row
         if top_k not in self.tried:
+            if any(isinstance(value.to_local(), Packed) for value in self._parameters().values()):
+                raise InvalidArguments(
+                    f"ExpertParallel: {kind.__name__} is quantized, so its shards cannot be tried against the whole; "
+                    "expected the experts of dt.nn.MoE or of transformers, with their own forward"
+                )
             with torch.no_grad(), _in_trial(self.experts):
                 self.tried[top_k] = self._find_masking(hidden, weights)
         return self.tried[top_k]

@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ..core.errors import InvalidArguments
-from ..layout.packed import Packed
+from ..layout.packed import Packed, form_of
+from .shards import has_whole_experts
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
@@ -25,7 +26,7 @@ def experts_per_rank(experts: nn.Module, mesh: DeviceMesh) -> int:
     """Raises on every rank if the module cannot be sharded."""
     parameters = stacked_parameters(experts)
     state = dict(_other_state(experts))
-    layout = {name: (*value.shape, value.dtype, value.requires_grad) for name, value in parameters.items()}
+    layout = {name: _layout(value) for name, value in parameters.items()}
     layouts = [(layout, state)] * mesh.size()
     dist.all_gather_object(layouts, (layout, state), group=mesh.get_group())
     if any(other != layout for other, _ in layouts):
@@ -38,14 +39,21 @@ def experts_per_rank(experts: nn.Module, mesh: DeviceMesh) -> int:
     for name, value in experts.named_parameters():
         if name not in parameters:  # It might be indexed by expert, and a rank's ids are its own.
             raise InvalidArguments(f"ExpertParallel: {name} belongs to a submodule; expected only stacked parameters")
-        if isinstance(value, (DTensor, Packed)):
-            raise InvalidArguments(f"ExpertParallel: {name} is a {type(value).__name__}; expected a plain tensor")
+        if isinstance(value, DTensor):
+            raise InvalidArguments(f"ExpertParallel: {name} is a DTensor; expected a plain tensor")
+        if isinstance(value, Packed) and not has_whole_experts(value):
+            raise InvalidArguments(f"ExpertParallel: {name} is {value!r}; expected each expert in bytes of its own")
     if count % mesh.size():
         raise InvalidArguments(f"ExpertParallel: there are {count} experts; expected a multiple of {mesh.size()} ranks")
     if mesh.size() > 1:
         for _, shapes in layouts:
             _require_shared(shapes, count)
     return count // mesh.size()
+
+
+def _layout(value: Tensor) -> tuple[object, ...]:
+    form = [str(form_of(value))] if isinstance(value, Packed) else []
+    return *value.shape, value.dtype, value.requires_grad, *form
 
 
 def _require_shared(shapes: dict[str, tuple[int, ...]], count: int) -> None:
