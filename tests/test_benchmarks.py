@@ -136,5 +136,5 @@ def test_a_case_of_every_group_and_goal_runs_at_a_tiny_size(suite, monkeypatch):
 @pytest.mark.parametrize("suite", runner.suite_names())
 def test_every_goal_has_rows(suite):
     module = runner.load(suite)
-    titles = [case.title for case in module.cases(torch.device(module.DEVICES[0]), False)]
+    titles = [case.title for device in module.DEVICES for case in module.cases(torch.device(device), False)]
     assert [g.name for g in getattr(module, "GOALS", ()) if not any(re.search(g.rows, title) for title in titles)] == []

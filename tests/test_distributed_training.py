@@ -187,6 +187,59 @@ def shard_experts(model, mesh):
     return model
 
 
+def with_fsdp2(model, mesh):
+    for layer in model.get_decoder().layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def adapters_match(mesh, folder):
+    """Each way averages the gradients over the ranks."""
+    from tests.test_hf_peft import EXPERTS, adapted, pair, peft, some_tokens
+
+    def adapt(model):
+        return adapted([model], target_modules=["q_proj"], target_parameters=EXPERTS)[0]
+
+    def damaged(model):
+        """DDP gives every rank the first one's weights."""
+        for parameter in model.parameters():
+            if isinstance(parameter, dt.Packed) and mesh.get_rank():
+                parameter.buffer.zero_()
+        return model
+
+    ways = {
+        "DDP": lambda model: torch.nn.parallel.DistributedDataParallel(adapt(damaged(model))),
+        "FSDP2": lambda model: with_fsdp2(adapt(model), mesh),
+        "PEFT, then experts and FSDP2": lambda model: with_fsdp2(shard_experts(adapt(model), mesh), mesh),
+        "experts, then PEFT": lambda model: adapt(shard_experts(model, mesh)),
+    }
+    tokens = torch.cat([some_tokens() for _ in range(mesh.size())])
+    mine = tokens.chunk(mesh.size())[mesh.get_rank()]
+    for scheme, names in (("mxfp4", list(ways)), (None, ["experts, then PEFT"])):
+        torch.manual_seed(0)
+        base, eager = pair(scheme=scheme, dense=scheme)
+        (eager := adapt(eager))(tokens, labels=tokens).loss.backward()
+        for name in names:
+            (model := ways[name](copy.deepcopy(base)))(mine, labels=mine).loss.backward()
+            trained = [p for p in model.parameters() if p.requires_grad]
+            if name == "experts, then PEFT":
+                for parameter in trained:
+                    dist.all_reduce(parameter.grad.div_(mesh.size()))
+            assert_close([full(p.grad) for p in trained], [p.grad for p in eager.parameters() if p.requires_grad])
+        model.save_pretrained(folder, is_main_process=mesh.get_rank() == 0)
+        dist.barrier()
+        assert_close(peft.PeftModel.from_pretrained(base, folder)(tokens).logits, eager(tokens).logits)
+        dist.barrier()
+
+
+@needs_fsdp2
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_adapters_on_quantized_weights_match_one_process(ranks, tmp_path):
+    pytest.importorskip("peft")
+    run(adapters_match, ranks, tmp_path)
+
+
 def saves_pretrained(mesh, folder):
     from tests.tiny_models import some_tokens, tiny_pair
 

@@ -3,7 +3,6 @@
 import os
 import re
 import runpy
-import shutil
 import string
 import subprocess
 import sys
@@ -67,35 +66,43 @@ def assert_the_loss_falls(output):
     assert after < before - 0.02
 
 
-def test_finetune(run, tiny_granite):
-    assert_the_loss_falls(run("finetune.py", "--model", tiny_granite))
+@pytest.fixture
+def finetune(run, tmp_path):
+    pytest.importorskip("peft")
+    return lambda *arguments: run("finetune.py", "--output", tmp_path, *arguments)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
-def test_finetune_refuses_experts_that_it_would_change(run, tiny_granite, family, tmp_path, capsys):
-    from tests.tiny_models import tiny_pair
-
-    shutil.copytree(tiny_granite, tmp_path, dirs_exist_ok=True)
-    tiny_pair(family)[1].save_pretrained(tmp_path)
-    with pytest.raises(SystemExit):
-        run("finetune.py", "--model", tmp_path)
-    assert "expected one with SwiGLU experts" in capsys.readouterr().err
+def test_finetune(finetune, tiny_granite, tmp_path):
+    assert_the_loss_falls(output := finetune("--model", tiny_granite))
+    assert f"with the adapter in {tmp_path}: The whale" in output and (tmp_path / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.slow
 @pytest.mark.granite
-def test_finetune_on_granite(run):
-    pytest.importorskip("transformers")
-    assert_the_loss_falls(run("finetune.py", "--steps", 4))
+def test_finetune_on_granite(finetune):
+    assert_the_loss_falls(finetune("--steps", 4))
+
+
+def torchrun(example, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    if example == "finetune.py":  # Trainer would give each rank a GPU.
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    command = [*launcher, "--nproc-per-node=2", ROOT / "examples" / example, *map(str, arguments)]
+    return subprocess.check_output(command, env=environment, text=True, timeout=300)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_finetune_under_torchrun(tiny_granite, tmp_path):
+    pytest.importorskip("peft")
+    assert_the_loss_falls(torchrun("finetune.py", "--model", tiny_granite, "--output", tmp_path))
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_expert_parallel_under_torchrun():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    command = [*launcher, "--nproc-per-node=2", ROOT / "examples" / "expert_parallel.py"]
-    output = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    output = torchrun("expert_parallel.py")
     sharded, whole = figures(r"loss ([\d.]+) on 2 ranks, ([\d.]+) on one", output).T
     assert sharded[-1] < sharded[0] / 2
     torch.testing.assert_close(sharded, whole, rtol=0.01, atol=0)
@@ -113,7 +120,7 @@ def test_expert_parallel_under_torchrun():
 )
 def test_refused(run, arguments, message, capsys):
     if arguments[0] == "finetune.py":
-        pytest.importorskip("transformers")
+        pytest.importorskip("peft")
     with pytest.raises(SystemExit):
         run(*arguments)
     assert message in capsys.readouterr().err

@@ -7,6 +7,7 @@ except ImportError as error:
         f"dnnl_torch.hf needs transformers 5.17 or later: pip install 'dnnl_torch[hf]' ({error})"
     ) from error
 
+from . import training  # noqa: F401
 from .experts import experts_forward
 from .foreign import choose_quantizer
 from .internals import patch_from_pretrained

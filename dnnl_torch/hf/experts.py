@@ -15,6 +15,7 @@ from ..core import faults
 from ..core.errors import Unimplemented
 from ..ops.grouped_gemm import grouped_gemm
 from ..ops.moe import moe
+from ..problems.lora import MAX_RANK
 from .gates import Experts, apply_gate, recognise
 from .internals import apply_post_expert_norm
 
@@ -27,25 +28,53 @@ _NEWER_OPTIONS = [
 ]
 
 
+class Factors(NamedTuple):
+    """A low-rank adapter, as `moe` takes it."""
+
+    a: Tensor  # [G, K, r]
+    b: Tensor  # [G, r, N]
+    scale: float
+
+
 class _Projections(NamedTuple):
-    """A module's weights as [G, K, N], which may be Packed, and its biases."""
+    """A module's weights as [G, K, N], which may be Packed, with its biases and this call's adapters."""
 
     gate_up: Tensor
     down: Tensor
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    gate_up_lora: Factors | None = None
+    down_lora: Factors | None = None
 
 
-def experts_forward(module: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts_forward(
+    module: Experts,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    gate_up_lora: tuple[Tensor, Tensor, float] | None = None,
+    down_lora: tuple[Tensor, Tensor, float] | None = None,
+) -> Tensor:
     for name, default in _NEWER_OPTIONS:
         if (value := getattr(module, name, default)) != default:
             raise Unimplemented(f"{type(module).__name__} has {name}={value!r}, which this dnnl_torch does not know")
     projections, hidden = _projections(module), hidden_states
     if hidden.dtype != projections.down.dtype and not torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(projections.down.dtype)  # As transformers' default does.
+    if gate_up_lora or down_lora:
+        projections = _Projections(*projections[:4], _readable(gate_up_lora, hidden), _readable(down_lora, hidden))
     layer = _with_norm if getattr(module, "has_post_expert_norm", False) else _layer
     result = layer(module, projections, hidden, top_k_index, top_k_weights)
     return result if result.dtype == hidden_states.dtype else result.to(hidden_states.dtype)
+
+
+def _readable(lora: tuple[Tensor, Tensor, float] | None, hidden: Tensor) -> Factors | None:
+    """`moe` reads factors in f32 or in hidden's type, and PEFT may hold them in any."""
+    if lora is None:
+        return None
+    a, b = [factor if factor.dtype == hidden.dtype else factor.float() for factor in lora[:2]]
+    return Factors(a, b, lora[2])
 
 
 def _projections(module: Experts) -> _Projections:
@@ -61,7 +90,7 @@ def _projections(module: Experts) -> _Projections:
 
 def _layer(module: Experts, projections: _Projections, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     activation = recognise(module, projections.down.shape[1])
-    if activation is None:
+    if activation is None or _is_too_wide(projections.gate_up_lora) or _is_too_wide(projections.down_lora):
         return _unfused(module, projections, hidden, ids, weights)
     return moe(
         hidden,
@@ -73,7 +102,13 @@ def _layer(module: Experts, projections: _Projections, hidden: Tensor, ids: Tens
         down_bias=projections.down_bias,
         activation=activation,
         interleaved=module.has_gate and not module.is_concatenated,
+        gate_up_lora=projections.gate_up_lora,
+        down_lora=projections.down_lora,
     )
+
+
+def _is_too_wide(lora: Factors | None) -> bool:
+    return lora is not None and lora.a.shape[2] > MAX_RANK
 
 
 def _with_norm(module: Experts, projections: _Projections, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -100,9 +135,17 @@ def _unfused(module: Experts, projections: _Projections, hidden: Tensor, ids: Te
     offsets = torch.searchsorted(sorted_ids, torch.arange(experts, device=ids.device), right=True)
     # Indexing a slot rather than a token keeps the backward free of repeated indices, and so repeatable.
     rows = hidden[:, None].expand(-1, top_k, -1)[slots // top_k, slots % top_k]
-    rows = grouped_gemm(rows, projections.gate_up, offsets, projections.gate_up_bias)
-    rows = grouped_gemm(apply_gate(module, rows), projections.down, offsets, projections.down_bias)
+    rows = _product(rows, projections.gate_up, offsets, projections.gate_up_bias, projections.gate_up_lora)
+    rows = _product(apply_gate(module, rows), projections.down, offsets, projections.down_bias, projections.down_lora)
     return _weighted_sum(rows[slots.argsort()], weights, used)
+
+
+def _product(rows: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None, lora: Factors | None) -> Tensor:
+    result = grouped_gemm(rows, weights, offsets, bias)
+    if lora is None:
+        return result
+    thin = grouped_gemm(rows, lora.a.to(rows.dtype), offsets) * lora.scale
+    return result + grouped_gemm(thin, lora.b.to(thin.dtype), offsets)
 
 
 def bind_experts(module: Experts, dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
@@ -113,7 +156,7 @@ def bind_experts(module: Experts, dtype: torch.dtype) -> Callable[[Tensor, Tenso
     is_plain &= projections.down.dtype == dtype and not getattr(module, "has_post_expert_norm", False)
     if activation is None or not is_plain:
         return functools.partial(experts_forward, module)
-    gate_up, down, gate_up_bias, down_bias = projections
+    gate_up, down, gate_up_bias, down_bias, *_ = projections
     interleaved = module.has_gate and not module.is_concatenated
 
     def layer(hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -19,5 +19,11 @@ def unwrapped(model: nn.Module, *, adapters_too: bool = False) -> nn.Module:
     return model if inner is model else unwrapped(inner, adapters_too=adapters_too)
 
 
+def replaced_forward(module: nn.Module) -> object:
+    """A `forward` that was set on the module itself, or None. accelerate's device hook is looked through."""
+    attributes = vars(module)
+    return attributes.get("_old_forward" if "_hf_hook" in attributes else "forward")
+
+
 def is_from_peft(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")

@@ -1,0 +1,86 @@
+"""The private names of PEFT that we use, and our patches of it. Check a new release against this file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from peft import LoraConfig
+from peft.tuners.lora.layer import Embedding, Linear, LoraLayer, ParamWrapper
+from torch import Tensor, nn
+
+from ..core.errors import Unimplemented
+from ..layout.packed import Packed
+from .adapters import dequantize, joined, keyword_for
+from .experts import Factors
+from .projections import layers_of
+
+
+def patch() -> None:
+    """Each patch leaves a layer to PEFT unless its experts run on "dnnl" or its weight is a `Packed`."""
+    if not hasattr(ParamWrapper, "get_delta_factors"):  # Older releases may lay the factors out in another way.
+        return
+    ParamWrapper.forward = _passing_factors(ParamWrapper.forward)
+    for kind in (Embedding, Linear, ParamWrapper):
+        kind.merge = _merging_in_floats(kind.merge)
+        kind.update_layer = _refusing_by_name(kind.update_layer)
+
+
+def _factors(wrapper: ParamWrapper, adapter: str) -> Factors:
+    """Views of A [G * r, K] and B [N, r * G], as they are. `get_delta_factors` copies them to the weight's type."""
+    a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
+    rank = a.shape[0] // wrapper.num_experts
+    a, b = a.reshape(-1, rank, a.shape[1]).mT, b.reshape(b.shape[0], rank, -1).permute(2, 1, 0)
+    return Factors(a, b, wrapper.scaling[adapter])
+
+
+def _passing_factors(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The factors travel as a keyword argument, through any inner wrapper, to `experts_forward`."""
+
+    @functools.wraps(own)
+    def forward(self: ParamWrapper, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        keyword = keyword_for(self.get_base_layer(), self.parameter_name)
+        if keyword is None or self.disable_adapters or self.merged or "adapter_names" in kwargs:
+            return own(self, x, *args, **kwargs)
+        if active := [_factors(self, name) for name in self.active_adapters if name in self.lora_A]:
+            kwargs[keyword] = joined(active)
+        return self.base_layer(x, *args, **kwargs)
+
+    return forward
+
+
+def _weight_name(layer: LoraLayer) -> str:
+    return layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
+
+
+def _merging_in_floats(own: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(own)
+    def merge(self: LoraLayer, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        if any(name in self.r for name in (self.active_adapters if adapter_names is None else adapter_names)):
+            dequantize(self.get_base_layer(), _weight_name(self))
+        own(self, safe_merge, adapter_names)
+
+    return merge
+
+
+def _refusing_by_name(own: Callable[..., None]) -> Callable[..., None]:
+    """Adding an adapter to a quantized weight fails at once, and names the option, if it needs the weight's values."""
+
+    @functools.wraps(own)
+    def update_layer(self: LoraLayer, *args: object, **kwargs: object) -> None:
+        base: nn.Module = self.get_base_layer()
+        if not isinstance(getattr(base, _weight_name(self), None), Packed):
+            return own(self, *args, **kwargs)
+        weight = f"{type(base).__name__}.{_weight_name(self)}"
+        if isinstance(self, ParamWrapper) and not layers_of(base):
+            raise Unimplemented(
+                f"target_parameters names {weight}, which is quantized; name its layer in target_modules"
+            )
+        try:
+            return own(self, *args, **kwargs)
+        except Unimplemented as error:
+            config = next(each for each in (*args, *kwargs.values()) if isinstance(each, LoraConfig))
+            option = "use_dora=True" if config.use_dora else f"init_lora_weights={config.init_lora_weights!r}"
+            raise Unimplemented(f"{option} computes with {weight}, which is quantized; leave it in floats") from error
+
+    return update_layer
