@@ -231,6 +231,10 @@ def adapters_match(mesh, folder):
         assert_close(peft.PeftModel.from_pretrained(base, folder)(tokens).logits, eager(tokens).logits)
         dist.barrier()
 
+    model.set_experts_implementation("eager")
+    with pytest.raises(dt.InvalidArguments, match=r"_proj is parametrized, as by an adapter"):
+        model(mine)
+
 
 @needs_fsdp2
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle
+from torch.nn.utils import parametrize
 
 from ..core.errors import InvalidArguments
 from ..layout.packed import Packed
@@ -64,6 +65,11 @@ class _ShardedForward:
     @torch.compiler.disable
     def forward(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor, **adapters: _Lora) -> Tensor:
         """`adapters` are `moe`'s, for all the experts. The other ranks' parts of them get gradients of zero here."""
+        if parametrize.is_parametrized(self.experts):  # The module would index all the experts by this rank's ids.
+            raise InvalidArguments(
+                f"ExpertParallel: {', '.join(self.experts.parametrizations)} is parametrized, as by an adapter that "  # type: ignore[arg-type]
+                'PEFT merges itself; expected adapters only on the weights of experts that run on "dnnl"'
+            )
         internals.mix_with_ordinary_tensors()  # Leaving PyTorch's own `implicit_replication` turns it off.
         start = self.mesh.get_local_rank() * self.per_rank
         mine = slice(start, start + self.per_rank)
