@@ -9,7 +9,7 @@ CPP = {
     "src is f64": ("grouped_gemm",),
     "activations are quantized on the fly only to s8": PRODUCTS,
     "has second_scales": PRODUCTS,
-    "the weights have adapters": ("moe",),
+    "have an odd length, and so share bytes": PRODUCTS,
     "starts or ends in the middle of a byte": ("reorder",),
     "it takes rows of 1 to": ("rms_norm",),
 }

@@ -114,17 +114,58 @@ def test_a_removed_hook_and_recorded_outputs_leave_it_fast(device, counts):
     assert counts.steps == 5
 
 
-def test_an_adapter_is_applied_and_once_merged_is_fast(device, counts):
-    peft = pytest.importorskip("peft")
-    models = []
-    for model in optimized_pair("granitemoe", device):
+def with_adapters(name, device, **options):
+    peft, models = pytest.importorskip("peft"), []
+    for model in optimized_pair(name, device):
         torch.manual_seed(0)
-        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+        config = peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM", **options)
         models.append(peft.get_peft_model(model, config).eval())
-    assert_generates_alike(*models, prompt(device))
-    assert counts.steps == 0
-    assert_generates_alike(models[0].merge_and_unload(), models[1], prompt(device))
-    assert counts.steps == 5
+    return models
+
+
+def test_an_adapter_runs_from_a_graph_that_follows_its_changes(device, counts):
+    models = with_adapters("granitemoe", device, target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+
+    def rescale(model):
+        for module in model.modules():
+            if isinstance(getattr(module, "scaling", None), dict):
+                module.scaling["default"] *= 2
+
+    def retrain(model):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.detach().neg_()
+
+    def check():
+        before = counts.replays
+        assert_generates_alike(*models, prompt(device))
+        assert counts.replays > before
+
+    check()
+    for change in (rescale, retrain, lambda model: model.merge_adapter(), lambda model: model.unmerge_adapter()):
+        for model in models:
+            change(model)
+        check()
+    with models[0].disable_adapter(), models[1].disable_adapter():
+        check()
+    check()
+    models[0] = models[0].merge_and_unload()
+    check()
+    assert decode.describe(models[0])[0] == "decode step: fused"
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"target_modules": "all-linear"}, 5),
+        ({"target_modules": ["lm_head"]}, 5),
+        ({"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}, 5),
+        ({"target_modules": ["q_proj"], "use_dora": True}, 0),
+    ],
+)
+def test_only_plain_lora_is_captured(options, steps, device, counts):
+    assert_generates_alike(*with_adapters("qwen3_moe", device, **options), prompt(device))
+    assert counts.steps == steps
 
 
 def test_a_one_token_call_has_gradients(device, counts):

@@ -17,6 +17,9 @@ from transformers import PreTrainedConfig
 from ...layout.packed import Packed, form_text_of, parts_of, tensors_of
 from ..internals import function_registries
 from ..torch_internals import Hooks, children_table, dict_version, forward_hooks, global_forward_hooks, tensor_tables
+from ..wrappers import is_from_peft
+
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Snapshot:
@@ -36,7 +39,7 @@ class Snapshot:
             (children_table(module), *tensor_tables(module), *forward_hooks(module)) for module in modules
         )
         self._empty = [table for table in tables if not table]
-        self._lists = [each for config in _configs(modules) for each in vars(config).values() if type(each) is list]
+        self._lists = [each for each in _settings(modules) if type(each) is list]
         self._list_copies = [each.copy() for each in self._lists]
 
         # The modules' own dictionaries are most of the memory to read, so that waits until one has been written to.
@@ -89,13 +92,19 @@ def _configs(modules: list[nn.Module]) -> list[PreTrainedConfig]:
     return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
+def _settings(modules: list[nn.Module]) -> list[object]:
+    """The values of configurations and of adapters. PEFT changes its scales and its list of merged ones in place."""
+    holders = (*_configs(modules), *filter(is_from_peft, modules))
+    return [value for holder in holders for name, value in vars(holder).items() if name not in _MODULE_ATTRIBUTES]
+
+
 def _shared_namespaces(modules: list[nn.Module]) -> list[Mapping[str, object] | Hooks]:
     """Wherever else a name that the modules' code reads can be given a new value."""
     classes = {kind for leaf in set(map(type, modules)) for kind in leaf.__mro__[:-1]}
     files = {sys.modules[kind.__module__] for kind in classes if kind.__module__.startswith("transformers.models.")}
     functions = [value for file in files for value in vars(file).values() if isinstance(value, nn.Module)]
     configs = _configs(modules)
-    settings = [value for config in configs for value in vars(config).values() if isinstance(value, dict)]
+    settings = [value for value in _settings(modules) if isinstance(value, dict)]
     return [
         *map(vars, (*classes, *configs, *files, *functions)),
         *(hooks for module in modules for hooks in forward_hooks(module) if hooks),

@@ -1,8 +1,10 @@
-"""Whether a model's Python may be skipped: all its code is PyTorch's, transformers' or ours, and nothing watches it."""
+"""Whether a model's Python may be skipped: all its code is from libraries that we know, and nothing watches it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib.util
 import inspect
 import os
 from collections.abc import Iterator
@@ -19,10 +21,13 @@ from ..internals import attention_implementation, implementation_of, records_out
 from ..quantizer import METHOD
 from ..shortcuts import own_class
 from ..torch_internals import forward_hooks, global_forward_hooks
+from ..wrappers import is_from_peft
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_FOLDERS = tuple(folder + os.sep for folder in (*torch.__path__, *transformers.__path__, _OURS))
-_PACKAGES = ("torch", "transformers", "dnnl_torch", "builtins", "functools")
+_PEFT = getattr(importlib.util.find_spec("peft"), "submodule_search_locations", ())
+_FOLDERS = tuple(folder + os.sep for folder in (*torch.__path__, *transformers.__path__, *_PEFT, _OURS))
+_PACKAGES = ("torch", "transformers", "peft", "dnnl_torch", "builtins", "functools")
+_LORA_LAYERS = tuple(f"peft.tuners.lora.layer.{name}" for name in ("Embedding", "Linear", "ParamWrapper"))
 _TENSOR_TYPES = (torch.Tensor, nn.Parameter, Packed)
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -40,6 +45,8 @@ def check_stock(model: PreTrainedModel) -> torch.device:
     for name, module in model.named_modules():
         if module.training:
             raise Declined(f"{name or 'the model'} is in training mode")
+        if is_from_peft(module) and not _is_plain_lora(module):
+            raise Declined(f"{name} is an adapter other than plain LoRA")
         if type(module) not in classes and not all(map(_is_stock_class, {type(module), own_class(module)})):
             raise Declined(f"{name or 'the model'} is a {type(module).__name__} whose code is not transformers' own")
         classes.add(type(module))
@@ -61,6 +68,11 @@ def check_experts(model: PreTrainedModel) -> None:
     for module in model.modules():
         if hasattr(module, "has_gate") and (implementation := implementation_of(module)) != METHOD:
             raise Declined(f"the experts' implementation is {implementation!r}")
+
+
+def _is_plain_lora(module: nn.Module) -> bool:
+    """Other adapters, and variants such as DoRA, may keep state from one call to the next."""
+    return f"{type(module).__module__}.{type(module).__name__}" in _LORA_LAYERS and not module.lora_variant
 
 
 def _check_attachments(name: str, module: nn.Module) -> None:
@@ -114,6 +126,8 @@ def _layers(function: object) -> Iterator[object]:
             function = function.func
         elif isinstance(function, nn.Module) and not any(forward_hooks(function)):
             function = function.forward
+        elif isinstance(function, FunctionType) and function.__globals__ is vars(contextlib):
+            function = vars(function).get("__wrapped__")
         elif (inner := _inside_kernels_wrapper(function)) is not None:
             function = inner
         else:
