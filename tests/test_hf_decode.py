@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 
+from dnnl_torch.runtime.operator import Operator
 from tests.decoding import (
     CACHE,
     SETTINGS,
@@ -46,6 +47,26 @@ def test_the_fused_step_without_a_graph(name, monkeypatch):
     assert counts.steps == 5 and decode.describe(ours)[0] == "decode step: fused"
     assert type(cache_of(actual)) is transformers.DynamicCache
     assert_close(tensors_of(cache_of(actual)), tensors_of(cache_of(expected)))
+
+
+def test_a_tape_dispatches_nothing_again(monkeypatch):
+    ours, _ = optimized_pair("qwen3_moe", "cpu")
+    inputs, calls, call = prompt("cpu"), [], Operator.__call__
+    monkeypatch.setattr(Operator, "__call__", lambda self, *args: calls.append(self) or call(self, *args))
+    totals = []
+    for count in 2, 2, 9:
+        calls.clear()
+        generate(ours, inputs, count)
+        totals.append(len(calls))
+    assert totals[1] == totals[2] > 0
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"hidden_act": "laplace"}], ids=["known gate", "unfused gate"])
+def test_a_tape_outlives_reordered_and_outgrown_buffers(settings, options, monkeypatch):
+    monkeypatch.setattr(slots, "_GRAIN", 4)
+    ours, stock = optimized_pair("qwen2_moe", "cpu", **settings)
+    assert_generates_alike(ours, stock, prompt("cpu", padded=True), 12, **options)
 
 
 @pytest.mark.parametrize("name", [*SETTINGS, "deepseek_v2"])

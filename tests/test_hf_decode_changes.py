@@ -18,6 +18,7 @@ from tests.decoding import (
     assert_close,
     assert_generates_alike,
     cache_of,
+    count_steps,
     counts,  # noqa: F401
     generate,
     graphs,
@@ -69,6 +70,18 @@ CHANGES = {
 
 @pytest.mark.parametrize(("name", "change"), [*(("qwen3_moe", each) for each in CHANGES), ("deepseek_v2", "hook")])
 def test_a_change_in_the_middle_of_a_generation(name, change, device, counts):
+    assert_change_is_seen(name, change, device)
+    assert counts.replays >= 2
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_the_middle_of_a_taped_generation(change, monkeypatch):
+    counts = count_steps(monkeypatch)
+    assert_change_is_seen("qwen3_moe", change, "cpu")
+    assert counts.steps >= 3
+
+
+def assert_change_is_seen(name, change, device):
     inputs, (ours, stock) = prompt(device), optimized_pair(name, device)
     unchanged = generate(stock, inputs)
 
@@ -82,7 +95,7 @@ def test_a_change_in_the_middle_of_a_generation(name, change, device, counts):
 
     actual, expected = run(ours), run(stock)
     assert_close(actual, expected)
-    assert counts.replays >= 2 and not torch.allclose(expected[4], unchanged.logits[4], atol=0.01)
+    assert not torch.allclose(expected[4], unchanged.logits[4], atol=0.01)
 
 
 @pytest.mark.parametrize("where", ["class", "function", "all modules"])

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import inspect
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch import nn
-
-from dnnl_torch.core import cache
-from dnnl_torch.core.dispatch import Plan, Primitive
 
 from .. import riscv
 from ..case import Case, Figures, Goal
@@ -62,25 +58,15 @@ def _models() -> Iterator[nn.Module]:
         yield hf.optimize(model)
 
 
-def _kernel_calls(step: Callable[[], object]) -> Callable[[], object]:
-    """What runs the tuned plans of one step again, on the same tensors, and nothing else."""
-    calls: list[Callable[[], object]] = []
-    make_plan = Primitive.plan
+def _kernel_calls(model: nn.Module) -> Callable[[], object]:
+    """What runs the C++ kernels of the last step again, on the same tensors, and nothing else."""
+    from dnnl_torch.hf.decode.decoder import decoder_of
 
-    def recording_plan(*arguments: object, **options: object) -> Plan[object]:
-        plan = make_plan(*arguments, **options)
-
-        def run(*operands: object) -> None:
-            calls.append(functools.partial(plan.run, *operands))
-            plan.run(*operands)
-
-        return dataclasses.replace(plan, run=run) if plan.impl.startswith("rvv") else plan
-
-    cache.clear()
-    with mock.patch.object(Primitive, "plan", recording_plan):
-        step()
-    cache.clear()
-    return lambda: [call() for call in calls]
+    decoder = decoder_of(model)
+    assert decoder and decoder.state
+    entries = inspect.getclosurevars(decoder.state.slots.all[0].graph.replay).nonlocals["tape"]
+    launches = [entry for entry in entries if isinstance(entry, functools.partial)]
+    return lambda: [launch() for launch in launches]
 
 
 def step_calls() -> riscv.Calls:
@@ -93,7 +79,7 @@ def step_calls() -> riscv.Calls:
         step = functools.partial(model, tokens[:, -1:], past_key_values=model(tokens[:, :-1]).past_key_values)
         if not (error := float((step().logits - expected).norm() / expected.norm())) <= 0.2:
             raise AssertionError(f"the logits are off by {error:.3g}")
-        calls |= {f"step {depth}": step, f"kernels {depth}": _kernel_calls(step)}
+        calls |= {f"step {depth}": step, f"kernels {depth}": _kernel_calls(model)}
     return calls
 
 

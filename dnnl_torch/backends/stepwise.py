@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core.dispatch import Context, Implementation, Program, choose
 from ..core.errors import Reason
+from ..core.launches import logged
 from ..core.request import Kernel
 from ..formats.stored import Stored
 from ..problems.elementwise import BinaryCall, describe_binary
@@ -61,8 +62,9 @@ def _plan(rankings: Rankings, family: str, p: Project) -> Program:
     for step, (ranking, problem) in _steps(rankings, p).items():
         chosen, _ = choose(ranking, problem, family)
         assert chosen
-        runs[step], own = chosen.plan(problem)
-        kernels += [kernel._replace(step=step) for kernel in own] or [Kernel(step, chosen.name)]
+        program = chosen.plan(problem)
+        runs[step] = logged(program.run)
+        kernels += [kernel._replace(step=step) for kernel in program.kernels] or [Kernel(step, chosen.name)]
     add, normalize = runs.pop("sum", None), runs.pop("norm", None)
     products, widths = list(runs.values()), [product.sizes.n for product in p.products]
 

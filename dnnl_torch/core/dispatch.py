@@ -19,6 +19,7 @@ from typing_extensions import NamedTuple
 from . import faults, verbose
 from .cache import Cache
 from .errors import InvalidArguments, Reason, Unimplemented
+from .launches import logged
 from .request import FAMILIES, Explained, Explanation, Kernel, Request, current_request, table
 from .spec import Spec, fingerprint, specify
 
@@ -157,7 +158,7 @@ class Primitive(Generic[D]):
         if verbose.wants("profile_exec", self.kind):
             run = verbose.timed(run, problem.device, self._line(problem, name))
         is_slow = name.startswith("ref") and not request.prefix and problem.work >= LARGE_WORK
-        return Plan(problem, name, run, kernels, declined if is_slow else {})
+        return Plan(problem, name, logged(run), kernels, declined if is_slow else {})
 
     def warn_if_slow(self, plan: Plan[D]) -> None:
         """Once for each set of causes, and pointing at the caller's line."""

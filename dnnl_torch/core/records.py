@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 R = TypeVar("R")
@@ -19,10 +19,10 @@ def map_leaves(value: object, kind: type[L], function: Callable[[L], object]) ->
     if not isinstance(value, (list, tuple)):
         return value
     items = [item if item is None else map_leaves(item, kind, function) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else items
+    return type(value)(*items) if hasattr(value, "_fields") else items  # type: ignore[arg-type]
 
 
-def leaves(values: Sequence[object], kind: type[L]) -> list[L]:
+def leaves(values: Iterable[object], kind: type[L]) -> list[L]:
     """Each thing of that kind within a record or a list, in order."""
     found = []
     for value in values:

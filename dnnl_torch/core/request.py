@@ -19,6 +19,7 @@ FAMILIES: set[str] = set()
 class Request(NamedTuple):
     prefix: str = ""
     explain: bool = False
+    logs: bool = False  # See launches.py.
 
 
 _request: ContextVar[Request] = ContextVar("dnnl_torch_request", default=Request())  # noqa: B039
@@ -65,7 +66,7 @@ def table(rows: Mapping[str, Sequence[str]]) -> str:
 
 
 @contextlib.contextmanager
-def _requesting(request: Request) -> Iterator[None]:
+def requesting(request: Request) -> Iterator[None]:
     token = _request.set(request)
     try:
         yield
@@ -78,7 +79,7 @@ def using(prefix: str) -> contextlib.AbstractContextManager[None]:
     name = prefix.strip().lower() if isinstance(prefix, str) else None
     if name is None or not any(family.startswith(name) or name.startswith(f"{family}:") for family in FAMILIES):
         raise InvalidArguments(f"using: the prefix is {prefix!r}; the families are {', '.join(sorted(FAMILIES))}")
-    return _requesting(Request(name))
+    return requesting(Request(name))
 
 
 def restriction() -> str:
@@ -94,7 +95,7 @@ def explain(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs)
             'as in explain(dt.binary, a, b, "add")'
         )
     try:
-        with _requesting(Request(restriction(), explain=True)):
+        with requesting(Request(restriction(), explain=True)):
             function(*args, **kwargs)
     except Explained as explained:
         return explained.explanation

@@ -34,7 +34,7 @@ class Stored(NamedTuple, Generic[T]):
 
     def tables(self) -> dict[str, T]:
         """Those that it has, by name."""
-        return {name: self[at] for name, at in _POSITIONS if self[at] is not None}
+        return {name: self[at] for name, at in _POSITIONS if self[at] is not None}  # type: ignore[misc]
 
     @property
     def has_further_tables(self) -> bool:

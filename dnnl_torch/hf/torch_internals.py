@@ -22,7 +22,7 @@ ACTIVATION_BUILTINS: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch._C._nn, name) for name in ("gelu", "hardswish", "leaky_relu", "mish", "silu")
 }
 
-dict_version: Callable[[Mapping[str, object]], int] = torch._C._dynamo.guards.dict_version
+dict_version: Callable[..., int] = torch._C._dynamo.guards.dict_version
 """A number that changes whenever the dictionary is written to."""
 
 _shown: list[nn.Module] = []  # Dynamo compiles one frame at a time, under a lock.

@@ -30,7 +30,8 @@ class ElementwiseOperator(PrimitiveOperator[Call, Elementwise]):
         run = bind_walk(plan, form, has_buffers=bool(call.forms))
 
         def run_and_wrap(call: Call, tensors: Sequence[Tensor], out: Tensor | None) -> object:
-            return packed.wrap_buffer(run(call, tensors, None), form) if out is None else run(call, tensors, out)
+            result = run(call, tensors, out)
+            return packed.wrap_buffer(result, form) if form and out is None else result
 
         return run_and_wrap if form else run
 

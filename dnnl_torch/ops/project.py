@@ -40,8 +40,9 @@ def project(
     With `norm`, the weight of an RMS norm, they are those of `rms_norm(residual + src * residual_scale)` instead.
     """
     first, second, third = (*map(stored, weights), NO_WEIGHTS, NO_WEIGHTS)[: max(len(weights), 3)]
-    each_bias = (*(biases or ()), None, None, None)[:3]
-    result, *more = _PROJECT(ProjectCall(src, first, second, third, *each_bias, norm, eps, residual, residual_scale))
+    first_bias, second_bias, third_bias = (*(biases or ()), None, None, None)[:3]
+    products = first, second, third, first_bias, second_bias, third_bias
+    result, *more = _PROJECT(ProjectCall(src, *products, norm, eps, residual, residual_scale))
     if not more:
         return Projected(result, None, None)
     return Projected(result, src if residual is None else more[1], more[0])

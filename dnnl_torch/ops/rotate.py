@@ -37,7 +37,7 @@ class _Gradients(Gradients[Call]):
         call, used = saved.call, {name: grad for name, grad in zip("qk", grads, strict=True) if grad is not None}
         if not used:
             return {}
-        no_heads = next(iter(used.values()))[:, :0] if len(used) == 1 else None  # Stands in for the unused result's.
+        no_heads = next(iter(used.values()))[:, :0]  # Stands in for an unused result's.
         back = call._replace(q=used.get("q", no_heads), k=used.get("k", no_heads), transposed=not call.transposed)
         found = {name: grad for name, grad in zip("qk", _ROTATE(back), strict=True) if name in used}
         if "cos" in saved.needs or "sin" in saved.needs:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from . import flops
 from .operator import Operator, Overloads, needs_gradient
 from .signature import Signature
 
-C = TypeVar("C")
+C = TypeVar("C", bound=Iterable[object])
 Registered = TypeVar("Registered", bound=Operator[Any])
 
 LIBRARY = torch.library.Library("dnnl_torch", "DEF")

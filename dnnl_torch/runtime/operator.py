@@ -10,7 +10,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -31,7 +31,7 @@ from .overlap import check_overlap
 from .signature import Signature
 from .warm import WarmCalls
 
-C = TypeVar("C")
+C = TypeVar("C", bound=Iterable[object])
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WARM: WarmCalls[Runner[Any]] = WarmCalls()

@@ -15,7 +15,7 @@ from ...core.torch_internals import current_stream, has_interceptor, in_autocast
 from ...runtime.operator import allows_tf32
 from ..internals import patch_forward
 from ..torch_internals import has_function_mode
-from . import graphs
+from . import graphs, tape
 from .calls import CACHE, CACHE_NAMES, Call, read_call
 from .recurrent import outline
 from .slots import Layout, Slot, Slots, shapes_of
@@ -77,7 +77,7 @@ class State:
             self.why_no_graph = self.step.why_no_graph
         except Declined as reason:
             self.why_not_fused, self.why_no_graph = self.why_not_fused or str(reason), str(reason)
-        self.slots = Slots(keeps_idle=not self.why_no_graph, on_rest=self.step.rest if self.step else None)
+        self.slots = Slots(keeps_idle=not self.why_no_graph)
         self.snapshot = Snapshot(model, on_loss)
         self._sample = torch.empty(0, dtype=torch.float32, device=self.device)
 
@@ -95,6 +95,8 @@ class State:
 
     def replay(self, call: Call) -> Tensor | None:
         """The usual token. The graph starts at once, and the model is checked while it runs."""
+        if self.step is None or self.step.is_taped:  # A tape runs on this thread, so the check has to come first.
+            return None
         slot = self.slots.continued_by(call, self.context(call))
         if slot is None or slot.graph is None or call.tokens.device != self.device:
             return None
@@ -133,6 +135,9 @@ class State:
         """A slot's first step is the warm-up that a capture needs, so a lone call captures nothing."""
         if slot.graph is None:
             run = step.bind(model, slot, call)
+            if step.is_taped:
+                slot.graph = tape.record(run)
+                return slot.graph.result.clone()
             if slot.has_run and not self.why_no_graph:
                 slot.graph = graphs.capture_if_alone(run, self.device)
                 self.slots.trim()

@@ -15,6 +15,9 @@ from ...ops.rms_norm import rms_norm
 from ...ops.route import route
 from .families import Routing
 from .slots import Buffers
+from .tape import launched, repeated
+
+_attend, _project, _route = launched(attend), launched(project), launched(route)
 
 
 class Norm(NamedTuple):
@@ -29,7 +32,7 @@ class Projection(NamedTuple):
     biases: list[Tensor | None]
 
     def __call__(self, src: Tensor) -> Tensor:
-        return project(src, self.weights, self.biases).result
+        return _project(src, self.weights, self.biases).result
 
 
 class Stream(NamedTuple):
@@ -41,7 +44,7 @@ class Stream(NamedTuple):
 
     def project(self, norm: Norm, projection: Projection) -> tuple[Tensor, Tensor, Tensor]:
         """The projection of the normalized sum, the sum, and the normalized sum."""
-        return project(  # type: ignore[return-value]
+        return _project(  # type: ignore[return-value]
             self.addend,
             projection.weights,
             projection.biases,
@@ -69,7 +72,7 @@ class Attention(NamedTuple):
     def __call__(self, stream: Stream, cached: Buffers, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Like each half of a layer, it gives what it adds to the stream, and the stream as it found it."""
         qkv, total, _ = stream.project(self.norm, self.qkv)
-        mixed = attend(
+        mixed = _attend(
             qkv,
             cached.keys,
             cached.values,
@@ -96,8 +99,12 @@ class Mlp(NamedTuple):
     down: Projection
 
     def finish(self, gate_up: Tensor) -> Tensor:
+        return self.down(self.activate(gate_up))
+
+    @repeated
+    def activate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, 1)
-        return self.down(self.activation(gate) * up)
+        return self.activation(gate) * up
 
 
 class Dense(NamedTuple):
@@ -107,6 +114,11 @@ class Dense(NamedTuple):
     def __call__(self, stream: Stream) -> tuple[Tensor, Tensor]:
         gate_up, total, _ = stream.project(self.norm, self.mlp.gate_up)
         return self.mlp.finish(gate_up), total
+
+
+@repeated
+def _add_gated(routed: Tensor, gate: Tensor, shared: Tensor) -> Tensor:
+    return routed.addcmul(gate.sigmoid(), shared)
 
 
 class Sparse(NamedTuple):
@@ -124,7 +136,7 @@ class Sparse(NamedTuple):
         else:
             logits, total, normed = stream.project(self.norm, self.router)
         top_k, scoring, normalize, bias, groups, top_groups, scale = self.routing
-        ids, weights = route(
+        ids, weights = _route(
             logits,
             top_k,
             scoring=scoring,
@@ -134,14 +146,15 @@ class Sparse(NamedTuple):
             top_groups=top_groups,
             scale=scale,
         )
-        routed = self.experts(normed, ids, weights)
+        routed = launched(self.experts)(normed, ids, weights)
         if self.shared is None:
             return routed, total
         shared = self.shared.finish(self.shared.gate_up(normed))
         if self.shared_gate is None:
-            return routed.add_(shared), total
-        return routed.addcmul_(self.shared_gate(normed).sigmoid_(), shared), total
+            return repeated(torch.add)(routed, shared), total
+        return _add_gated(routed, self.shared_gate(normed), shared), total
 
+    @repeated
     def _score_in_f32(self, stream: Stream) -> tuple[Tensor, Tensor, Tensor]:
         """`project` would round the logits to the stream's type, which changes the choice of experts."""
         addend = stream.addend if stream.scale == 1 else stream.addend * stream.scale
@@ -169,13 +182,19 @@ class FusedStep(NamedTuple):
 
     def logits(self, tokens: Tensor, positions: Tensor, cache: Sequence[Buffers]) -> Tensor:
         """As [B, 1, V], for tokens and positions that are [B, 1]."""
-        hidden = self.embedding(tokens[:, 0])
-        if self.embedding_scale != 1:
-            hidden = hidden * self.embedding_scale
-        cos, sin = (table[:, 0].contiguous() for table in self.rotary(hidden, positions))
+        hidden, cos, sin = self.embed(tokens, positions)
         stream = Stream(hidden)
         for (attention, feed_forward, scale), cached in zip(self.layers, cache, strict=True):
             stream = Stream(*attention(stream, cached, cos, sin), scale)
             stream = Stream(*feed_forward(stream), scale)
         logits, _, _ = stream.project(self.norm, self.head)
-        return (logits if self.logits_divisor == 1 else logits.div_(self.logits_divisor))[:, None]
+        return (logits if self.logits_divisor == 1 else repeated(torch.div)(logits, self.logits_divisor))[:, None]
+
+    @repeated
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The first layer's input, and the rotary embedding's tables."""
+        hidden = self.embedding(tokens[:, 0])
+        if self.embedding_scale != 1:
+            hidden = hidden * self.embedding_scale
+        cos, sin = (table[:, 0].contiguous() for table in self.rotary(hidden, positions))
+        return hidden, cos, sin

@@ -117,7 +117,7 @@ class Rehearsal(DispatchMode):
 
 def _reads_values(func: Overload, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     if func in _MASK_INDEXING:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in leaves(args[1], Tensor))
+        return any(index.dtype in (torch.bool, torch.uint8) for index in leaves(args[1:2], Tensor))
     if kwargs.get("output_size") is not None or func is aten.one_hot.default:
         return False
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags

@@ -224,10 +224,9 @@ class Slot:
 class Slots:
     """A model's slots, the latest first. Dropping one is always safe, as its cache keeps the buffers."""
 
-    def __init__(self, keeps_idle: bool, on_rest: Callable[[], None] | None = None) -> None:
+    def __init__(self, keeps_idle: bool) -> None:
         self.all: list[Slot] = []
-        self._keeps_idle = keeps_idle  # A slot outlives its cache only for the sake of its graph.
-        self._on_rest = on_rest  # Called when no cache is left.
+        self._keeps_idle = keeps_idle  # A slot outlives its cache only for the sake of a CUDA graph.
         reference = weakref.ref(self)
 
         def on_death(cache: object) -> None:
@@ -258,8 +257,6 @@ class Slots:
         """The cache goes its own way. None stands for those that have died."""
         if self._disown(cache):
             self.trim()
-            if self._on_rest and all(slot.owner is None for slot in self.all):
-                self._on_rest()
 
     def _disown(self, cache: object) -> bool:
         owned = [slot for slot in self.all if slot.is_owned_by(cache)]

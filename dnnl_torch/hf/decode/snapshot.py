@@ -34,7 +34,7 @@ class Snapshot:
         self._root = vars(model)
         children = [table for module in modules if (table := children_table(module))]
         tensors = [table for module in modules for table in tensor_tables(module) if table]
-        self._children, self._tensors = ([table.values() for table in tables] for tables in (children, tensors))
+        self._children, self._tensors = [table.values() for table in children], [table.values() for table in tensors]
         tables = chain.from_iterable(
             (children_table(module), *tensor_tables(module), *forward_hooks(module)) for module in modules
         )
@@ -63,12 +63,12 @@ class Snapshot:
     def _read_classes(self) -> list[type]:
         return list(map(type, chain.from_iterable(self._children)))
 
-    def _read_places(self) -> tuple[list[object], ...]:
+    def _read_places(self) -> list[object]:
         held: list[Any] = list(chain.from_iterable(self._tensors))
         plain, packed = list(compress(held, self._is_plain)), list(compress(held, self._is_packed))
         memory = chain(plain, chain.from_iterable(map(parts_of, packed)))
-        geometry = map(Tensor.numel, plain), map(Tensor.stride, plain), map(form_text_of, packed), map(type, held)
-        return tuple(map(list, (map(Tensor.data_ptr, memory), *geometry)))
+        geometry = chain(map(Tensor.numel, plain), map(Tensor.stride, plain), map(form_text_of, packed))
+        return [*map(type, held), *map(Tensor.data_ptr, memory), *geometry]
 
     def is_of(self, model: nn.Module) -> bool:
         """A shallow copy of a model shares what we attached to the original."""

@@ -18,7 +18,6 @@ from transformers.utils import ModelOutput
 from ..internals import attention_implementation, takes_static_cache, unpatched_forward
 from . import graphs
 from .calls import ATTENDING, CACHE, Call
-from .fused import FusedStep
 from .own import FilledScalars, Rehearsal, run_own_step
 from .reading import read_step
 from .recurrent import is_recurrent
@@ -30,15 +29,14 @@ _MOST_PAST_WINDOW = 4096
 
 
 class Fused:
-    """The fused step. On a GPU its views of the weights are dropped after each use, as a graph needs only addresses."""
+    """The fused step. It is read anew for each slot, as kept views would hold on to weights that are replaced."""
 
     drops_past = True
 
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         step = read_step(model)
-        self._kept: FusedStep | None = None
         self._windows = [layer.attention.window for layer in step.layers]
-        self._dtype, self._keeps = step.norm.weight.dtype, not graphs.has_graphs(device)
+        self._dtype, self.is_taped = step.norm.weight.dtype, not graphs.has_graphs(device)
         classes = vars(sys.modules[type(model).__module__])
         self.output_type: type[ModelOutput] = classes.get("MoeCausalLMOutputWithPast", CausalLMOutputWithPast)
         self.why_no_graph = "" if graphs.has_graphs(device) else "the model is not on a GPU"
@@ -53,19 +51,13 @@ class Fused:
         )
 
     def bind(self, model: PreTrainedModel, slot: Slot, call: Call) -> Callable[[], Tensor]:
-        step = self._kept or read_step(model)
-        self._kept = step if self._keeps else None
-        return functools.partial(step.logits, slot.tokens, slot.positions, slot.layers)
-
-    def rest(self) -> None:
-        """No cache is in use. Views that were kept would hold on to weights that the user goes on to replace."""
-        self._kept = None
+        return functools.partial(read_step(model).logits, slot.tokens, slot.positions, slot.layers)
 
 
 class Own:
     """The model's own step, which is worth running on a slot only to capture it."""
 
-    drops_past = False
+    drops_past = is_taped = False
     why_no_graph = ""
 
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
@@ -104,9 +96,6 @@ class Own:
             raise Declined(f"the step fails on a cache of fixed size: {error}") from error
         self.output_type = type(output)
         return output.logits
-
-    def rest(self) -> None:
-        """It keeps nothing of the model."""
 
 
 Step: TypeAlias = Fused | Own

@@ -85,7 +85,9 @@ class GroupedGemmGradients(Gradients[Call]):
             found["bias"] = product(grad.new_ones(1, grad.shape[0]), grad, dtypes["bias"]).squeeze(1)
         return found
 
-    def _through(self, grad: Tensor, w: _Side, offsets: Tensor, dtype: torch.dtype, factor: Tensor | None) -> Tensor:
+    def _through(
+        self, grad: Tensor, w: _Side, offsets: Tensor | None, dtype: torch.dtype, factor: Tensor | None
+    ) -> Tensor:
         """`factor * (grad @ w.mT)`. Quantized weights are read as they lie, and rows past the last group stay zero."""
         if w.stored.scales is not None and w.stored.data.dtype in WIDE_DTYPES:
             w = _Side(Stored(w.values(grad.dtype)))

@@ -54,7 +54,8 @@ class Thin:
     """Makes the rows of a `thin_product`. Without a product it gives None."""
 
     def __init__(self, step: str, product: Product | None) -> None:
-        self._multiply, self.kernels = choose.plan_step(step, product) if product else (None, ())
+        program = choose.plan_step(step, product) if product else None
+        self._multiply, self.kernels = program.run if program else None, program.kernels if program else ()
         self._allocate = product.dst.allocator() if product else None
 
     def __call__(self, src: Tensor | None, factor: Tensor | None, routing: Tensor) -> Tensor | None:
