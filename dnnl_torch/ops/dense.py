@@ -44,11 +44,18 @@ def _embedding(weight: Packed, indices: Tensor, *training_options: object) -> Te
         height = dict(blocked_dims(table.shape, form.shape, form.block_of(name))).get(0, 1)
         return table.index_select(0, rows if height == 1 else rows // height)
 
-    codes = parts.data.view(form.shape[0], -1).index_select(0, rows).flatten()
+    codes = parts.data.view(form.shape[0], -1).index_select(0, rows)
     block, second_block = (each and (1, each[1]) for each in (form.block, form.second_block))
-    chosen = dataclasses.replace(form, shape=(int(len(rows)), form.shape[1]), block=block, second_block=second_block)  # noqa: RUF046
     tables = {name: entries(name, table) for name, table in parts.tables().items()}
-    values = reorder(packed.from_stored(with_tables(codes, tables, str(chosen)), weight.dtype), out_dtype=weight.dtype)
+    if form.type.dtype and not parts.has_further_tables:  # Ordinary tensors make a warm call, in half the time.
+        scales, zero_points = tables.get("scales"), tables.get("zero_points")
+        codes = codes.view(form.type.dtype)
+        values = reorder(codes, src_scales=scales, src_zero_points=zero_points, block=block, out_dtype=weight.dtype)
+    else:
+        shape = int(len(rows)), form.shape[1]  # noqa: RUF046
+        chosen = dataclasses.replace(form, shape=shape, block=block, second_block=second_block)
+        stored = with_tables(codes.flatten(), tables, str(chosen))
+        values = reorder(packed.from_stored(stored, weight.dtype), out_dtype=weight.dtype)
     return values.view(*indices.shape, form.shape[1])
 
 
