@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.attend import attend
+from ...ops.binary import binary
 from ...ops.matmul import matmul
 from ...ops.project import project
 from ...ops.rms_norm import rms_norm
@@ -17,7 +18,7 @@ from .families import Routing
 from .slots import Buffers
 from .tape import launched, repeated
 
-_attend, _project, _route = launched(attend), launched(project), launched(route)
+_attend, _binary, _project, _route = launched(attend), launched(binary), launched(project), launched(route)
 
 
 class Norm(NamedTuple):
@@ -151,7 +152,7 @@ class Sparse(NamedTuple):
             return routed, total
         shared = self.shared.finish(self.shared.gate_up(normed))
         if self.shared_gate is None:
-            return repeated(torch.add)(routed, shared), total
+            return _binary(routed, shared, "add"), total
         return _add_gated(routed, self.shared_gate(normed), shared), total
 
     @repeated
@@ -188,7 +189,7 @@ class FusedStep(NamedTuple):
             stream = Stream(*attention(stream, cached, cos, sin), scale)
             stream = Stream(*feed_forward(stream), scale)
         logits, _, _ = stream.project(self.norm, self.head)
-        return (logits if self.logits_divisor == 1 else repeated(torch.div)(logits, self.logits_divisor))[:, None]
+        return (logits if self.logits_divisor == 1 else _binary(logits, self.logits_divisor, "div"))[:, None]
 
     @repeated
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
