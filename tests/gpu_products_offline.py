@@ -77,6 +77,7 @@ CALLS = {
     "int4, few tokens": lambda: layer(8, "int4"),
     "int4": lambda: layer(4096, "int4"),
     "int4 in f16": lambda: layer(4096, "int4", dtype=torch.float16),
+    "adapters, one token": lambda: layer(1, rank=16),
     "adapters on int4": lambda: layer(4096, "int4", rank=16),
     "w8a8": lambda: layer(4096, "w8a8"),
     "fp8_block": lambda: layer(4096, "fp8_block"),

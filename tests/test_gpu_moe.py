@@ -162,30 +162,34 @@ def test_a_gate_that_starts_within_a_block_of_scales_is_left_to_another_family()
     ("product", "scheme", "activation", "rank"),
     [
         ("triton:tiled", None, "swiglu", 4),
+        ("triton:vector", None, "swiglu", 20),
+        pytest.param("triton:vector", "int4", "swiglu", 16, marks=on_a_gpu),
         pytest.param("triton:gluon", None, "swiglu", 16, marks=on_hopper),
         pytest.param("triton:gluon", None, "swiglu_oai", 40, marks=on_hopper),
         pytest.param("triton:gluon", "int4", "swiglu", 8, marks=on_hopper),
     ],
 )
 def test_an_adapter_is_a_stage_of_each_kernel(product, scheme, activation, rank):
-    leaves, ids = layer(*((700, 4, 2, 384, 256) if DEVICE == "cuda" else (9, 3, 2, 40, 24)), activation)
-    x = leaves[0].requires_grad_()
-    sizes = [weights.shape for weights in leaves[1:3]]
+    sizes = (700, 4, 2, 384, 256) if DEVICE == "cuda" else (9, 3, 2, 40, 24)
+    is_trained = product != "triton:vector"
+    leaves, ids = layer(*sizes, activation) if is_trained else layer(2, 24, 3, *sizes[3:], activation)
+    x, sizes = leaves[0].requires_grad_(is_trained), [weights.shape for weights in leaves[1:3]]
     shapes = [shape for groups, k, n in sizes for shape in ((groups, k, rank), (groups, rank, n))]
-    factors = [(torch.randn(shape, device=DEVICE) / shape[1] ** 0.5).requires_grad_() for shape in shapes]
+    factors = [(torch.randn(shape, device=DEVICE) / shape[1] ** 0.5).requires_grad_(is_trained) for shape in shapes]
     if scheme:
         leaves[1:3] = (dt.quantize(weights, scheme) for weights in leaves[1:3])
     moe = functools.partial(dt.moe, gate_up_lora=(*factors[:2], 0.5), down_lora=(*factors[2:], 0.5))
+    grad = torch.randn_like(x)
+
+    def outcome(result):
+        return result, *(torch.autograd.grad(result, [x, *factors], grad.to(result)) if is_trained else ())
+
     with dt.using("triton" if product == "triton:gluon" else product):  # Gluon leaves the narrow products to others.
         chosen = ours(leaves, ids, activation, lambda _, *args, **kwargs: kernels(moe, *args, **kwargs))
-        result = ours(leaves, ids, activation, lambda _, *args, **kwargs: moe(*args, **kwargs))
-        gradients = torch.autograd.grad(result, [x, *factors], grad := torch.randn_like(result))
-    assert chosen["gate_up"] == chosen["down"] == product
+        actual = outcome(ours(leaves, ids, activation, lambda _, *args, **kwargs: moe(*args, **kwargs)))
+    assert chosen["gate_up"] == chosen.get("down", product) == product
 
     triples = zip(leaves[1:3], factors[::2], factors[1::2], strict=True)
     leaves[1:3] = (dt.reorder(weights, out_dtype=torch.float32) + 0.5 * a @ b for weights, a, b in triples)
-    wanted = expected(leaves, ids, activation)
-    for have, want in zip(
-        (result, *gradients), (wanted, *torch.autograd.grad(wanted, [x, *factors], grad.double().cpu())), strict=True
-    ):
+    for have, want in zip(actual, outcome(expected(leaves, ids, activation)), strict=True):
         assert_near(have.detach(), want.detach().double().cpu(), HALF)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ..common.convert import widen
+
 STEP = tl.constexpr(16)  # The depth of one 16-bit instruction.
 
 
@@ -25,9 +27,12 @@ def load_factor(t, s, group, ranks, columns, C: tl.constexpr):
 
 @triton.jit
 def add_low_rank(values, t, s, group, rows, columns, C: tl.constexpr):
-    """To a rescaled strip."""
+    """To a rescaled strip. If that is one row of values, each may have a group and a thin row of its own."""
     for first in range(0, C.rank, STEP):
         ranks = first + tl.arange(0, STEP)
-        thin, factor = load_thin(t, rows, ranks[None, :], C), load_factor(t, s, group, ranks[:, None], columns, C)
-        values = tl.dot(thin, factor, values, C.precision)
+        factor = load_factor(t, s, group, ranks[:, None], columns, C)
+        if values.shape[0] == 1:
+            values += tl.sum(widen(load_thin(t, rows, ranks[:, None], C)) * widen(factor), 0)[None, :]
+        else:
+            values = tl.dot(load_thin(t, rows, ranks[None, :], C), factor, values, C.precision)
     return values

@@ -87,9 +87,15 @@ def locate(t, s, ragged_size, tile_ends, tile, C: tl.constexpr):
 
 
 @triton.jit
+def token_rows(t, rows, mask, C: tl.constexpr):
+    """Which of moe's tokens these rows are."""
+    return tl.load(t.offsets + rows, mask, 0) // C.gather
+
+
+@triton.jit
 def source_rows(t, rows, mask, C: tl.constexpr):
     """The rows of src that make these rows of dst."""
-    return tl.load(t.offsets + rows, mask, 0) // C.gather if C.gather else rows
+    return token_rows(t, rows, mask, C) if C.gather and not C.ragged_k else rows
 
 
 @triton.jit

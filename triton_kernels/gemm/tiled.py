@@ -8,19 +8,21 @@ import triton.language as tl
 
 from ..common.signals import wait_for_previous_kernel
 from .load import load_scales, load_tile
-from .schedule import Masked, check_offsets, count_tiles, locate, source_rows, strip
+from .schedule import Masked, check_offsets, count_tiles, locate, source_rows, strip, token_rows
 from .store import clear_tile, store_tile
 
 
 @triton.jit
 def _load_weights(t, s, group, columns, first, bound, k, k_end, C: tl.constexpr):
     """[columns, depth], whichever way the codes run."""
-    if C.weights.k_inner:
+    GATHERS: tl.constexpr = C.ragged_k and C.gather != 0
+    if C.weights.k_inner and not GATHERS:
         region = (group, columns, columns < bound, k, k_end)
         tile = load_tile(t.weights, s.weights, region, C.depth, C.even_k, C.weights, C)
     else:
         depths = k + tl.arange(0, C.depth)
-        region = (group, depths, depths < k_end, first, bound)
+        rows = token_rows(t, depths, depths < k_end, C) if GATHERS else depths
+        region = (group, rows, depths < k_end, first, bound)
         tile = load_tile(t.weights, s.weights_across, region, C.columns, False, C.weights_across, C).T
     return tile
 

@@ -10,6 +10,7 @@ from ..common.convert import widen
 from ..common.signals import BAD_EXPERT_ID, report_first, wait_for_previous_kernel
 from .finish import rescale
 from .load import load_tile
+from .low_rank import add_low_rank
 from .schedule import Masked, check_offsets, span, strip
 from .store import clear_tile, store_tile
 
@@ -71,12 +72,12 @@ def by_offsets(t, s, ragged_size, C: tl.constexpr):
 
 
 @triton.jit
-def by_slot(t, s, id_strides, TOP_K: tl.constexpr, C: tl.constexpr):
-    """moe's first product."""
+def by_slot(t, s, id_strides, TOP_K: tl.constexpr, SLOTS_OF_A_ROW: tl.constexpr, C: tl.constexpr):
+    """moe's first product, or an adapter's thin one. A row of src is a token's, or a slot's own."""
     wait_for_previous_kernel(C.dependent_launch)
     slot, column = _place(s, C)
     expert = tl.load(t.offsets + slot // TOP_K * id_strides[0] + slot % TOP_K * id_strides[1])
-    _one_row(t, s, expert, slot, slot // TOP_K, column, C)
+    _one_row(t, s, expert, slot, slot // SLOTS_OF_A_ROW, column, C)
 
 
 @triton.jit
@@ -92,8 +93,11 @@ def by_token(t, routing_weights, s, id_strides, weight_strides, TOP_K: tl.conste
     wait_for_previous_kernel(C.dependent_launch)
     rows = tl.arange(0, C.rows)
     sums = _dot(t, s, experts, token * TOP_K + rows, rows < TOP_K, ((columns, live),), C)[0].reshape(lanes.shape)
-    outputs = rescale(sums, t, s, experts, Masked(slots, live), Masked(columns, live), C) * weights
-    total = tl.sum(tl.where(live, outputs, 0.0).reshape((C.columns, C.rows)), 1)
+    outputs = rescale(sums, t, s, experts, Masked(slots, live), Masked(columns, live), C)
+    if t.thin is not None:
+        thin_rows, own_columns = Masked(slots[None, :], live[None, :]), Masked(columns[None, :], live[None, :])
+        outputs = add_low_rank(outputs[None, :], t, s, experts[None, :], thin_rows, own_columns, C).reshape(lanes.shape)
+    total = tl.sum(tl.where(live, outputs * weights, 0.0).reshape((C.columns, C.rows)), 1)
     stored = column + tl.arange(0, C.columns)
     tl.store(t.dst + token * s.dst.outer + stored, total, stored < s.columns)
     if column == 0:

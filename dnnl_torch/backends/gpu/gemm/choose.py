@@ -26,7 +26,7 @@ _compile_failures: dict[Hashable, str] = {}
 
 def _is_transposed(p: Product) -> bool:
     """Kernels store along dst's columns. A weight gradient that lies the other way is made as its transpose."""
-    return p.ragged_k and p.dst.strides[1] < p.dst.strides[2]
+    return p.ragged_k and not p.gather and p.dst.strides[1] < p.dst.strides[2]
 
 
 def _as_launched(p: Product) -> Product:

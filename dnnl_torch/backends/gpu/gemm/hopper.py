@@ -36,6 +36,8 @@ def _objections(p: Product) -> Iterator[str]:
         table and (table.span >= 1 << 31 or table.type.bits > 32) for table in (p.weights.scales, p.weights.zero_points)
     ):
         yield f"{Reason.SCALES}: a table spans 2^31 entries or more, or has 64-bit ones"
+    if p.gather and p.ragged_k:
+        yield f"{Reason.ATTRIBUTE}: rows are gathered along K"
     if p.gather and (p.sizes.k % 16 or p.src.data.strides[0] % 16):  # All that Triton knows of a size.
         yield f"{Reason.STRIDES}: gathered rows are no multiple of 16 elements long and apart"
     if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes.n % EDGE:

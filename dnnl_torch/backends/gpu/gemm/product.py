@@ -23,7 +23,7 @@ class Product(GroupedGemm):
     gate: Gate | None = None  # Applied to the sums. If it is gated, dst has half the weights' columns.
     saved: Spec | None = None  # Where the sums go before the gate.
     routed: bool = False  # The offsets are the end of moe's routing, and rows of no group may stay unwritten.
-    gather: int = 0  # Top k, if src is moe's tokens and the routing says which one each row is.
+    gather: int = 0  # Top k, if src (with a ragged K, the weights) is moe's tokens, to be read through the routing.
     rounded_to: DataType | None = None  # If dst is an f32 intermediate: the type of the result that it goes into.
     low_rank: Spec | None = None  # [G, r, N]. Dense thin rows of its type, times this, are added before the gate.
 

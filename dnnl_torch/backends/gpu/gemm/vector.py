@@ -25,8 +25,6 @@ def objections(p: Product) -> Iterator[str]:
     groups, m, k, n = p.sizes
     if p.ragged_k or not arithmetic.arithmetic(p).weights.k_major:
         yield f"{Reason.TAG}: K is ragged_size, or is not the weights' fastest dimension"
-    if p.low_rank:
-        yield f"{Reason.ATTRIBUTE}: the weights have an adapter"
     if arithmetic.is_exact(p):
         yield f"{Reason.DATATYPE}: it adds in f32, and the result must be exact"
     if m > min(MOST_ROWS, max(groups // 4, 1)):
@@ -52,6 +50,11 @@ def summing_tile(p: Product, top_k: int) -> Tile:
     if k % 1024 == 0 and rows <= 2:
         return Tile(rows, 8 // rows, 1024, 2, 1)
     return Tile(rows, 16 // rows, 256, 2, 1)
+
+
+def thin_tile(p: Product) -> Tile:
+    """For an adapter's A, in any strides. It has few columns, so a block takes one, and much of K at once."""
+    return Tile(1, 1, power_of_two(p.sizes.k, 256, 2048), 4, 1)
 
 
 def bind(kernel: JITFunction, rows: int, p: Product, tile: Tile, **others: object) -> Launch:

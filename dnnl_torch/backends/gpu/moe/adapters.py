@@ -7,14 +7,19 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ....core import dispatch
 from ....core.chain import Step
+from ....core.errors import Unimplemented
+from ....core.request import table
 from ....core.spec import Spec
 from ....formats.stored import Stored
 from ....problems.factor import Factor
 from ....problems.lora import Adapter, Lora
 from ....problems.moe import Moe
+from ....problems.walk import Walk
 from ..gemm import choose
 from ..gemm.product import Product, Tensors
+from ..walk import plan as walks
 from .buffers import routed, row_buffer
 
 Factors = tuple[Tensor, Tensor] | tuple[None, None]
@@ -31,17 +36,26 @@ def as_read(p: Moe, adapter: Adapter | None) -> Adapter | None:
     return adapter and Adapter(_as_read(p, adapter.a, (0, 1, 2)), _as_read(p, adapter.b, (0, 2, 1)), adapter.scale)
 
 
+def _plan_copy(new: Spec, old: Spec) -> Callable[[Tensor], Tensor]:
+    if new is old:
+        return lambda factor: factor
+    chosen, declined = dispatch.choose(walks.IMPLEMENTATIONS, walk := Walk(new, old))
+    if chosen is None:
+        raise Unimplemented(f"no kernel copies an adapter's factor\n{table(declined)}")
+    copy, allocate = chosen.plan(walk).run, new.allocator()
+
+    def run(factor: Tensor) -> Tensor:
+        copy(result := allocate(), factor)
+        return result
+
+    return run
+
+
 def plan_factors(p: Moe, adapter: Adapter | None) -> Callable[[Lora[Tensor]], Factors]:
     if adapter is None or (read := as_read(p, adapter)) is None:
         return lambda lora: (None, None)
-    new_a, new_b = (new.allocator() if new is not old else None for new, old in zip(read[:2], adapter, strict=False))
-
-    def factors(lora: Lora[Tensor]) -> Factors:
-        a, b, _ = lora
-        assert a is not None and b is not None
-        return new_a().copy_(a) if new_a else a, new_b().copy_(b) if new_b else b
-
-    return factors
+    copy_a, copy_b = _plan_copy(read.a, adapter.a), _plan_copy(read.b, adapter.b)
+    return lambda lora: (None, None) if lora.a is None or lora.b is None else (copy_a(lora.a), copy_b(lora.b))
 
 
 def thin_product(p: Moe, src: Spec, factor: Spec, scale: float, gather: int = 0) -> Product:

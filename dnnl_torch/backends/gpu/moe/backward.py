@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -31,9 +32,14 @@ def _products(problem: MoeBackward) -> dict[str, Product]:
     ones = routing_weights._replace(strides=(0, 0))
     gate_up, down = as_read(p, p.gate_up_lora), as_read(p, p.down_lora)
     gate_up_thin, down_thin = (row_buffer(p, lora.rank if lora else 0) for lora in (gate_up, down))
-    low_rank = {"active": down and down.a.mT, "hidden": gate_up and gate_up.a.mT}
+    tokens_by_row = p.hidden._replace(shape=outer.shape)
+    options: dict[str, dict[str, Any]] = {
+        "active": {"low_rank": down and down.a.mT},
+        "hidden": {"low_rank": gate_up and gate_up.a.mT},
+        "gate_up_lora_a": {"gather": p.sizes.top_k},
+    }
     return {
-        name: dataclasses.replace(routed(p, src, weights, dst), low_rank=low_rank.get(name))
+        name: dataclasses.replace(routed(p, src, weights, dst), **options.get(name, {}))
         for name, src, weights, dst in (
             ("active", outer, p.down.mT, partial_buffer(p, intermediate)),
             ("down", active.mT, Factor(outer), wanted.down),
@@ -42,7 +48,12 @@ def _products(problem: MoeBackward) -> dict[str, Product]:
             ("down_lora_b", down_thin.mT, Factor(outer), wanted.down_lora_b),
             ("gate_up", outer.mT, Factor(pre), wanted.gate_up),
             ("gate_up_bias", ones, Factor(pre), _with_one_row(wanted.gate_up_bias)),
-            ("gate_up_lora_a", outer.mT, Factor(gate_up_thin), wanted.gate_up_lora_a),
+            (
+                "gate_up_lora_a",
+                gate_up_thin.mT,
+                Factor(tokens_by_row),
+                wanted.gate_up_lora_a and wanted.gate_up_lora_a.mT,
+            ),
             ("gate_up_lora_b", gate_up_thin.mT, Factor(pre), wanted.gate_up_lora_b),
             ("hidden", pre, p.gate_up.mT, wanted.hidden and partial_buffer(p, hidden)),
         )
@@ -143,12 +154,12 @@ def plan(problem: MoeBackward) -> Program:
         sum_over_rows("down_lora_b", thin_down(active, down_a, routing), outer)
 
         d_thin = back_through_gate_up_b(d_pre, gate_up_b, routing)
-        if d.gate_up is not None or d.gate_up_lora_a is not None:
+        if d.gate_up is not None:
             spread_hidden(outer, call.hidden, routing)
         sum_over_rows("gate_up", outer, d_pre)
         if d.gate_up_bias is not None:
             sum_over_rows("gate_up_bias", pre.new_ones(1), d_pre)
-        sum_over_rows("gate_up_lora_a", outer, d_thin)
+        sum_over_rows("gate_up_lora_a", d_thin, call.hidden)
         sum_over_rows("gate_up_lora_b", thin_gate_up(call.hidden, gate_up_a, routing), d_pre)
         if d.hidden is not None:
             d_rows = outer if reuses_buffers else new_d_rows()

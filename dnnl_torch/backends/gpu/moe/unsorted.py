@@ -1,21 +1,24 @@
-"""The layer for very few tokens, in two launches: each slot reads its own expert, and nothing is sorted."""
+"""The layer for very few tokens, in two launches and one for each adapter: each slot reads its own expert, and nothing is sorted."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from ....core.dispatch import Program
 from ....core.errors import Reason
 from ....core.request import Kernel
+from ....core.spec import Spec
 from ....formats.stored import Stored
+from ....problems.lora import Adapter
 from ....problems.moe import Moe, MoeCall
 from ..gemm import vector
 from ..gemm.arithmetic import variant
 from ..gemm.product import Tensors
 from . import forward
+from .adapters import thin_product
 
 
 def objections(p: Moe) -> Iterator[str]:
@@ -29,22 +32,49 @@ def objections(p: Moe) -> Iterator[str]:
         yield f"{Reason.SHAPE}: a size is 0, or top k is over {vector.MOST_ROWS}"
 
 
+def _plan_thin(p: Moe, adapter: Adapter | None, src: Spec, slots_of_a_row: int) -> Callable[..., Tensor | None]:
+    """It takes src, A and the ids. So few experts are read that their factors are taken as they lie."""
+    from ....triton_kernels.gemm.vector import by_slot
+
+    if adapter is None:
+        return lambda src, a, ids: None
+    product = thin_product(p, src, adapter.a, adapter.scale)
+    shared = {"id_strides": p.expert_ids.strides, "TOP_K": p.sizes.top_k, "SLOTS_OF_A_ROW": slots_of_a_row}
+    multiply = vector.bind(by_slot, p.expert_ids.numel, product, vector.thin_tile(product), **shared)
+    new_thin = product.dst.allocator()
+
+    def run(src: Tensor, a: Tensor, ids: Tensor) -> Tensor:
+        multiply(Tensors(thin := new_thin(), Stored(src), Stored(a), ids))
+        return thin
+
+    return run
+
+
 def plan(p: Moe) -> Program:
     from ....triton_kernels.gemm.vector import by_slot, by_token
 
     tokens, top_k = p.expert_ids.shape
     first, second = forward.products(p)
-    first, second = dataclasses.replace(first, gather=0), dataclasses.replace(second, dst=p.dst)
+    first = dataclasses.replace(first, gather=0, low_rank=p.gate_up_lora and p.gate_up_lora.b)
+    second = dataclasses.replace(second, dst=p.dst, low_rank=p.down_lora and p.down_lora.b)
     shared = {"id_strides": p.expert_ids.strides, "TOP_K": top_k}
     first_tile, second_tile = vector.tile(first), vector.summing_tile(second, top_k)
-    up = vector.bind(by_slot, tokens * top_k, first, first_tile, **shared)
+    up = vector.bind(by_slot, tokens * top_k, first, first_tile, SLOTS_OF_A_ROW=top_k, **shared)
     down_and_sum = vector.bind(by_token, tokens, second, second_tile, weight_strides=p.expert_weights.strides, **shared)
+    thin_up, thin_down = _plan_thin(p, p.gate_up_lora, p.hidden, top_k), _plan_thin(p, p.down_lora, first.dst, 1)
     new_active = first.dst.allocator()
 
     def run(dst: Tensor, call: MoeCall[Tensor], saved: None) -> None:
-        active = new_active()
-        up(Tensors(active, Stored(call.hidden), call.gate_up, call.expert_ids, call.gate_up_bias))
-        down_and_sum(Tensors(dst, Stored(active), call.down, call.expert_ids, call.down_bias), call.expert_weights)
+        active, ids, (a, b, _) = new_active(), call.expert_ids, call.gate_up_lora
+        thin = thin_up(call.hidden, a, ids)
+        up(Tensors(active, Stored(call.hidden), call.gate_up, ids, call.gate_up_bias, None, (), thin, b))
+        a, b, _ = call.down_lora
+        thin = thin_down(active, a, ids)
+        down_and_sum(
+            Tensors(dst, Stored(active), call.down, ids, call.down_bias, None, (), thin, b), call.expert_weights
+        )
 
     steps = {"gate_up": (first, first_tile), "down and sum": (second, second_tile)}
-    return Program(run, tuple(Kernel(step, vector.VECTOR.name, variant(*each, False)) for step, each in steps.items()))
+    kernels = [Kernel(step, vector.VECTOR.name, variant(*each, False)) for step, each in steps.items()]
+    adapted = [name for name in ("gate_up_lora", "down_lora") if getattr(p, name)]
+    return Program(run, (*(Kernel(name, vector.VECTOR.name) for name in adapted), *kernels))
