@@ -83,7 +83,8 @@ def test_block_fp8_experts_keep_their_codes_and_scales(family, intermediate, wid
     expected = write_block_fp8(tiny_pair(family, num_hidden_layers=1, **sizes)[1].bfloat16(), tmp_path / "fp8")
     options = {"experts_implementation": "dnnl", "dtype": torch.float32}
     ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", **options).to(device)
-    assert {(weights.data_type, weights.block) for weights in weights_of(ours)} == {("f8_e4m3", (width, 128))}
+    blocks = [(weights.data_type, weights.block) for weights in weights_of(ours)]
+    assert blocks == [("f8_e4m3", (width, 128)), ("f8_e4m3", (128, 128))]
     assert_same_model(ours, expected, 0.1, tmp_path)  # The activations are rounded to e4m3.
 
 
@@ -294,43 +295,6 @@ def test_another_head_may_be_put_on_a_checkpoint(tmp_path):
     expected = write_block_fp8(qwen(), tmp_path / "fp8")
     classifier = from_pretrained(tmp_path / "fp8", transformers.AutoModelForSequenceClassification)
     assert_same_tensors(classifier.model, expected.model)
-
-
-def compressed(layout, **weights):
-    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "symmetric": True} | weights}
-    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": group}}
-
-
-REFUSED = {
-    **{name: {"quant_method": name, "bits": 4} for name in ("gptq", "awq", "auto-round", "modelopt")},
-    "nvfp4.* a global scale": compressed("nvfp4-pack-quantized", type="float", strategy="tensor_group"),
-    "zero points": compressed("pack-quantized", symmetric=False),
-    "a group index": compressed("pack-quantized", actorder="group"),
-    "int-quantized": compressed("int-quantized", num_bits=8),
-    "scales for blocks": compressed("float-quantized", type="float", num_bits=8, strategy="block"),
-}
-
-
-@both_ways
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_format_that_would_load_wrong_is_refused_by_name(name, load, tmp_path):
-    qwen().save_pretrained(tmp_path)
-    edit_config(tmp_path, settings=REFUSED[name])
-    with pytest.raises(dt.Unimplemented, match=name):
-        load(tmp_path)
-
-
-def test_what_transformers_decodes_correctly_is_left_to_it():
-    mixed = compressed("float-quantized", type="float", num_bits=8, strategy="block")
-    experts = {"targets": ["re:.*experts.*"], "format": "pack-quantized", "weights": {"num_bits": 4, "type": "int"}}
-    mixed["config_groups"]["group_1"] = experts
-    for settings in (
-        compressed("pack-quantized", strategy="group", actorder="static"),
-        compressed("float-quantized", type="float", num_bits=8, strategy="channel"),
-        compressed("mxfp4-pack-quantized", type="float", strategy="group"),
-        mixed,
-    ):
-        assert hf.foreign.choose_quantizer(tiny_config("qwen3_moe", quantization_config=settings), None) is None
 
 
 def test_a_model_that_did_not_ask_for_us_is_untouched(tmp_path):

@@ -195,7 +195,7 @@ def truncate(file, keep):
 
 
 DAMAGE = {
-    "newer": (lambda f: edit_config(f, settings={"version": 3, "scheme": "int3"}), "version 3 .* install a newer one"),
+    "newer": (lambda f: edit_config(f, settings={"version": 4, "scheme": "int3"}), "version 4 .* install a newer one"),
     "unknown scheme": (lambda f: edit_config(f, settings={"scheme": "int3"}), "the schemes are"),
     "another scheme": (lambda f: edit_config(f, settings={"scheme": "mxfp4"}), "holds .*int4.* says .*mxfp4"),
     "no block": (lambda f: edit_config(f, settings={"block": None}), "block is None"),

@@ -11,6 +11,7 @@ from .experts import experts_forward
 from .foreign import choose_quantizer
 from .internals import patch_from_pretrained
 from .loading import fill, load
+from .model_internals import patch_memory_footprint
 from .models import quantize
 from .optimize import optimize
 from .quantizer import METHOD
@@ -18,5 +19,6 @@ from .saving import save
 
 ExpertsInterface.register(METHOD, experts_forward)
 patch_from_pretrained(METHOD, choose_quantizer, fill)
+patch_memory_footprint()
 
 __all__ = ["load", "optimize", "quantize", "save"]

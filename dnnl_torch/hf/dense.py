@@ -51,12 +51,24 @@ def tied_groups(model: nn.Module) -> list[list[Projection]]:
 
 def quantizable(model: PreTrainedModel) -> list[list[Projection]]:
     """The tied groups that hold a linear layer's weight, and in which every module can work with a Packed."""
+    groups = _working_with_packed(model, tied_groups(model))
+    return [group for group in groups if any(isinstance(each.module, nn.Linear) for each in group)]
+
+
+def packable(model: PreTrainedModel) -> list[list[Projection]]:
+    """The same for a model that is being loaded, whose weights are not tied yet. Lone embeddings count too."""
+    groups = defaultdict(list)
+    for projection in dense_projections(model):
+        groups[model.all_tied_weights_keys.get(projection.path, projection.path)].append(projection)
+    return _working_with_packed(model, list(groups.values()))
+
+
+def _working_with_packed(model: PreTrainedModel, groups: list[list[Projection]]) -> list[list[Projection]]:
     body = set(model.base_model.modules())
     return [
         group
-        for group in tied_groups(model)
-        if any(isinstance(each.module, nn.Linear) for each in group)
-        and len({each.role for each in group}) == 1
+        for group in groups
+        if len({each.role for each in group}) == 1
         # Any other head, such as a classifier, is small and often has yet to be trained.
         and all((each.role == "head" or each.module in body) and _can_be_packed(model, each) for each in group)
     ]

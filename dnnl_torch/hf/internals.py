@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import math
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
@@ -52,6 +53,10 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 1)
+
     @staticmethod
     def of(stored: _Slice | Tensor) -> Entry:
         if isinstance(stored, Tensor):
@@ -72,6 +77,10 @@ class Route(NamedTuple):
         """Whether the tensor is at most stacked, joined, reordered or transposed, as quantized rows can be too."""
         operations = self.converter.operations if self.converter else []
         return self._transpose is not None or all(isinstance(each, _ROW_OPERATIONS) for each in operations)
+
+    @property
+    def may_transpose(self) -> bool:
+        return self._transpose is not None
 
     def transposes(self, shape: tuple[int, ...], target_shape: tuple[int, ...]) -> bool:
         return self._transpose is not None and not (self._transpose.check_dims and shape == target_shape)
@@ -167,6 +176,11 @@ class Load:
     def device(self, name: str) -> torch.device | str | int:
         """Where the device map puts one of the model's tensors, which may be "disk"."""
         return get_device(self._settings.device_map, name)
+
+    def is_offloaded(self, name: str) -> bool:
+        """accelerate runs nothing on the CPU if the device map also names an accelerator."""
+        places = {str(place) for place in (self._settings.device_map or {}).values()}
+        return str(self.device(name)) in (("cpu", "disk") if places - {"cpu", "disk"} else ("disk",))
 
     def dtype_of(self, name: str) -> torch.dtype:
         """The type that one of the model's tensors will be given. A model's class may ask to keep some in f32."""

@@ -82,7 +82,7 @@ def fill(load: Load) -> None:
     quantizer = load.quantizer
     is_ours = isinstance(quantizer, Quantizer)
     if isinstance(quantizer, Quantizer):
-        quantizer.fill_experts(load)
+        quantizer.fill_weights(load)
     is_exact = type(quantizer) is Quantizer or getattr(load.model.config, MIXED_TYPES, False)
     if is_ours or is_exact:
         _keep_stored_types(load, parameters_too=is_exact)

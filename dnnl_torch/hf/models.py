@@ -7,11 +7,12 @@ from transformers.utils.logging import tqdm
 
 from ..core.errors import InvalidArguments
 from ..formats.schemes import scheme_name
-from ..layout.packed import Packed, form_of
+from ..layout.packed import Packed, form_of, is_scaled
 from ..ops import quantize as quantization
 from .dense import head_scheme, quantizable
 from .projections import Projection, layers_of
-from .quantizer import METHOD, Config, Quantizer
+from .quantizer import Quantizer
+from .storage import METHOD, Config
 
 
 def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> PreTrainedModel:
@@ -52,8 +53,8 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
 def _needs_quantizing(projection: Projection, scheme: str) -> bool:
     """A second call with the same scheme finishes an interrupted one."""
     weights = projection.get()
-    if isinstance(weights, Packed) and (present := form_of(weights).scheme):
-        if present != scheme:
+    if isinstance(weights, Packed) and is_scaled(weights):
+        if (present := form_of(weights).scheme or "quantized") != scheme:
             raise InvalidArguments(f"quantize: {projection.path} is already {present}; start from the original weights")
         return False
     if weights.is_meta:

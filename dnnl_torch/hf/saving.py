@@ -19,7 +19,8 @@ from .folders import CONFIG, WEIGHT_FILE, current_files, replacing
 from .internals import offload_files, saves_only_an_adapter
 from .loading import MIXED_TYPES, model_class, rehearse
 from .projections import projections_of
-from .quantizer import Config, Quantizer
+from .quantizer import Quantizer
+from .storage import Config
 from .wrappers import is_from_peft, unwrapped
 
 # Files that are not ours to delete, and that `from_pretrained` would heed over ours or on top of them.

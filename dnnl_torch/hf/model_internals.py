@@ -1,0 +1,26 @@
+"""More of transformers' private names, and our patch of `PreTrainedModel`. See also internals.py."""
+
+from __future__ import annotations
+
+import functools
+
+from transformers import PreTrainedModel
+
+from ..layout.packed import Packed
+
+
+def patch_memory_footprint() -> None:
+    """transformers multiplies a parameter's size by that of its type, and a `Packed` shows the type it stands for."""
+    stock = PreTrainedModel.get_memory_footprint
+
+    @functools.wraps(stock)
+    def get_memory_footprint(self: PreTrainedModel, return_buffers: bool = True) -> int:
+        packed = (each for each in self.parameters() if isinstance(each, Packed))
+        return stock(self, return_buffers) + sum(each.nbytes - each.numel() * each.element_size() for each in packed)
+
+    PreTrainedModel.get_memory_footprint = get_memory_footprint
+
+
+def save_as_published(model: PreTrainedModel) -> None:
+    """Undo `save_as_held`."""
+    model._weight_conversions = None

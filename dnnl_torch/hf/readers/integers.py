@@ -1,0 +1,38 @@
+"""Unsigned codes in groups along K, as GPTQ, AWQ and compressed-tensors have them once their words are taken apart."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ...core.types import S8, U4
+from .reader import Parts
+from .rows import CODES, Layout, Rows, pack_nibbles, unpack
+
+WIDTHS = (4, 8)
+
+
+def integer_rows(codes: Tensor, bits: int, depth: int | None, scales: Tensor, zero_points: Tensor) -> Rows:
+    """From the bytes of each output's codes, and tables [N, groups]. 8-bit codes become signed, for the kernels."""
+    if bits == 8:
+        codes, zero_points = codes ^ 128, (zero_points ^ 128).view(torch.int8)
+    layout = Layout(U4 if bits == 4 else S8, codes.shape[-1] * 8 // bits, depth)
+    return Rows(layout, {CODES: codes, "scales": scales, "zero_points": zero_points})
+
+
+def sorted_by_group(rows: Rows, parts: Parts, name: str) -> Rows:
+    """With act-order, the tensor `name` gives each input's group. Sorting the inputs by it makes the groups blocks."""
+    inputs, bits = rows.layout.inputs, rows.layout.codes.bits
+    groups = parts.read(name, [inputs], (torch.int32, torch.int64))
+    in_blocks = torch.arange(inputs, dtype=groups.dtype, device=groups.device) // (rows.layout.depth or inputs)
+    if torch.equal(groups, in_blocks):
+        return rows
+    if len(bad := groups[(groups < 0) | (groups > in_blocks[-1])]):
+        raise parts.fault(name, f"names group {int(bad[0])}; expected 0 to {int(in_blocks[-1])}")
+    in_order, order = groups.sort(stable=True)
+    if not torch.equal(in_order, in_blocks):
+        raise parts.fault(name, f"makes groups of unequal sizes; expected {rows.layout.depth} inputs in each")
+    codes = unpack(rows.tables[CODES], bits)
+    codes = codes.gather(1, order.expand_as(codes))
+    tables = {CODES: pack_nibbles(codes) if bits == 4 else codes, "permutation": order.argsort().int()[None]}
+    return rows._replace(tables=rows.tables | tables)
