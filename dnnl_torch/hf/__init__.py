@@ -15,10 +15,11 @@ from .model_internals import patch_memory_footprint
 from .models import quantize
 from .optimize import optimize
 from .quantizer import METHOD
+from .quantizing import QuantizationConfig
 from .saving import save
 
 ExpertsInterface.register(METHOD, experts_forward)
 patch_from_pretrained(METHOD, choose_quantizer, fill)
 patch_memory_footprint()
 
-__all__ = ["load", "optimize", "quantize", "save"]
+__all__ = ["QuantizationConfig", "load", "optimize", "quantize", "save"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 import torch
@@ -53,6 +53,14 @@ def check_whole(model: PreTrainedModel, report: Report) -> None:
     _check_present(report.missing)
     if strays := _needed(model, report.unexpected):
         _refuse_strays(strays)
+
+
+def require_shape(path: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    """For a weight that we put together ourselves."""
+    if tuple(found) != tuple(expected):
+        raise InvalidArguments(
+            f"the checkpoint's tensors for {path} make up {list(found)}; config.json calls for {list(expected)}"
+        )
 
 
 def _needed(model: PreTrainedModel, names: Collection[str]) -> list[str]:

@@ -15,10 +15,12 @@ from transformers.utils.logging import tqdm
 
 from ..core.errors import InvalidArguments
 from ..layout.packed import Packed
+from .accounting import require_shape
 from .dense import packable
 from .internals import Entry, Load, Requested, Rules, WeightTransform
 from .projections import Projection, layers_of
 from .quantizer import Quantizer, device_of
+from .quantizing import LoadingQuantizer, QuantizationConfig
 from .readers import FORMATS
 from .readers.reader import Parts, Reader, Settings, Weight
 from .readers.rows import CODES, Rows
@@ -28,7 +30,10 @@ from .storage import DESCRIBED_VERSION, Config, all_projections
 
 def choose_quantizer(config: PreTrainedConfig, requested: Requested) -> Quantizer | None:
     """Our quantizer for the checkpoint's format, or None for transformers' own choice."""
-    text, stored = config.get_text_config(decoder=True), stored_settings(config)
+    text = config.get_text_config(decoder=True)
+    stored = _as_dict(getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None))
+    if isinstance(requested, QuantizationConfig):
+        return LoadingQuantizer(requested, stored)
     if (row := FORMATS.get(str(stored.get("quant_method")))) is None:
         return None
     dequantize = bool(stored.get("dequantize") or _as_dict(requested).get("dequantize"))
@@ -39,11 +44,6 @@ def choose_quantizer(config: PreTrainedConfig, requested: Requested) -> Quantize
         return None
     vars(text).pop("quantization_config", None)  # It would be saved again, and no longer be true.
     return _ForeignQuantizer(reader, dequantize)
-
-
-def stored_settings(config: PreTrainedConfig) -> Settings:
-    text = config.get_text_config(decoder=True)
-    return _as_dict(getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None))
 
 
 def _as_dict(settings: Requested) -> Settings:
@@ -177,10 +177,5 @@ def _drop_empty_bias(load: Load, key: str) -> None:
 
 
 def _packed(load: Load, projection: Projection, rows: Rows) -> Packed:
-    found, expected = (*rows.tables[CODES].shape[:-1], rows.layout.inputs), projection.get().mT.shape
-    if found != expected:
-        raise InvalidArguments(
-            f"the checkpoint's tensors for {projection.path} make up {list(found)}; "
-            f"config.json calls for {list(expected)}"
-        )
+    require_shape(projection.path, (*rows.tables[CODES].shape[:-1], rows.layout.inputs), projection.get().mT.shape)
     return rows.pack(projection.get().dtype if projection.role == "experts" else load.dtype_of(projection.path))

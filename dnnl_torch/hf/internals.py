@@ -254,7 +254,8 @@ def patch_from_pretrained(
     def get_hf_quantizer(
         config: PreTrainedConfig, requested: Requested, device_map: object, *rest: object, **options: object
     ) -> tuple[HfQuantizer | None, PreTrainedConfig, object]:
-        if method in _experts_implementations(config) and (quantizer := choose(config, requested)):
+        asked = getattr(requested, "quant_method", None), *_experts_implementations(config)
+        if method in asked and (quantizer := choose(config, requested)):
             return quantizer, config, device_map
         return _get_hf_quantizer(config, requested, device_map, *rest, **options)
 

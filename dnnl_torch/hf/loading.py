@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextvars import ContextVar
 from json import JSONDecodeError
 from pathlib import Path
@@ -22,15 +23,18 @@ from .quantizer import METHOD, Quantizer
 MIXED_TYPES = "dnnl_mixed_dtypes"
 """`save` sets this in config.json when a float model's tensors were of more than one type."""
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FETCHING = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _IS_REHEARSAL = ContextVar("is_rehearsal", default=False)
 
 
-def load(folder: str | os.PathLike[str], **options: object) -> PreTrainedModel:
-    """The model that `save` wrote, or another checkpoint in a folder. `options` go to `from_pretrained`."""
-    path = Path(folder).expanduser()
+def load(source: str | os.PathLike[str], **options: object) -> PreTrainedModel:
+    """The model in a folder, such as one that `save` wrote, or on the Hub. `options` go to `from_pretrained`."""
+    path = Path(source).expanduser()
     if path.suffix == ".gguf" and path.is_file():
         raise InvalidArguments(f"load: {path} is a GGUF file; open it with from_pretrained(folder, gguf_file=name)")
-    if not (path / CONFIG).is_file():
+    is_on_hub = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.exists()
+    if not (is_on_hub or (path / str(options.get("subfolder", "")) / CONFIG).is_file()):
         raise InvalidArguments(f"load: {path} is not a folder with a config.json")
     try:
         return _open(path, **options)
@@ -52,7 +56,8 @@ def rehearse(path: Path) -> None:
 
 
 def _open(path: Path, **options: object) -> PreTrainedModel:
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    fetching = {name: options[name] for name in _FETCHING if name in options}
+    config = transformers.AutoConfig.from_pretrained(str(path), trust_remote_code=False, **fetching)
     names = config.architectures
     if not names or (kind := model_class(str(names[0]))) is None:
         raise InvalidArguments(f"architectures is {names!r}; expected a model of transformers")
@@ -64,7 +69,7 @@ def _open(path: Path, **options: object) -> PreTrainedModel:
             defaults["generation_config"] = generation
     # We word a mismatch ourselves, below. transformers would only log it, and then raise without the name.
     model, info = kind.from_pretrained(
-        path, output_loading_info=True, ignore_mismatched_sizes=True, **(defaults | options)
+        str(path), output_loading_info=True, ignore_mismatched_sizes=True, **(defaults | options)
     )
     check_whole(model, Report(info["missing_keys"], info["unexpected_keys"], info["mismatched_keys"]))
     return model

@@ -37,7 +37,7 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
     Config.of(model)  # It refuses any weights that could not be saved beside these.
 
     model.set_experts_implementation(METHOD)
-    for layer in tqdm(layers, desc=f"Quantizing experts to {name}", unit="layer"):
+    for layer in tqdm(layers, desc=f"Quantizing experts to {name}", unit="layer", disable=not any(layers)):
         # Both are ready before either is set, so that running out of memory leaves no layer half done.
         quantized = [quantization.quantize(projection.get(), name) for projection in layer]
         for projection, weights in zip(layer, quantized, strict=True):

@@ -14,8 +14,10 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from ..core.errors import InvalidArguments, Unimplemented
 from ..formats.stored import TABLES
 from ..layout.packed import Packed
+from ..ops.reorder import reorder
 from .dense import tied_groups
 from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held
+from .model_internals import save_as_published
 from .projections import Projection, layers_of, projections_of
 from .storage import CODES, FORMAT, METHOD, SCALES, Config, all_projections, split
 
@@ -24,7 +26,7 @@ from .storage import CODES, FORMAT, METHOD, SCALES, Config, all_projections, spl
 class Quantizer(HfQuantizer):
     """Reads and writes our format. A subclass reads another by overriding `planned_bytes` and `read_weights`."""
 
-    requires_calibration = True  # That is, from_pretrained cannot quantize as it loads.
+    requires_calibration = True  # That is, a `Config` describes a checkpoint, and cannot ask for quantizing.
     is_trainable = is_compileable = True
 
     def __init__(self, quantization_config: Config, **options: object) -> None:
@@ -83,7 +85,7 @@ class Quantizer(HfQuantizer):
     ) -> None:
         if getattr(model.config, "distributed_config", None):
             raise Unimplemented("quantized experts cannot be sharded as they load; leave distributed_config out")
-        entries = {key: entry for file in checkpoint_files or () for key, entry in self._read_header(file).items()}
+        entries = self._read_headers(checkpoint_files or ())
         model.set_experts_implementation(METHOD)
         if device_map is not None:
             planned = self.planned_bytes(entries, rules := Rules(model))
@@ -104,6 +106,18 @@ class Quantizer(HfQuantizer):
             self.remove_quantization_config(model)
         return model
 
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        """Each weight becomes an ordinary parameter, by default of the type that it stands for."""
+        for first, *tied in (*([each] for each in projections_of(model)), *tied_groups(model)):
+            if isinstance(weights := getattr(first.module, first.name), Packed):
+                values = reorder(weights, "abc"[: weights.ndim], out_dtype=dtype or weights.dtype)
+                parameter = torch.nn.Parameter(values)
+                for holder in (first, *tied):
+                    setattr(holder.module, holder.name, parameter)
+        self.remove_quantization_config(model)
+        save_as_published(model)
+        return model
+
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
         state, config = model.state_dict(), self.quantization_config
         for layer in (*layers_of(model), *tied_groups(model)):
@@ -114,6 +128,9 @@ class Quantizer(HfQuantizer):
                     else:
                         state |= {projection.path + end: tensor for end, tensor in config.write(projection).items()}
         return state, {METHOD: self._description()}
+
+    def _read_headers(self, files: Sequence[str]) -> dict[str, Entry]:
+        return {key: entry for file in files for key, entry in self._read_header(file).items()}
 
     def _read_header(self, file: str) -> dict[str, Entry]:
         """Tensors of two schemes can be alike in shape and type, so each of our files repeats the configuration."""
