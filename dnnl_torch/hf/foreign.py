@@ -25,13 +25,15 @@ from .readers import FORMATS
 from .readers.reader import Parts, Reader, Settings, Weight
 from .readers.rows import CODES, Rows
 from .stacking import for_a_cpu, stack
-from .storage import DESCRIBED_VERSION, Config, all_projections
+from .storage import DESCRIBED_VERSION, METHOD, Config, all_projections
 
 
 def choose_quantizer(config: PreTrainedConfig, requested: Requested) -> Quantizer | None:
     """Our quantizer for the checkpoint's format, or None for transformers' own choice."""
     text = config.get_text_config(decoder=True)
     stored = _as_dict(getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None))
+    if isinstance(requested, _ForeignQuantizer):
+        return requested
     if isinstance(requested, QuantizationConfig):
         return LoadingQuantizer(requested, stored)
     if (row := FORMATS.get(str(stored.get("quant_method")))) is None:
@@ -44,6 +46,14 @@ def choose_quantizer(config: PreTrainedConfig, requested: Requested) -> Quantize
         return None
     vars(text).pop("quantization_config", None)  # It would be saved again, and no longer be true.
     return _ForeignQuantizer(reader, dequantize)
+
+
+def request_reader(reader: Reader, entries: Mapping[str, Entry], requested: Requested) -> Quantizer:
+    """The `quantization_config` for tensors that `from_pretrained` is given as a `state_dict`."""
+    dequantize = bool(_as_dict(requested).get("dequantize"))
+    if requested is not None and not dequantize:
+        raise InvalidArguments("quantization_config is given, and the checkpoint is already quantized; leave it out")
+    return _ForeignQuantizer(reader, dequantize, entries)
 
 
 def _as_dict(settings: Requested) -> Settings:
@@ -75,9 +85,11 @@ class _Source(NamedTuple):
 
 
 class _ForeignQuantizer(Quantizer):
-    def __init__(self, reader: Reader, dequantize: bool) -> None:
+    quant_method = METHOD  # As a `quantization_config` has.
+
+    def __init__(self, reader: Reader, dequantize: bool, given: Mapping[str, Entry] | None = None) -> None:
         super().__init__(Config(DESCRIBED_VERSION))
-        self._reader, self._dequantize = reader, dequantize
+        self._reader, self._dequantize, self._given = reader, dequantize, given
 
     def update_weight_conversions(
         self, transforms: list[WeightTransform], model: PreTrainedModel | None = None
@@ -85,6 +97,7 @@ class _ForeignQuantizer(Quantizer):
         return transforms
 
     def planned_bytes(self, entries: Mapping[str, Entry], rules: Rules) -> dict[str, int]:
+        entries = self._given or entries
         weights = self._reader.find(entries)
         return {
             path: sum(entries[part].nbytes for key in keys for part in weights[key].keys.values() if part in entries)

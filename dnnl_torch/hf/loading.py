@@ -13,12 +13,19 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
+from transformers.utils import cached_file
 
 from ..core.errors import InvalidArguments
 from .accounting import FLOATS, check_layers, check_whole, refuse_raw_codes
 from .folders import CONFIG, GENERATION_CONFIG, current_files
+from .foreign import request_reader
+from .gguf.architectures import describe
+from .gguf.file import read_shards, shard_names
+from .gguf.tensors import model_tensors
 from .internals import Load, Report
+from .model_internals import Unread
 from .quantizer import METHOD, Quantizer
+from .readers.ggml import Ggml
 
 MIXED_TYPES = "dnnl_mixed_dtypes"
 """`save` sets this in config.json when a float model's tensors were of more than one type."""
@@ -29,15 +36,17 @@ _IS_REHEARSAL = ContextVar("is_rehearsal", default=False)
 
 
 def load(source: str | os.PathLike[str], **options: object) -> PreTrainedModel:
-    """The model in a folder, such as one that `save` wrote, or on the Hub. `options` go to `from_pretrained`."""
-    path = Path(source).expanduser()
-    if path.suffix == ".gguf" and path.is_file():
-        raise InvalidArguments(f"load: {path} is a GGUF file; open it with from_pretrained(folder, gguf_file=name)")
+    """The model in a folder, in a .gguf file or on the Hub. `options` go to `from_pretrained`."""
+    path, gguf_file = Path(source).expanduser(), options.pop("gguf_file", None)
     is_on_hub = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.exists()
-    if not (is_on_hub or (path / str(options.get("subfolder", "")) / CONFIG).is_file()):
-        raise InvalidArguments(f"load: {path} is not a folder with a config.json")
+    if path.suffix == ".gguf" and not (gguf_file or path.is_dir()):
+        if not path.is_file():
+            raise InvalidArguments(f"load: there is no file {path}")
+        path, gguf_file = path.parent, path.name
+    elif not (is_on_hub or (path / str(options.get("subfolder", "")) / str(gguf_file or CONFIG)).is_file()):
+        raise InvalidArguments(f"load: {path} is not a folder with a {gguf_file or CONFIG}")
     try:
-        return _open(path, **options)
+        return _open_gguf(path, str(gguf_file), **options) if gguf_file else _open(path, **options)
     except KeyError as error:
         raise InvalidArguments(f"load: {path} names {error}, which transformers does not know") from error
     except (OSError, SafetensorError, StrictDataclassError, TypeError, ValueError) as error:
@@ -67,10 +76,24 @@ def _open(path: Path, **options: object) -> PreTrainedModel:
         generation = transformers.GenerationConfig.from_pretrained(files)
         if files != path:
             defaults["generation_config"] = generation
+    return _from_pretrained(kind, str(path), defaults | options)
+
+
+def _open_gguf(folder: Path, name: str, **options: object) -> PreTrainedModel:
+    fetching = {option: options.pop(option) for option in _FETCHING if option in options}
+    contents = read_shards([Path(cached_file(str(folder), each, **fetching)) for each in shard_names(name)])
+    architecture, config = describe(contents)
+    entries = model_tensors(contents.tensors, architecture, config)
+    if (reader := Ggml()).find(entries):
+        options["quantization_config"] = request_reader(reader, entries, options.get("quantization_config"))
+    tensors = {key: Unread(entry) for key, entry in entries.items()}
+    defaults = {"experts_implementation": METHOD, "config": config, "state_dict": tensors}
+    return _from_pretrained(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None, defaults | options)
+
+
+def _from_pretrained(kind: type[PreTrainedModel], name: str | None, options: dict[str, object]) -> PreTrainedModel:
     # We word a mismatch ourselves, below. transformers would only log it, and then raise without the name.
-    model, info = kind.from_pretrained(
-        str(path), output_loading_info=True, ignore_mismatched_sizes=True, **(defaults | options)
-    )
+    model, info = kind.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     check_whole(model, Report(info["missing_keys"], info["unexpected_keys"], info["mismatched_keys"]))
     return model
 

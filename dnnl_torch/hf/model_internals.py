@@ -3,10 +3,29 @@
 from __future__ import annotations
 
 import functools
+import types
+from typing import NamedTuple
 
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedModel, modeling_utils
 
 from ..layout.packed import Packed
+from .internals import Entry
+
+
+class Unread(NamedTuple):
+    """Stands in a `state_dict` where transformers would have safetensors' handle on a tensor."""
+
+    entry: Entry
+
+    def get_dtype(self) -> str:
+        return next(name for name, dtype in modeling_utils.str_to_torch_dtype.items() if dtype == self.entry.dtype)
+
+    def get_shape(self) -> list[int]:
+        return list(self.entry.shape)
+
+    def __getitem__(self, index: types.EllipsisType) -> Tensor:  # type: ignore[override]
+        return self.entry.read()[index]
 
 
 def patch_memory_footprint() -> None:

@@ -67,7 +67,7 @@ class LoadingQuantizer(Quantizer):
             projection = projections.get(route.target)
             if projection and entry.dtype in FLOATS and (projection.role == "experts" or route.moves_whole_rows):
                 sources[route.target].append(key)
-        quantized = {}
+        quantized: dict[Projection, Packed] = {}
         for keys in tqdm(sources.values(), desc=f"Quantizing to {self._scheme}", unit="weight"):
             quantized |= {
                 projections[path]: _quantized(projections[path], weights, schemes[projections[path]])
