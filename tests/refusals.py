@@ -7,8 +7,6 @@ CPP = {
     "exact integers are computed in s32, which does not hold": ("binary",),
     "f64 is copied, but not computed on": ELEMENTWISE,
     "src is f64": ("grouped_gemm",),
-    "activations are quantized on the fly only to s8": PRODUCTS,
-    "has second_scales": PRODUCTS,
     "the weights have adapters": ("moe",),
     "starts or ends in the middle of a byte": ("reorder",),
     "it takes rows of 1 to": ("rms_norm",),

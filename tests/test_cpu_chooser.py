@@ -66,9 +66,9 @@ def test_a_format_with_no_reader_is_decoded_for_tiles(family):
     src, codes, scales = (
         small(1, K),
         laid_out(small(1, K, N, dtype=torch.int8), "acb"),
-        torch.full((1, K // 16, N), 2.0),
+        torch.full((1, -(-K // 24), N), 2.0),
     )
-    options = {"weight_scales": scales, "weight_block": (16, 1)}
+    options = {"weight_scales": scales, "weight_block": (24, 1)}
     (kernel,) = dt.explain(dt.grouped_gemm, src, codes, ends([1]), **options).kernels
     with recorded() as tasks:
         assert_exact(dt.grouped_gemm(src, codes, ends([1]), **options), true_product(src, 2 * codes, [1]))

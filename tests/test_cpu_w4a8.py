@@ -37,7 +37,7 @@ def test_blocks_of_any_magnitude_stay_in_bounds(family, sizes, k, n):
     src[-1, :32] = 0
     with recorded() as tasks:
         result = dt.grouped_gemm(guarded(src), with_parts(packed, guarded), ends(sizes))
-    reader = "other as f32" if k % 32 else "int4 as f32" if family == "portable" else "int4 as s8"
+    reader = "scaled u4 as f32" if k % 32 else "int4 as f32" if family == "portable" else "int4 as s8"
     assert {task.reader for task in tasks} == {reader}
     assert_same_sums(result, rounded(src), values, sizes)
 

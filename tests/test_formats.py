@@ -90,8 +90,8 @@ def test_products_and_their_gradients(weights, device):
 
 def test_a_family_with_no_reader_says_which_table_it_lacks(weights, device):
     explanation = dt.explain(dt.grouped_gemm, small(5, K, device=device), weights[0], ends([3, 2], device))
-    assert explanation.impl == "ref:any"
-    assert all(name in str(explanation) for name in packed.further_tables(weights[0]))
+    assert (explanation.impl == "ref:any") == (device.type == "cuda")
+    assert device.type == "cpu" or all(name in str(explanation) for name in packed.further_tables(weights[0]))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

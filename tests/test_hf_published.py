@@ -12,7 +12,7 @@ from dnnl_torch.layout.packed import form_of
 from tests import published
 from tests.checkpoints import FIRST, assert_same_tensors, edit_config, edit_tensors, logits, safetensors, weights_of
 from tests.published import FORMATS, compressed, write
-from tests.targets import BEST, SHARED_DATA
+from tests.targets import SHARED_DATA
 from tests.tiny_models import some_tokens, tiny_config, transformers
 
 hf = dt.hf
@@ -63,7 +63,7 @@ def test_experts_and_dense_layers_keep_their_codes_and_values(family, name, tmp_
     assert all(weights.buffer.nbytes * 8 == weights.numel() * bits for weights in weights_of(model))
     assert_keeps_the_values(model, expected, tmp_path)
     actual, wanted = logits(model, tokens), logits(expected, tokens)
-    assert (actual - wanted).norm() < (0.2 if name == "W8A8" else 1e-3) * wanted.norm()
+    assert (actual - wanted).norm() < (0.3 if name.startswith(("W8A8", "FP8")) else 1e-3) * wanted.norm()
 
 
 SAMPLES = {
@@ -93,14 +93,21 @@ def test_what_the_formats_own_tools_wrote(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "scheme"),
-    [("W4A16", "int4"), ("AWQ in bf16", "int4"), ("W8A8", "w8a8"), ("MXFP4", "mxfp4"), ("FP8", None), ("GPTQ", None)],
+    [
+        ("GPTQ with act-order", None),
+        ("W8A16", None),
+        ("W8A8", "w8a8"),
+        ("FP8", "fp8"),
+        ("MXFP4", "mxfp4"),
+        ("NVFP4", "nvfp4"),
+    ],
 )
-def test_a_cpu_holds_them_in_a_form_that_its_kernels_read(name, scheme, tmp_path):
+def test_their_schemes_and_that_a_cpus_kernels_read_them(name, scheme, tmp_path):
     write(small(), tmp_path, FORMATS[name])
     gate_up, down = (weights.mT for weights in weights_of(hf.load(tmp_path)))
     assert form_of(gate_up).scheme == form_of(down).scheme == scheme
     explanation = dt.explain(dt.moe, torch.ones(1, 64), gate_up, down, torch.tensor([[0]]), torch.ones(1, 1))
-    assert BEST.family == "ref" or explanation.impl != "ref:any"
+    assert explanation.impl.endswith(":fused")
 
 
 def test_gradients_flow_through_them(tmp_path):

@@ -9,6 +9,9 @@
 //   store_pairs(to, even, odd, n)   n pairs, each of a lane of both vectors
 //   nibble<Code, I>(words)          the value of each lane's I-th code
 //   load_fourfold<V>(entries, n)    each entry as a float in four lanes running. Lanes from n on are finite
+//   load_shared<V>(entries, at, bits, n)
+//     entries[(at + i) >> bits] in each lane i below n, and zeros in the rest. `at` is a multiple of the lanes. It may
+//     read kEntriesPadding floats too far.
 //
 //   for_each_weight<V, Code>(words, zero_points, n, visit)
 //     Reads n words of eight codes, one to a lane, at any address. For each i below 8 it calls visit(i, weights) with

@@ -25,11 +25,20 @@ inline Array parse_array(py::handle layout) {
 }
 
 inline Operand parse_operand(py::handle layout) {
-  return {parse_array(layout.attr("values")), parse_array(layout.attr("scales")),
-          parse_array(layout.attr("zero_points")), layout.attr("along_k").cast<bool>()};
+  Operand operand{parse_array(layout.attr("values")), parse_array(layout.attr("scales")),
+                  parse_array(layout.attr("zero_points")), layout.attr("along_k").cast<bool>()};
+  operand.second_scales = parse_array(layout.attr("second_scales"));
+  operand.float_offsets = parse_array(layout.attr("float_offsets"));
+  operand.offset_scales = parse_array(layout.attr("offset_scales"));
+  operand.permutation = parse_array(layout.attr("permutation"));
+  return operand;
 }
 
-inline Quantization parse_quantization(py::handle code) { return Quantization(code.cast<int>()); }
+inline Quantization parse_quantization(py::handle layout) {
+  if (layout.is_none()) return {};
+  const auto [type, block] = layout.cast<std::pair<int, int64_t>>();
+  return {Type(type), block};
+}
 
 // What add(report) adds, as the fields of operands.py's KernelUse.
 template <class Add>
@@ -58,6 +67,10 @@ inline void bind(Operand& operand, py::handle stored) {
   operand.values.data = address_of(DT_FIELD(stored, data));
   operand.scales.data = address_of(DT_FIELD(stored, scales));
   operand.zero_points.data = address_of(DT_FIELD(stored, zero_points));
+  if (operand.second_scales.data) operand.second_scales.data = address_of(DT_FIELD(stored, second_scales));
+  if (operand.float_offsets.data) operand.float_offsets.data = address_of(DT_FIELD(stored, float_offsets));
+  if (operand.offset_scales.data) operand.offset_scales.data = address_of(DT_FIELD(stored, offset_scales));
+  if (operand.permutation.data) operand.permutation.data = address_of(DT_FIELD(stored, permutation));
 }
 
 // What a native call needs of Python: the number of threads, and the exception for a bad index.

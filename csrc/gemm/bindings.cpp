@@ -15,6 +15,7 @@ class Plan {
     std::tie(problem_.groups, problem_.m, problem_.k, problem_.n) =
         layout.attr("sizes").cast<std::tuple<int64_t, int64_t, int64_t, int64_t>>();
     problem_.ragged_k = layout.attr("ragged_k").cast<bool>();
+    problem_.src.is_cut = problem_.weights.is_cut = problem_.ragged_k;
     problem_.quantization = parse_quantization(layout.attr("quantization"));
     problem_.exact = layout.attr("exact").cast<bool>();
   }

@@ -18,6 +18,7 @@ bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
 
 // The row of kFormats that describes the operand, if its elements are dense and K cuts no block.
 Format format_of(const Operand& operand, int64_t k) {
+  if (operand.second_scales.data || operand.float_offsets.data) return Format::other;
   const auto is = [&](const Array& table, std::optional<Type> type) {
     if (!table.data) return !type;
     const bool by_block = table.step == 1 && table.block == kScaleBlock && table.line_block == 1;
@@ -28,6 +29,26 @@ Format format_of(const Operand& operand, int64_t k) {
     if (has_codes && is(operand.scales, row.scales) && is(operand.zero_points, row.zero_points)) return row.format;
   }
   return Format::other;
+}
+
+// The row of kGeneralFormats that describes the weights, if K fills whole words of their codes.
+Format general_format_of(const Operand& weights, int64_t k) {
+  const Array& codes = weights.values;
+  const int64_t block = Packer::shared_block(weights);
+  const bool lie_well = weights.along_k && codes.step == 1 && !weights.indices && !weights.is_cut;
+  if (!lie_well || !Packer::fuses_tables(weights) || block & (block - 1)) return Format::other;
+  for (const GeneralFormat& row : kGeneralFormats) {
+    const bool has_shift = (row.shift == Shift::offsets) == bool(weights.float_offsets.data) &&
+                           (row.shift == Shift::zero_points || !weights.zero_points.data);
+    if (codes.type == row.codes && has_shift && k % (is_nibble(codes.type) ? 8 : 4) == 0) return row.format;
+  }
+  return Format::other;
+}
+
+// Only activations are read as s8_blocks.
+Format weights_format(const Operand& weights, int64_t k) {
+  const Format format = format_of(weights, k);
+  return format == Format::other || format == Format::s8_blocks ? general_format_of(weights, k) : format;
 }
 
 const StreamKernel* find_stream(const std::vector<StreamKernel>& table, Format weights, Type element, bool along_k,
@@ -43,7 +64,8 @@ const char* name_of(Format format) {
   for (const FormatDefinition& row : kFormats) {
     if (row.format == format) return row.name;
   }
-  return "other";
+  const GeneralFormat* general = general_format(format);
+  return general ? general->name : "other";
 }
 
 struct {
@@ -67,7 +89,7 @@ Chooser::Chooser(int isa)
     : tiles_(kernels<TileKernels>(isa)), streams_(kernels<StreamKernels>(isa)), w4a8_(kernels<W4A8Kernels>(isa)) {}
 
 Choice Chooser::choose(const Operand& x, const Operand& weights, int64_t rows, int64_t k, Precision precision) const {
-  const Format format = format_of(weights, k);
+  const Format format = weights_format(weights, k);
   const Method streaming = weights.along_k ? Method::dot_stream : Method::axpy_stream;
 
   if (w4a8_.tiles && format == Format::int4 && format_of(x, k) == Format::s8_blocks) {
@@ -100,7 +122,8 @@ const TileSet& Chooser::choose_tiles(const Operand& x, const Operand& weights, i
   // bf16 holds any code of a byte or less, and any such code times a power of two.
   const bool is_narrow = size_of(weights.values.type) <= 1 && Packer::fuses_tables(weights);
   const bool decodes_exactly =
-      !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data);
+      !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data &&
+                                !weights.second_scales.data && !weights.float_offsets.data);
   const bool weights_fit = is_narrow ? decodes_exactly || precision == Precision::bf16
                                      : weights.values.type == Type::bf16 && !weights.has_tables();
   const TileSet* pairs = dot_product(Type::bf16);
@@ -115,6 +138,7 @@ const TileSet* Chooser::dot_product(Type element) const {
 }
 
 void Report::add(const char* product, Operand x, Operand weights, Span rows, Span k, Precision precision) {
+  if (weights.permutation.data) x = {{kUnbound, Type::f32, 0, 0, 1}};  // See Multiplier::multiply_permuted.
   x.take_scales_of_sums(), weights.take_scales_of_sums();
   // The choice depends on K's remainder in a word and on thresholds, so a few values at each end meet every case.
   constexpr int64_t kEnd = sizeof(Word);

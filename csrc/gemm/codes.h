@@ -25,6 +25,12 @@ DT_INLINE auto integer_nibble(Words words) {
   }
 }
 
+// visit(i, values) for the i-th byte of each lane, from the first on. An ISA may overload it.
+template <class Words, class Visit>
+DT_INLINE void for_each_e4m3(Words words, Visit visit) {
+  unroll<4>([&](int i) DT_LAMBDA { visit(i, Codec<E4M3>::decode(bit_and(shift_right(words, 8 * i), 255))); });
+}
+
 // The tables of a stream's columns, in Format::int4 for U4 and in Format::mxfp4 for F4.
 template <class Code>
 struct NibbleTables {

@@ -11,7 +11,13 @@ namespace dt {
 // In a format with tables, so many neighbouring elements of a line share a scale and a zero point: they are a block.
 inline constexpr int64_t kScaleBlock = 32;
 
-enum class Format { f32, bf16, f16, s8, s8_blocks, int4, mxfp4, other };
+// clang-format off
+enum class Format {
+  f32, bf16, f16, s8, s8_blocks, int4, mxfp4,                          // In kFormats.
+  scaled_u4, offset_u4, scaled_f4, scaled_s8, offset_s8, scaled_e4m3,  // In kGeneralFormats.
+  other
+};
+// clang-format on
 
 struct FormatDefinition {
   Format format;
@@ -29,6 +35,34 @@ inline constexpr FormatDefinition kFormats[] = {
     {Format::int4, "int4", Type::u4, Type::bf16, Type::u8},
     {Format::mxfp4, "mxfp4", Type::f4, Type::e8m0},
 };
+
+// What a format has besides scales.
+enum class Shift { none, zero_points, offsets };
+
+// These take tables of any types and of one level or two, for blocks of any power of two. The driver widens the tables
+// to f32 for a few columns at a time, and makes up the scales and zero points that are absent.
+struct GeneralFormat {
+  Format format;
+  const char* name;
+  Type codes;
+  Shift shift;
+};
+
+inline constexpr GeneralFormat kGeneralFormats[] = {
+    {Format::scaled_u4, "scaled u4", Type::u4, Shift::zero_points},
+    {Format::offset_u4, "offset u4", Type::u4, Shift::offsets},
+    {Format::scaled_f4, "scaled f4", Type::f4, Shift::none},
+    {Format::scaled_s8, "scaled s8", Type::s8, Shift::none},
+    {Format::offset_s8, "offset s8", Type::s8, Shift::offsets},
+    {Format::scaled_e4m3, "scaled e4m3", Type::e4m3, Shift::none},
+};
+
+constexpr const GeneralFormat* general_format(Format format) {
+  for (const GeneralFormat& row : kGeneralFormats) {
+    if (row.format == format) return &row;
+  }
+  return nullptr;
+}
 
 // The format of such codes with no tables.
 constexpr Format plain_format(Type codes) {

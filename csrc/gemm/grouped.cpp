@@ -26,16 +26,18 @@ bool lies_by_columns(const Array& dst) { return dst.line_stride == 1 && dst.step
 }  // namespace
 
 Operand quantized_layout(const Operand& rows, Quantization how, int64_t k) {
-  if (how == Quantization::none) return rows;
-  const Array codes{kUnbound, Type::s8, 0, round_up(k, kCacheLine), 1};
-  if (how == Quantization::by_row) return {codes, {kUnbound, Type::f32, 0, 1, 0}};
-  return {codes, {kUnbound, Type::f32, 0, ceil_div(k, kScaleBlock), 1, 1, kScaleBlock}};
+  if (!how.codes) return rows;
+  const Array codes{kUnbound, *how.codes, 0, round_up(k, kCacheLine), 1};
+  if (!how.block) return {codes, {kUnbound, Type::f32, 0, 1, 0}};
+  return {codes, {kUnbound, Type::f32, 0, ceil_div(k, how.block), 1, 1, how.block}};
 }
 
 Operand quantize_rows(const Multiplier& multiplier, const Operand& rows, Quantization how, Extent extent,
                       Buffer& buffer, int threads) {
-  if (how == Quantization::none) return rows;
-  const int64_t k = extent.columns, block = how == Quantization::by_row ? k : kScaleBlock;
+  if (!how.codes) return rows;
+  const int64_t k = extent.columns, block = how.block ? how.block : k;
+  const PackKernels& kernels = multiplier.packer().kernels();
+  const Quantize quantize = how.codes == Type::s8 ? kernels.quantize_s8 : kernels.quantize_e4m3;
   Operand quantized = quantized_layout(rows, how, k);
   const int64_t codes_stride = quantized.values.line_stride, scales_stride = quantized.scales.line_stride;
   auto* codes = buffer.hold<int8_t>(extent.rows * (codes_stride + scales_stride * sizeof(float)));
@@ -45,8 +47,7 @@ Operand quantize_rows(const Multiplier& multiplier, const Operand& rows, Quantiz
     float* values = scratch.row.hold<float>(k);
     for (int64_t row = part.first; row < part.stop(); ++row) {
       multiplier.packer().copy().run(view_at(rows.values, row, 0), {values, Type::f32, 0}, {1, k});
-      multiplier.packer().kernels().quantize(values, k, block, codes + row * codes_stride,
-                                             scales + row * scales_stride);
+      quantize(values, k, block, codes + row * codes_stride, scales + row * scales_stride);
     }
   });
   quantized.values.data = codes;

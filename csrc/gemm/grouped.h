@@ -40,9 +40,11 @@ inline void clear(const Chain& copy, const Array& array, Span rows, int64_t colu
 
 inline Precision precision_for(Type dst) { return dst == Type::bf16 ? Precision::bf16 : Precision::f32; }
 
-// How rows of floats become s8 before they meet the weights: with one scale for each row, or for each kScaleBlock of
-// it.
-enum class Quantization { none, by_row, by_block };
+// How rows of floats become s8 or e4m3 before they meet the weights, if they do.
+struct Quantization {
+  std::optional<Type> codes = {};
+  int64_t block = 0;  // The elements that share a scale. 0 is the whole row.
+};
 
 // The operand that quantize_rows would give for rows of `k` elements, with no data of its own.
 Operand quantized_layout(const Operand& rows, Quantization how, int64_t k);

@@ -38,15 +38,17 @@ struct Lines {
 
 // Lines along K of an operand in one of kFormats, each with its line of every table that the format has.
 struct FormattedLines {
-  Lines codes, scales, zero_points;
+  Lines codes, scales, zero_points, offsets = {};
 
-  DT_INLINE FormattedLines from(int64_t i) const { return {codes.from(i), scales.from(i), zero_points.from(i)}; }
+  DT_INLINE FormattedLines from(int64_t i) const {
+    return {codes.from(i), scales.from(i), zero_points.from(i), offsets.from(i)};
+  }
 };
 
-// Any tables, widened to f32. Element j of line i stands for (code - zero_points[e]) * scales[e], with
-// e = i * stride + (phase + j) / block. With no scales, it stands for itself.
+// Any tables, widened to f32. Element j of line i stands for (code - zero_points[e]) * scales[e] + offsets[e], with
+// e = i * stride + (phase + j) / block. With no scales, it stands for itself. There may be no offsets.
 struct BlockScales {
-  const float *scales = nullptr, *zero_points = nullptr;
+  const float *scales = nullptr, *zero_points = nullptr, *offsets = nullptr;
   int64_t stride = 0, block = 0, phase = 0;
 };
 
@@ -104,6 +106,7 @@ struct Stream {
   int64_t columns, depth;
   Word* sums;
   int64_t sums_stride;
+  int block_bits = 0;  // In one of kGeneralFormats the tables are f32, with an entry for 2^block_bits elements.
 };
 
 // A row of the table from the weights' format to the kernel that reads it.
@@ -127,6 +130,13 @@ struct StreamKernel {
 // Writes `count` elements of each of `lines` lines, `to_stride` bytes apart. 4-bit counts, phases and blocks are even.
 using Decode = void (*)(Lines from, int64_t lines, int64_t count, const BlockScales&, char* to,
                         int64_t to_stride) noexcept;
+
+// For each `block` elements of a row: codes = row / scale, for the scale that takes their largest magnitude to the
+// largest code.
+using Quantize = void (*)(const float* row, int64_t count, int64_t block, void* codes, float* scales) noexcept;
+
+// A vector's load may start at the last of a table's widened entries. No ISA's reads beyond so many more.
+inline constexpr int64_t kEntriesPadding = 16;
 
 struct TileKernels {
   TileSet floats;                     // f32, into which anything can be decoded.
@@ -155,8 +165,10 @@ struct PackKernels {
   void (*scale_floats)(Word* row, int64_t count, float scale, const float* scales) noexcept;
   void (*scale_integers)(Word* row, int64_t count, float scale, const float* scales) noexcept;
 
-  // For each `block` elements of a row: codes = row / scale, for the scale that takes their largest magnitude to 127.
-  void (*quantize)(const float* row, int64_t count, int64_t block, int8_t* codes, float* scales) noexcept;
+  // Multiplies dense lines of `count` entries by the scales of their blocks, which need kEntriesPadding.
+  void (*scale_blocks)(float* entries, int64_t lines, int64_t count, const BlockScales&) noexcept;
+
+  Quantize quantize_s8, quantize_e4m3;
 
   float (*dot)(const float* a, const float* b, int64_t count) noexcept;
 };

@@ -48,6 +48,21 @@ DT_INLINE void decode_run(const char* line, int64_t at, int64_t count, Element* 
   }
 }
 
+// A line of 4-bit codes whose blocks are shorter than a vector of their bytes, and a power of two.
+template <class Code, class Element>
+DT_INLINE void decode_short_blocks(const char* line, int64_t count, const BlockScales& blocks, int64_t entry,
+                                   Element* to) {
+  using V = Floats<2>;
+  const int bits = __builtin_ctzll(blocks.block / 2);
+  for_each_vector<V>(count / 2, [&](int64_t j, auto n) DT_LAMBDA {
+    const auto bytes = load<IntsLike<V>>(reinterpret_cast<const uint8_t*>(line) + j, n);
+    const V scales = load_shared<V>(blocks.scales + entry, j, bits, n);
+    const V zeros = load_shared<V>(blocks.zero_points + entry, j, bits, n);
+    store_pairs(to + 2 * j, mul(sub(nibble<Code, 0>(bytes), zeros), scales),
+                mul(sub(nibble<Code, 1>(bytes), zeros), scales), n);
+  });
+}
+
 template <class Code, class Element>
 void dequantize(Lines from, int64_t lines, int64_t count, const BlockScales& given, char* to,
                 int64_t to_stride) noexcept {
@@ -59,10 +74,18 @@ void dequantize(Lines from, int64_t lines, int64_t count, const BlockScales& giv
       decode_run<Code>(line, 0, count, values, [](auto code) DT_LAMBDA { return code; });
       continue;
     }
+    if constexpr (kIsNibble<Code>) {
+      const bool are_short = blocks.block < 2 * lanes<Floats<2>>() && !(blocks.block & (blocks.block - 1));
+      if (are_short && !blocks.phase && !blocks.offsets) {
+        decode_short_blocks<Code>(line, count, blocks, i * blocks.stride, values);
+        continue;
+      }
+    }
     for (int64_t at = 0, stop = blocks.block - blocks.phase, entry = i * blocks.stride; at < count; ++entry) {
       const float scale = blocks.scales[entry], zero = blocks.zero_points[entry];
+      const float offset = blocks.offsets ? blocks.offsets[entry] : -0.0f;  // Adding that changes nothing.
       decode_run<Code>(line, at, std::min(stop, count) - at, values,
-                       [&](auto code) DT_LAMBDA { return mul(sub(code, zero), scale); });
+                       [&](auto code) DT_LAMBDA { return fma(sub(code, zero), scale, offset); });
       at = stop, stop += blocks.block;
     }
   }
@@ -111,21 +134,44 @@ void scale_row(Word* row, int64_t count, float scale, const float* scales) noexc
   });
 }
 
+void scale_blocks(float* entries, int64_t lines, int64_t count, const BlockScales& given) noexcept {
+  using V = Floats<2>;
+  const BlockScales blocks = given;
+  const bool is_regular = !blocks.phase && !(blocks.block & (blocks.block - 1)) && blocks.block <= count;
+  const int bits = __builtin_ctzll(blocks.block);
+  if (is_regular && count == blocks.stride * blocks.block) count *= lines, lines = 1;
+  for (int64_t i = 0; i < lines; ++i, entries += count) {
+    const float* scales = blocks.scales + i * blocks.stride;
+    if (is_regular) {
+      for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
+        store(entries + j, mul(load<V>(entries + j, n), load_shared<V>(scales, j, bits, n)), n);
+      });
+      continue;
+    }
+    for (int64_t j = 0, stop = blocks.block - blocks.phase; j < count; stop += blocks.block, ++scales) {
+      for (const int64_t last = std::min(stop, count); j < last; ++j) entries[j] *= *scales;
+    }
+  }
+}
+
 // Returns the scale.
-template <class V, class Size>
-DT_INLINE float quantize_block(const float* values, Size count, int8_t* codes) {
+template <class V, class Code, class Size>
+DT_INLINE float quantize_block(const float* values, Size count, Code* codes) {
+  constexpr float kLargestCode = std::is_integral_v<Code> ? 127 : 448;
   auto largest = splat<IntsLike<V>>(0);  // Compared as integers, NaN is the largest of all.
   for_each_vector<V>(count, [&](int64_t j, auto n)
                                 DT_LAMBDA { largest = max(largest, as_ints(abs(load_or_zeros<V>(values + j, n)))); });
-  const float scale = __builtin_bit_cast(float, reduce_max(largest)) / 127, divisor = scale == 0 ? 1 : scale;
+  const float scale = __builtin_bit_cast(float, reduce_max(largest)) / kLargestCode, divisor = scale == 0 ? 1 : scale;
   for_each_vector<V>(count,
                      [&](int64_t j, auto n) DT_LAMBDA { store(codes + j, div(load<V>(values + j, n), divisor), n); });
   return scale;
 }
 
-void quantize(const float* row, int64_t count, int64_t block, int8_t* codes, float* scales) noexcept {
+template <class Code>
+void quantize(const float* row, int64_t count, int64_t block, void* to, float* scales) noexcept {
   using V = Floats<4>;
   constexpr std::integral_constant<int64_t, kScaleBlock> kUnrolled;
+  auto* codes = static_cast<Code*>(to);
   int64_t at = 0;
   for (; block == kUnrolled && at + block <= count; at += block)
     *scales++ = quantize_block<V>(row + at, kUnrolled, codes + at);
@@ -144,6 +190,7 @@ float dot(const float* a, const float* b, int64_t count) noexcept {
 }  // namespace dt::DT_ISA
 
 namespace dt {
-DT_EXPORT_KERNELS(PackKernels, {DT_ISA::find_decode, DT_ISA::transpose, DT_ISA::scale_row<float>,
-                                DT_ISA::scale_row<int32_t>, DT_ISA::quantize, DT_ISA::dot})
+DT_EXPORT_KERNELS(PackKernels,
+                  {DT_ISA::find_decode, DT_ISA::transpose, DT_ISA::scale_row<float>, DT_ISA::scale_row<int32_t>,
+                   DT_ISA::scale_blocks, DT_ISA::quantize<int8_t>, DT_ISA::quantize<E4M3>, DT_ISA::dot})
 }

@@ -75,6 +75,14 @@ void add_dots(Table& table, std::integer_sequence<int, Rows, Taller...>) {
   if constexpr (!kIsLast) add_dots<Reader>(table, std::integer_sequence<int, Taller...>{});
 }
 
+// They load whole words, which some RISC-V boards take only if those are aligned.
+template <class... Readers>
+void add_general_dots(Table& table) {
+  const size_t first = table.size();
+  (add_dots<Readers>(table, StreamRows{}), ...);
+  for (size_t i = first; i < table.size(); ++i) table[i].alignment = sizeof(Word);
+}
+
 template <class Product, class T>
 void add_axpy(Table& table, Format format) {
   constexpr int64_t kWordElements = sizeof(Word) / sizeof(typename Product::Element);
@@ -88,6 +96,9 @@ Table table_of(TypeList<Plain...>, TypeList<Readers...>, TypeList<Products...>) 
   (add_axpy<F32Product, typename Plain::Unit>(table, Plain::kFormat), ...);
   add_dots<NibblesAsF32<U4>>(table, StreamRows{});
   add_dots<NibblesAsF32<F4>>(table, StreamRows{});
+  add_general_dots<AnyBlocks<U4, Format::scaled_u4>, AnyBlocks<U4, Format::offset_u4>, AnyBlocks<F4, Format::scaled_f4>,
+                   AnyBlocks<int8_t, Format::scaled_s8>, AnyBlocks<int8_t, Format::offset_s8>,
+                   AnyBlocks<E4M3, Format::scaled_e4m3>>(table);
   (add_dots<Readers>(table, StreamRows{}), ...);
   (add_axpy<Products, typename Products::Element>(table, plain_format(Products::kElement)), ...);
   return table;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "gemm/scratch.h"
 
@@ -15,11 +16,14 @@ constexpr int64_t kWord = sizeof(Word), kLineWords = kCacheLine / kWord;
 // A stream takes this much of K at a time, and copies this many columns at a time if it cannot read them in place.
 constexpr int64_t kStreamDepth = 8192, kCopiedColumns = 16;
 
+// The columns whose tables are widened at a time, for a stream in one of kGeneralFormats.
+constexpr int64_t kWidenedColumns = 32;
+
 // What stays in the second-level cache: words of x's panels, or the sides of a panel of weights.
 constexpr int64_t kPanelWords = 64 << 10, kPanelDepth = 128, kPanelWidth = 256;
 
 thread_local struct {
-  Buffer x, decoded, weights, transposed, sums, scales;
+  Buffer x, decoded, weights, transposed, sums, scales, permuted;
 } scratch;
 
 // An odd number of cache lines, so that rows fall in different sets.
@@ -66,6 +70,7 @@ struct Job {
 
   void stream(const StreamKernel& kernel) const;
   void stage_rows(const StreamKernel& kernel, Span some_k, Stream& stream) const;
+  void widen_tables(Span some_columns, Span some_k, Stream& stream) const;
   void strip_tiles() const;
   void panel_tiles() const;
   void compensate() const;
@@ -127,20 +132,39 @@ void run_on_copies(const StreamKernel& kernel, const Stream& whole, int64_t colu
 
 void Job::stream(const StreamKernel& kernel) const {
   std::fill_n(sums, rows.count * stride, 0);
+  const bool widens = general_format(kernel.weights);
   for_each_part(k, kStreamDepth, [&](Span some_k) {
-    Stream s{nullptr, 0, rows.count, {}, columns.count, some_k.count, nullptr, stride};
+    Stream s{nullptr, 0, rows.count, {}, 0, some_k.count, nullptr, stride};
     stage_rows(kernel, some_k, s);
     for (int64_t range = 0; range < ranges; ++range) {
-      const int64_t first = columns_of(range).first;
-      s.weights = weights.along_k ? weights.formatted(first, some_k.first) : weights.formatted(some_k.first, first);
-      s.sums = sums + range * range_stride;
-      if ((reinterpret_cast<uintptr_t>(s.weights.codes.data) | s.weights.codes.stride) & (kernel.alignment - 1)) {
-        run_on_copies(kernel, s, weights.values.bytes(some_k.count));
-      } else {
-        kernel.run(s);
-      }
+      for_each_part(columns_of(range), widens ? kWidenedColumns : columns.count, [&](Span part) {
+        if (widens) {
+          widen_tables(part, some_k, s);
+        } else {
+          s.weights = weights.along_k ? weights.formatted(part.first, some_k.first)
+                                      : weights.formatted(some_k.first, part.first);
+        }
+        s.columns = part.count;
+        s.sums = sums + range * range_stride + part.first - columns_of(range).first;
+        if ((reinterpret_cast<uintptr_t>(s.weights.codes.data) | s.weights.codes.stride) & (kernel.alignment - 1)) {
+          run_on_copies(kernel, s, weights.values.bytes(some_k.count));
+        } else {
+          kernel.run(s);
+        }
+      });
     }
   });
+}
+
+// Blocks are powers of two, as kStreamDepth is. So `some_k` either starts a block, or lies within one.
+void Job::widen_tables(Span some_columns, Span some_k, Stream& s) const {
+  const BlockScales tables = packer.block_scales(weights, some_columns, some_k);
+  const auto lines = [&](const float* entries) {
+    return entries ? Lines{reinterpret_cast<const char*>(entries), tables.stride * kWord} : Lines{};
+  };
+  s.weights = {weights.lines(some_columns.first, some_k.first), lines(tables.scales), lines(tables.zero_points),
+               lines(tables.offsets)};
+  s.block_bits = __builtin_ctzll(std::min(tables.block, kStreamDepth));
 }
 
 // Gives the stream a copy of its rows of x, in the form that the kernel takes.
@@ -242,8 +266,28 @@ void Job::scale(const Array& row_scales, const Array& column_scales) const {
 
 }  // namespace
 
+// The task's rows of x are put in the order in which the weights are stored. Adding serves a table that repeats a
+// place.
+Sums Multiplier::multiply_permuted(const Operand& x, Operand weights, Task task, Precision precision,
+                                   int64_t second_offset) const {
+  const Array table = std::exchange(weights.permutation, {});
+  const int64_t k = task.k.count, stride = padded_stride(k), rows = task.rows.count;
+  float* moved = scratch.permuted.hold<float>((rows + 1) * stride);
+  float* given = moved + rows * stride;
+  const auto* places = static_cast<const int32_t*>(table.data);
+  std::fill_n(moved, rows * stride, 0);
+  for (int64_t row = 0; row < rows && k > 0; ++row) {
+    packer_.rows(x, {task.rows.first + row, 1}, task.k, Type::f32, reinterpret_cast<Word*>(given), stride, k);
+    float* to = moved + row * stride;
+    for (int64_t i = 0; i < k; ++i) to[std::clamp<int64_t>(places[i * table.step], 0, k - 1)] += given[i];
+  }
+  task.rows.first = 0;
+  return multiply({{moved, Type::f32, 0, stride, 1}}, weights, task, precision, second_offset);
+}
+
 Sums Multiplier::multiply(Operand x, Operand weights, const Task& task, Precision precision,
                           int64_t second_offset) const {
+  if (weights.permutation.data) return multiply_permuted(x, weights, task, precision, second_offset);
   const Array row_scales = x.take_scales_of_sums(), column_scales = weights.take_scales_of_sums();
   const Choice choice = chooser_.choose(x, weights, task.rows.count, task.k.count, precision);
   const TileSet& tiles = *choice.tiles;

@@ -29,6 +29,9 @@ class Multiplier {
   const Packer& packer() const { return packer_; }
 
  private:
+  Sums multiply_permuted(const Operand& x, Operand weights, Task task, Precision precision,
+                         int64_t second_offset) const;
+
   Chooser chooser_;
   Packer packer_;
 };

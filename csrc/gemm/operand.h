@@ -38,20 +38,40 @@ struct Array {
   }
 };
 
-// It stands for scales * (values - zero_points). Either table may have no data.
+// It stands for what a Stored does in Python. Any table may have no data.
 struct Operand {
   Array values, scales = {}, zero_points = {};
   bool along_k = true;
-  const int32_t* indices =
-      nullptr;  // If given, line i is the indices[i]-th, of the values and of tables that decoding fuses.
+  bool is_cut = false;  // Whether tasks may start anywhere along K.
+
+  // If given, line i is the indices[i]-th, of the values and of tables that decoding fuses.
+  const int32_t* indices = nullptr;
+
+  // Only weights have these, and only if decoding fuses their tables. The permutation is one line of s32, along K.
+  Array second_scales = {}, float_offsets = {}, offset_scales = {}, permutation = {};
 
   Operand of_group(int64_t group) const {
-    return {values.of_group(group), scales.of_group(group), zero_points.of_group(group), along_k, indices};
+    Operand moved = *this;
+    for (Array* array : {&moved.values, &moved.scales, &moved.zero_points, &moved.second_scales, &moved.float_offsets,
+                         &moved.offset_scales, &moved.permutation}) {
+      if (array->data) *array = array->of_group(group);
+    }
+    return moved;
   }
 
-  Operand transposed() const { return {values, scales, zero_points, !along_k, indices}; }
-  Operand gathered(const int32_t* lines) const { return {values, scales, zero_points, along_k, lines}; }
-  bool has_tables() const { return scales.data || zero_points.data; }
+  Operand transposed() const {
+    Operand turned = *this;
+    turned.along_k = !along_k;
+    return turned;
+  }
+
+  Operand gathered(const int32_t* lines) const {
+    Operand chosen = *this;
+    chosen.indices = lines;
+    return chosen;
+  }
+
+  bool has_tables() const { return scales.data || zero_points.data || float_offsets.data; }
 
   // The given line and those after it, each from the given element on.
   Lines lines(int64_t line, int64_t element) const {
@@ -68,11 +88,12 @@ struct Operand {
 
   // Removes scales that are the same all along K, which can be applied to the sums. They come back as one line.
   Array take_scales_of_sums() {
-    const Array table = scales;
+    Array& outermost = second_scales.data ? second_scales : scales;
+    const Array table = outermost;
     const bool by_line = table.step == 0 && table.line_block == 1;
     const bool by_element = table.line_stride == 0 && table.block == 1;
-    if (!table.data || !(along_k ? by_line : by_element)) return {};
-    scales = {};
+    if (!table.data || float_offsets.data || !(along_k ? by_line : by_element)) return {};
+    outermost = {};
     return {table.data, table.type, 0, 0, along_k ? table.line_stride : table.step};
   }
 };

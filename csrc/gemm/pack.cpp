@@ -18,7 +18,7 @@ constexpr int64_t kWholeLine = int64_t{1} << 33;
 constexpr int64_t kStagedLines = 16;
 
 thread_local struct {
-  Buffer restrided, decoded, zipped, entries;
+  Buffer restrided, decoded, zipped, entries, second_level;
 } scratch;
 
 // Elements of a line that share an entry.
@@ -61,12 +61,15 @@ Packer::Packer(int isa)
       multiply_(isa, {with_operand("mul")}),
       moves_(dt::kernels<WalkKernels>(isa)) {}
 
+int64_t Packer::shared_block(const Operand& operand) {
+  return std::min({block_of(operand.scales), block_of(operand.zero_points), block_of(operand.float_offsets)});
+}
+
 bool Packer::fuses_tables(const Operand& operand) {
-  const int64_t block = std::min(block_of(operand.scales), block_of(operand.zero_points));
-  const auto fits = [&](const Array& table) {
-    return table.line_block == 1 && (block_of(table) == block || block_of(table) == kWholeLine);
-  };
-  return size_of(operand.values.type) <= 1 && block % 8 == 0 && fits(operand.scales) && fits(operand.zero_points);
+  const int64_t block = shared_block(operand);
+  const auto fits = [&](const Array& table) { return block_of(table) == block || block_of(table) == kWholeLine; };
+  return size_of(operand.values.type) <= 1 && block % 8 == 0 && fits(operand.scales) && fits(operand.zero_points) &&
+         fits(operand.float_offsets);
 }
 
 bool Packer::is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles) {
@@ -79,25 +82,49 @@ bool Packer::is_strip(const Operand& weights, Span outer, Span k, const TileSet&
   return kStripLines / 2 * std::gcd(lines.stride, kWayBytes) <= first_cache_ways() * kWayBytes;
 }
 
-BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elements) const {
-  const int64_t block = std::min(block_of(operand.scales), block_of(operand.zero_points));
-  const int64_t phase = elements.first % block, blocks = ceil_div(phase + elements.count, block);
-  float* entries = scratch.entries.hold<float>(2 * lines.count * blocks);
-  const auto widen = [&](const Array& table, float* to, float absent) {
-    if (!table.data) {
-      std::fill_n(to, lines.count * blocks, absent);
-    } else if (!operand.indices) {
-      copy_.run(view_of(table, lines.first, elements.first), {to, Type::f32, blocks}, {lines.count, blocks});
-    } else {
-      for (int64_t i = 0; i < lines.count; ++i) {
-        const View line = view_of(table, operand.indices[lines.first + i], elements.first);
-        copy_.run(line, {to + i * blocks, Type::f32, 0}, {1, blocks});
-      }
+// Writes `count` of a table's entries for each line, from the one that serves `element` on.
+void Packer::widen(const Array& table, const int32_t* indices, Span lines, int64_t element, int64_t count,
+                   float* to) const {
+  if (indices) {
+    for (int64_t i = 0; i < lines.count; ++i) {
+      copy_.run(view_of(table, indices[lines.first + i], element), {to + i * count, Type::f32, 0}, {1, count});
     }
+  } else if (table.line_block > 1) {
+    for_each_block(lines, table.line_block, [&](Span part) {
+      View from = view_of(table, part.first, element);
+      from.row_stride = 0;
+      copy_.run(from, {to + (part.first - lines.first) * count, Type::f32, count}, {part.count, count});
+    });
+  } else {
+    const bool is_one_run = table.step == 1 && table.line_stride == count;
+    const Extent extent = is_one_run ? Extent{1, lines.count * count} : Extent{lines.count, count};
+    copy_.run(view_of(table, lines.first, element), {to, Type::f32, count}, extent);
+  }
+}
+
+BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elements) const {
+  const int64_t block = shared_block(operand), phase = elements.first % block;
+  const int64_t blocks = ceil_div(phase + elements.count, block), size = lines.count * blocks;
+  float* entries = scratch.entries.hold<float>(3 * size + kEntriesPadding);
+  // A block of the second level is a whole number of the first's.
+  const auto multiplied = [&](const Array& table, const Array& second, float* to) {
+    widen(table, operand.indices, lines, elements.first, blocks, to);
+    if (!second.data) return to;
+    const int64_t ratio = second.step ? second.block / block : kWholeLine, start = elements.first / block % ratio;
+    const int64_t count = ceil_div(start + blocks, ratio);
+    float* factors = scratch.second_level.hold<float>(lines.count * count + kEntriesPadding);
+    widen(second, operand.indices, lines, elements.first, count, factors);
+    kernels_.scale_blocks(to, lines.count, blocks, {factors, nullptr, nullptr, count, ratio, start});
     return to;
   };
-  return {widen(operand.scales, entries, 1), widen(operand.zero_points, entries + lines.count * blocks, 0), blocks,
-          block, phase};
+  const auto filled = [&](float* to, float value) { return std::fill_n(to, size, value) - size; };
+  return {operand.scales.data ? multiplied(operand.scales, operand.second_scales, entries) : filled(entries, 1),
+          operand.zero_points.data ? multiplied(operand.zero_points, {}, entries + size) : filled(entries + size, 0),
+          operand.float_offsets.data ? multiplied(operand.float_offsets, operand.offset_scales, entries + 2 * size)
+                                     : nullptr,
+          blocks,
+          block,
+          phase};
 }
 
 // Writes some lines' elements as `element`, and then zeros until each has `padded` bytes.

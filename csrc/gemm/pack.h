@@ -15,6 +15,10 @@ class Packer {
  public:
   explicit Packer(int isa);
 
+  // The elements of a line that have one entry in every table of the first level. For a whole line it is a large power
+  // of two.
+  static int64_t shared_block(const Operand& operand);
+
   // Whether decoding applies the operand's tables as it goes. If not, it can only decode to f32.
   static bool fuses_tables(const Operand& operand);
 
@@ -28,11 +32,14 @@ class Packer {
   void strip(const Operand& operand, Span outer, Span k, const TileSet& tiles, Type element, Word* to) const;
   void panel(const Operand& operand, Span outer, Span k, const TileSet& tiles, Word* to) const;
 
+  // The tables of an operand that fuses them. They last until this thread decodes again.
+  BlockScales block_scales(const Operand& operand, Span lines, Span elements) const;
+
   const PackKernels& kernels() const { return kernels_; }
   const Chain& copy() const { return copy_; }
 
  private:
-  BlockScales block_scales(const Operand& operand, Span lines, Span elements) const;
+  void widen(const Array& table, const int32_t* indices, Span lines, int64_t element, int64_t count, float* to) const;
   void decode(const Operand& operand, Span lines, Span elements, Type element, void* to, int64_t to_stride,
               int64_t padded) const;
   Lines decoded(const Operand& operand, Span lines, Span elements, Type element, int64_t padded_lines,

@@ -74,4 +74,58 @@ struct NibblesAsF32 {
   }
 };
 
+// One of kGeneralFormats, turned into f32. A lane loads a word of codes, which lies within one block.
+template <class Code, Format Which>
+struct AnyBlocks {
+  using Product = F32Product;
+  using Unit = Word;
+  static constexpr Format kFormat = Which;
+  static constexpr int kWordBits = kIsNibble<Code> ? 3 : 2, kElements = 1 << kWordBits, kParts = kElements;
+  static constexpr Shift kShift = general_format(Which)->shift;
+
+  template <class V>
+  static void prepare(const float* x, Word* to) noexcept {
+    transpose({reinterpret_cast<const char*>(x), kElements * sizeof(float)}, lanes<V>(), kElements, to, lanes<V>());
+  }
+
+  template <class V, int Rows, class Count, class X, class Sum>
+  static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
+    const auto entries = [&](const Lines& table) DT_LAMBDA {
+      const auto* line = reinterpret_cast<const float*>(table.data + column * table.stride);
+      return load_shared<V>(line, at, s.block_bits - kWordBits, n);
+    };
+    // The next columns' codes, which the driver's short runs of columns would leave to the hardware.
+    if (kPrefetches) prefetch(reinterpret_cast<const char*>(units) + s.columns * s.weights.codes.stride);
+    const IntsLike<V> words = load_or_zeros<IntsLike<V>>(units, n);
+    const V scales = entries(s.weights.scales);
+    [[maybe_unused]] V shifts = scales, unscaled = scales;
+    if constexpr (kShift == Shift::zero_points) shifts = entries(s.weights.zero_points);
+    if constexpr (kShift == Shift::offsets) shifts = entries(s.weights.offsets);
+    constexpr bool kScalesLast = Rows == 1 && kShift != Shift::offsets;
+    for_each_code(words, [&](int i, V weights) DT_LAMBDA {
+      if constexpr (kShift == Shift::zero_points) weights = sub(weights, shifts);
+      if constexpr (kScalesLast) {
+        unscaled = i ? fma(weights, x(0, i), unscaled) : mul(weights, x(0, i));
+      } else {
+        if constexpr (kShift == Shift::offsets) weights = fma(weights, scales, shifts);
+        if constexpr (kShift != Shift::offsets) weights = mul(weights, scales);
+        unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
+      }
+    });
+    if constexpr (kScalesLast) sum(0) = fma(unscaled, scales, sum(0));
+  }
+
+ private:
+  template <class Words, class Visit>
+  static DT_INLINE void for_each_code(Words words, Visit visit) {
+    if constexpr (kIsNibble<Code>) {
+      unroll<8>([&](auto i) DT_LAMBDA { visit(i, nibble<Code, i>(words)); });
+    } else if constexpr (std::is_integral_v<Code>) {
+      unroll<4>([&](int i) DT_LAMBDA { visit(i, to_floats(shift_right_signed(shift_left(words, 24 - 8 * i), 24))); });
+    } else {
+      for_each_e4m3(words, visit);
+    }
+  }
+};
+
 }  // namespace dt::DT_ISA

@@ -24,7 +24,7 @@ from .quantizing import LoadingQuantizer, QuantizationConfig
 from .readers import FORMATS
 from .readers.reader import Parts, Reader, Settings, Weight
 from .readers.rows import CODES, Rows
-from .stacking import for_a_cpu, stack
+from .stacking import stack
 from .storage import DESCRIBED_VERSION, METHOD, Config, all_projections
 
 
@@ -176,8 +176,7 @@ class _ForeignQuantizer(Quantizer):
             matrices, device = {key: sources[key].rows() for key in keys}, device_of(load, path)
             if (stacked := stack(load.rules, matrices, sources[keys[0]].parts.k_first, device)) is None:
                 return None
-            is_adapted = device.type == "cpu" and self._reader.keeps_dense
-            stacks |= {name: for_a_cpu(rows) if is_adapted else rows for name, rows in stacked.items()}
+            stacks |= stacked
         return stacks
 
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import InvalidArguments
-from ..core.types import E4M3, S8, U4
-from ..formats.schemes import SCHEMES
+from ..core.types import S8
 from .internals import Rules
 from .readers.rows import CODES, Rows
 
@@ -58,19 +57,3 @@ def combine(rules: Rules, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     except RuntimeError as error:
         path = rules.route(next(iter(tensors))).target
         raise InvalidArguments(f"the checkpoint's tensors for {path} do not fit together: {error}") from error
-
-
-def for_a_cpu(rows: Rows) -> Rows:
-    """The same values, in the form that a CPU's kernels read fastest."""
-    layout, int4 = rows.layout, SCHEMES["int4"].tables["scales"]
-    if layout.codes is E4M3:  # Only `ref` rounds activations to fp8 there.
-        return rows._replace(layout=layout._replace(scheme=None))
-    depth, (block, _) = layout.depth or layout.inputs, int4.block
-    is_plain = layout.codes is U4 and rows.tables.keys() == {CODES, "scales", "zero_points"}
-    if not is_plain or rows.tables["scales"].dtype != int4.type.storage or depth % block or layout.inputs % block:
-        return rows
-    repeated = {
-        name: table if name == CODES else table.repeat_interleave(depth // block, -1)[..., : layout.inputs // block]
-        for name, table in rows.tables.items()
-    }
-    return Rows(layout._replace(depth=block, scheme="int4"), repeated)

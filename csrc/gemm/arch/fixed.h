@@ -26,6 +26,22 @@ DT_INLINE V interleave(V a, V b) {
   return shuffle_lanes(a, b, [](int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; });
 }
 
+template <class V, class Count>
+DT_INLINE F32s load_shared(const float* entries, int64_t at, int bits, [[maybe_unused]] Count n) {
+  const S32s indices = shift_right(constant_lanes([](int i) { return i; }), bits);
+  const float* first = entries + (at >> bits);
+  F32s shared;
+#if DT_AVX512
+  shared = _mm512_permutexvar_ps(__m512i(indices), load<F32s>(first));
+#elif DT_AVX2
+  shared = _mm256_permutevar8x32_ps(load<F32s>(first), __m256i(indices));
+#else
+  shared = F32s{first[0], first[indices[1]], first[indices[2]], first[indices[3]]};
+#endif
+  if constexpr (!kIsAll<Count>) shared = keep_first(shared, n);
+  return shared;
+}
+
 template <int Distance = kLanes / 2>
 DT_INLINE int32_t reduce_max(S32s a) {
   if constexpr (Distance == 0) {

@@ -97,6 +97,19 @@ DT_INLINE V load_fourfold(const T* entries, Count n) {
   if constexpr (!std::is_integral_v<T>) return Codec<T>::decode(widened);
 }
 
+template <class V, class Count>
+DT_INLINE V load_shared(const float* entries, int64_t at, int bits, Count n) {
+  const int64_t count = ((length<V>(n) - 1) >> bits) + 1;
+  V shared = load<V>(entries + (at >> bits), count);
+  if constexpr (std::is_same_v<V, Floats<2>>) {
+    shared = __riscv_vrgather(shared, __riscv_vsrl(__riscv_vid_v_u32m2(lanes<V>()), bits, lanes<V>()), lanes<V>());
+  } else {
+    shared = __riscv_vrgather(shared, __riscv_vsrl(__riscv_vid_v_u32m4(lanes<V>()), bits, lanes<V>()), lanes<V>());
+  }
+  if constexpr (!kIsAll<Count>) shared = keep_first(shared, n);
+  return shared;
+}
+
 // A u4 code is masked where it lies in its word, which saves a shift.
 template <class Code, int I>
 inline constexpr float kWeightFactor = (std::is_same_v<Code, U4> && I < 7) ? 1 << 4 * I : 1;

@@ -50,6 +50,31 @@ DT_INLINE F32s load_fourfold(const T* table, Count n) {
   }
 }
 
+// Moved into the bits of an f16, a code stands for a 256th of its value, and there is an instruction to widen that.
+template <class Visit>
+DT_INLINE void for_each_e4m3(S32s words, Visit visit) {
+  typedef int16_t Pairs __attribute__((vector_size(sizeof(S32s))));
+  typedef uint16_t Bits __attribute__((vector_size(sizeof(S32s))));
+  // Every lane's first two bytes, and then every lane's last two.
+  const S32s sorted = look_up_bytes(
+      words, constant_lanes([](int i) { return 0x05040100 + i % 2 * 0x08080808 + i / 2 % 2 * 0x02020202; }));
+  const S32s pairs =
+      shuffle_lanes(sorted, sorted, [](int i) { return i % (kLanes / 2) / 2 * 4 + i / (kLanes / 2) * 2 + i % 2; });
+  F32s values[4];
+  unroll<2>([&](int parity) DT_LAMBDA {
+    const Bits moved = Bits(Pairs(parity ? Bits(pairs) : Bits(pairs) << 8) >> 1) & 0xbf80;
+    const Bits halves = moved | ((moved + 0x80) & 0x4000);  // Only NaN carries into the exponent's top bit.
+#if DT_AVX512
+    values[parity] = _mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(halves)));
+    values[parity + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(halves), 1));
+#else
+    values[parity] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves)));
+    values[parity + 2] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1));
+#endif
+  });
+  unroll<4>([&](int i) DT_LAMBDA { visit(i, values[i] * 256); });
+}
+
 // Each lane's even codes or its odd ones, a byte for each.
 DT_INLINE S32s codes_as_bytes(S32s words, int parity) { return shift_right(words, 4 * parity) & 0x0f0f0f0f; }
 

@@ -13,7 +13,7 @@ from ...core.errors import Reason
 from ...core.types import F64, S8, S32, U8
 from ...problems.grouped_gemm import GemmSizes, GroupedGemm
 from . import chain, isa, operands
-from .operands import QUANTIZATIONS, Array, Operand, Quantization
+from .operands import Array, Operand, Quantization
 
 EXACT_DEPTH = 1 << 15
 """Up to this K, no sum of products of bytes can leave s32."""
@@ -26,15 +26,15 @@ class Layout(NamedTuple):
     dst: Array
     sizes: GemmSizes
     ragged_k: bool
-    quantization: Quantization
+    quantization: Quantization | None
     exact: bool
 
 
 def objections(family: str, p: GroupedGemm) -> Iterator[str]:
     yield from isa.objections(family, p.device)
     yield from isa.alignment_objections(family, p)
-    yield from operands.objections("src", p.src)
-    yield from operands.objections("weights", p.weights)
+    yield from operands.src_objections(p.src)
+    yield from operands.weights_objections("weights", p.weights, along_whole_k=not p.ragged_k)
     yield from operands.dynamic_objections(p.dynamic)
     yield from chain.objections(p.chain)
     if p.dst.type is F64:
@@ -55,6 +55,7 @@ def _must_be_exact(p: GroupedGemm) -> bool:
 
 def _can_be_exact(p: GroupedGemm) -> bool:
     plain = all(factor.data.type in (S8, U8) and not factor.zero_points for factor in (p.src, p.weights))
+    plain &= not p.weights.further_tables
     return plain and p.dst.type is S32 and not (p.ragged_k or p.chain or p.bias) and p.sizes.k <= EXACT_DEPTH
 
 
@@ -66,7 +67,7 @@ def plan(family: str, p: GroupedGemm) -> Program:
         dst=operands.rows(p.dst),
         sizes=p.sizes,
         ragged_k=p.ragged_k,
-        quantization=QUANTIZATIONS[p.dynamic],
+        quantization=operands.quantization(p.dynamic),
         exact=_must_be_exact(p),
     )
     bias = (Step("binary", "add", beta=1.0, operands=(p.bias,), per_group=True),) if p.bias else ()

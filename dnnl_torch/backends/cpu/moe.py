@@ -14,7 +14,7 @@ from ...core.types import FLOATS
 from ...problems.activation import Gate
 from ...problems.moe import Moe, MoeBackward, MoeSizes
 from . import isa, operands
-from .operands import QUANTIZATIONS, Array, Operand, Quantization, operand, rows
+from .operands import Array, Operand, Quantization, operand, quantization, rows
 
 
 class Layout(NamedTuple):
@@ -29,38 +29,38 @@ class Layout(NamedTuple):
     down_bias: Array | None
     pre_activation: Array
     dst: Array  # Or its gradient.
-    gate_up_quantization: Quantization = Quantization.NONE
-    down_quantization: Quantization = Quantization.NONE
+    gate_up_quantization: Quantization | None = None
+    down_quantization: Quantization | None = None
     gradients: Sequence[Array | None] = ()
 
 
-def objections(family: str, p: Moe) -> Iterator[str]:
+def objections(family: str, p: Moe, *, is_forward: bool) -> Iterator[str]:
     yield from isa.objections(family, p.device)
     if p.hidden.type not in FLOATS:
         yield f"{Reason.DATATYPE}: hidden is {p.hidden.type}"
     if p.gate_up_lora or p.down_lora:
         yield f"{Reason.ATTRIBUTE}: the weights have adapters"
-    yield from operands.objections("gate_up", p.gate_up)
-    yield from operands.objections("down", p.down)
+    yield from operands.weights_objections("gate_up", p.gate_up, along_whole_k=is_forward)
+    yield from operands.weights_objections("down", p.down, along_whole_k=is_forward)
     if p.gate_up.data.type.bits == 4 and not operand(p.gate_up.mT).along_k and p.sizes.intermediate % 2:
         yield f"{Reason.SHAPE}: the halves of 4-bit gate_up share a byte"
 
 
 def forward_objections(family: str, p: Moe) -> Iterator[str]:
-    yield from objections(family, p)
+    yield from objections(family, p, is_forward=True)
     yield from isa.alignment_objections(family, p)
     yield from operands.dynamic_objections(p.gate_up_dynamic)
     yield from operands.dynamic_objections(p.down_dynamic)
 
 
 def backward_objections(family: str, problem: MoeBackward) -> Iterator[str]:
-    yield from objections(family, problem.forward)
+    yield from objections(family, problem.forward, is_forward=False)
     yield from isa.alignment_objections(family, problem)
 
 
 def plan_forward(family: str, p: Moe) -> Program:
     layout = _layout(p, p.dst)._replace(
-        gate_up_quantization=QUANTIZATIONS[p.gate_up_dynamic], down_quantization=QUANTIZATIONS[p.down_dynamic]
+        gate_up_quantization=quantization(p.gate_up_dynamic), down_quantization=quantization(p.down_dynamic)
     )
     native = isa.native.Moe(isa.index(family), layout, operands.host(faults.BAD_EXPERT_ID))
     return Program(native.forward, operands.kernels(native.forward_kernels()))

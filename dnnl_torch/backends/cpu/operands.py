@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from ...core import faults
 from ...core.errors import Reason
 from ...core.request import Kernel
 from ...core.spec import Spec
-from ...core.types import F64, FLOATS, S8
+from ...core.types import E4M3, F64, FLOATS, S8, S32
 from ...formats.format import Dynamic
 from ...problems.factor import Factor
 
@@ -32,17 +31,21 @@ class Operand(NamedTuple):
     scales: Array | None
     zero_points: Array | None
     along_k: bool
+    second_scales: Array | None = None
+    float_offsets: Array | None = None
+    offset_scales: Array | None = None
+    permutation: Array | None = None
 
 
-class Quantization(IntEnum):
-    """How rows of floats become s8 on their way to the weights."""
+class Quantization(NamedTuple):
+    """How rows of floats become bytes on their way to the weights."""
 
-    NONE = 0
-    BY_ROW = 1
-    BY_BLOCK = 2
+    type: int
+    block: int  # 0 is the whole row.
 
 
-QUANTIZATIONS = {None: Quantization.NONE, Dynamic(S8): Quantization.BY_ROW, Dynamic(S8, 32): Quantization.BY_BLOCK}
+def quantization(dynamic: Dynamic | None) -> Quantization | None:
+    return dynamic and Quantization(dynamic.type.code, dynamic.block or 0)
 
 
 class KernelUse(NamedTuple):
@@ -83,9 +86,8 @@ def operand(factor: Factor, *, by_rows: bool = False) -> Operand:
     """`factor` has K last. Its lines follow memory, unless they have to be its rows."""
     along_k = by_rows or _lies_by_rows(factor.data)
     lined = factor if along_k else factor.mT
-    scales = lined.scales and rows(lined.scales, lined.scales_block)
-    zero_points = lined.zero_points and rows(lined.zero_points, lined.zero_points_block)
-    return Operand(rows(lined.data), scales, zero_points, along_k)
+    tables = {name: rows(table, lined.block(name)) for name, table in lined.tables.items()}
+    return Operand(rows(lined.data), tables.pop("scales", None), tables.pop("zero_points", None), along_k, **tables)
 
 
 def _lies_by_rows(spec: Spec) -> bool:
@@ -97,17 +99,44 @@ def _lies_by_rows(spec: Spec) -> bool:
 
 def objections(name: str, factor: Factor) -> Iterator[str]:
     data = factor.data
-    for further in factor.further_tables:
-        yield f"{Reason.SCALES}: {name} has {further}, and no reader takes that"
     if data.type.bits > 8 and data.type not in FLOATS:
         yield f"{Reason.DATATYPE}: {name} is {data.type}"
     if data.type.bits == 4 and data.shape[-1 if _lies_by_rows(data) else -2] % 2:
         yield f"{Reason.TAG}: the lines of 4-bit {name} have an odd length, and so share bytes"
-    for table in filter(None, (factor.scales, factor.zero_points)):
+    for table in factor.tables.values():
         if table.type.bits < 8 or table.type is F64:
             yield f"{Reason.DATATYPE}: {name} has {table.type} scales or zero points"
 
 
+def src_objections(src: Factor) -> Iterator[str]:
+    yield from objections("src", src)
+    yield from (f"{Reason.SCALES}: src has {further}, and no reader takes that" for further in src.further_tables)
+
+
+def weights_objections(name: str, weights: Factor, *, along_whole_k: bool = True) -> Iterator[str]:
+    """`weights` is [G, K, N]. A backward pass, or offsets that divide K, do not multiply `along_whole_k`."""
+    yield from objections(name, weights)
+    lined = operand(weights.mT)
+    if (further := [each for each in weights.further_tables if each != "permutation"]) and not _fuses(weights, lined):
+        yield f"{Reason.SCALES}: {name} has {' and '.join(further)}, whose blocks must nest, in eights along the codes"
+    if (order := weights.permutation) and not (along_whole_k and order.type is S32 and order.strides[-1] == 0):
+        yield f"{Reason.SCALES}: {name} has a permutation, which must be s32, and of all the K that is summed"
+
+
+def _fuses(weights: Factor, lined: Operand) -> bool:
+    """Whether csrc/gemm/pack.cpp can multiply out the tables, to one entry for each block of a line."""
+
+    def block(table: Array | None) -> int | None:
+        return table.block if table and table.step else None
+
+    blocks = {block(table) for table in (lined.scales, lined.zero_points, lined.float_offsets)} - {None}
+    first, seconds = min(filter(None, blocks), default=None), (block(lined.second_scales), block(lined.offset_scales))
+    are_nested = all(second is None or (first and second % first == 0) for second in seconds)
+    return (
+        weights.data.type.bits <= 8 and bool(lined.scales) and len(blocks) < 2 and not (first or 0) % 8 and are_nested
+    )
+
+
 def dynamic_objections(dynamic: Dynamic | None) -> Iterator[str]:
-    if dynamic not in QUANTIZATIONS:
-        yield f"{Reason.DATATYPE}: activations are quantized on the fly only to s8, by row or in blocks of 32"
+    if dynamic and dynamic.type not in (S8, E4M3):
+        yield f"{Reason.DATATYPE}: activations are quantized on the fly only to s8 or e4m3"
