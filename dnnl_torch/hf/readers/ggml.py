@@ -13,13 +13,15 @@ from ...formats.schemes import GGUF
 from ..internals import Entry
 from .floats import mxfp4_rows
 from .reader import Parts, Weight
-from .rows import CODES, Layout, Rows, pack_nibbles
+from .rows import CODES, Layout, Rows
 
-# Each function below takes bytes [..., N, blocks, bytes of a block].
+_CHUNK_BYTES = 1 << 18
+
+# Each function below takes bytes [N, blocks, bytes of a block].
 
 
 def _f16(blocks: Tensor, at: int) -> Tensor:
-    return blocks[..., at : at + 2].flatten(-2).contiguous().view(torch.float16)
+    return blocks[..., at : at + 2].flatten(-2).clone(memory_format=torch.contiguous_format).view(torch.float16)
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -28,19 +30,22 @@ def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     return torch.stack([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -2).flatten(-4)
 
 
+def _nibbles(data: Tensor, run: int) -> Tensor:
+    """The same for 4 bits, with the result in our order: two neighbours to a byte."""
+    pairs = data.clone(memory_format=torch.contiguous_format).view(torch.int16)
+    halves = (pairs & 15) | (pairs >> 4 & 240), (pairs >> 4 & 15) | (pairs >> 8 & 240)
+    return torch.stack([half.to(torch.uint8).unflatten(-1, (-1, run // 2)) for half in halves], -2).flatten(-4)
+
+
 def _q8_0(blocks: Tensor) -> Rows:
     codes = blocks[..., 2:].flatten(-2)
     return Rows(Layout(S8, codes.shape[-1], 32), {CODES: codes, "scales": _f16(blocks, 0)})
 
 
 def _q4_0(blocks: Tensor) -> Rows:
-    codes, scales = _fields(blocks[..., 2:], 4, 16), _f16(blocks, 0)
-    tables = {
-        CODES: pack_nibbles(codes),
-        "scales": scales,
-        "zero_points": torch.full_like(scales, 8, dtype=torch.uint8),
-    }
-    return Rows(Layout(U4, codes.shape[-1], 32, scheme=GGUF), tables)
+    codes, scales = _nibbles(blocks[..., 2:], 16), _f16(blocks, 0)
+    tables = {CODES: codes, "scales": scales, "zero_points": torch.full_like(scales, 8, dtype=torch.uint8)}
+    return Rows(Layout(U4, 2 * codes.shape[-1], 32, scheme=GGUF), tables)
 
 
 def _q5_0(blocks: Tensor) -> Rows:
@@ -49,7 +54,7 @@ def _q5_0(blocks: Tensor) -> Rows:
 
 
 def _mxfp4(blocks: Tensor) -> Rows:
-    return mxfp4_rows(pack_nibbles(_fields(blocks[..., 1:], 4, 16)), blocks[..., 0].contiguous())
+    return mxfp4_rows(_nibbles(blocks[..., 1:], 16), blocks[..., 0].contiguous())
 
 
 def _k_tables(blocks: Tensor) -> dict[str, Tensor]:
@@ -68,9 +73,9 @@ def _k_tables(blocks: Tensor) -> dict[str, Tensor]:
 
 
 def _q4_k(blocks: Tensor) -> Rows:
-    codes = _fields(blocks[..., 16:], 4, 32)
-    layout = Layout(U4, codes.shape[-1], 32, scheme=GGUF, second_depth=256)
-    return Rows(layout, {CODES: pack_nibbles(codes)} | _k_tables(blocks))
+    codes = _nibbles(blocks[..., 16:], 32)
+    layout = Layout(U4, 2 * codes.shape[-1], 32, scheme=GGUF, second_depth=256)
+    return Rows(layout, {CODES: codes} | _k_tables(blocks))
 
 
 def _q5_k(blocks: Tensor) -> Rows:
@@ -93,9 +98,15 @@ class GgmlType(NamedTuple):
     dtype: torch.dtype | None = None  # For floats.
 
     def rows(self, data: Tensor) -> Rows:
-        """From bytes [..., N, bytes of a row]."""
+        """From bytes [..., N, bytes of a row]. A few rows are taken at a time, so that the temporaries stay small."""
         assert self.read
-        return self.read(data.unflatten(-1, (-1, self.nbytes)))
+        blocks, step = data.reshape(-1, data.shape[-1] // self.nbytes, self.nbytes), _CHUNK_BYTES // data.shape[-1] + 1
+        layout, likes = self.read(blocks[:1])
+        tables = {name: like.new_empty(len(blocks), like.shape[-1]) for name, like in likes.items()}
+        for first in range(0, len(blocks), step):
+            for name, part in self.read(blocks[first : first + step]).tables.items():
+                tables[name][first : first + step] = part
+        return Rows(layout, {name: table.view(*data.shape[:-1], -1) for name, table in tables.items()})
 
 
 TYPES = {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...core.types import S8, U4
 from .reader import Parts
-from .rows import CODES, Layout, Rows, pack_nibbles, unpack
+from .rows import CODES, Layout, Rows
 
 WIDTHS = (4, 8)
 
@@ -32,7 +32,15 @@ def sorted_by_group(rows: Rows, parts: Parts, name: str) -> Rows:
     in_order, order = groups.sort(stable=True)
     if not torch.equal(in_order, in_blocks):
         raise parts.fault(name, f"makes groups of unequal sizes; expected {rows.layout.depth} inputs in each")
-    codes = unpack(rows.tables[CODES], bits)
-    codes = codes.gather(1, order.expand_as(codes))
-    tables = {CODES: pack_nibbles(codes) if bits == 4 else codes, "permutation": order.argsort().int()[None]}
+    tables = {CODES: _reordered(rows.tables[CODES], bits, order), "permutation": order.argsort().int()[None]}
     return rows._replace(tables=rows.tables | tables)
+
+
+def _reordered(codes: Tensor, bits: int, order: Tensor) -> Tensor:
+    def gathered(places: Tensor) -> Tensor:
+        return codes.gather(1, places.expand(len(codes), -1))
+
+    if bits == 8:
+        return gathered(order)
+    even, odd = (gathered(places // 2) >> (places % 2 * 4).to(torch.uint8) for places in (order[::2], order[1::2]))
+    return (even & 15) | (odd << 4)

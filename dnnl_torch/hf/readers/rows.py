@@ -74,7 +74,3 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
     """A byte for each code of 4 or 8 bits along the last dimension. The lowest bits come first."""
     data = packed.contiguous().flatten().view(torch.uint8).view(*packed.shape[:-1], -1)
     return data if bits == 8 else torch.stack((data & 15, data >> 4), -1).flatten(-2)
-
-
-def pack_nibbles(codes: Tensor) -> Tensor:
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
