@@ -7,15 +7,12 @@ CPP = {
     "exact integers are computed in s32, which does not hold": ("binary",),
     "f64 is copied, but not computed on": ELEMENTWISE,
     "src is f64": ("grouped_gemm",),
-    "activations are quantized on the fly only to s8": PRODUCTS,
-    "has second_scales": PRODUCTS,
     "have an odd length, and so share bytes": PRODUCTS,
     "starts or ends in the middle of a byte": ("reorder",),
     "it takes rows of 1 to": ("rms_norm",),
 }
 TRITON = {
     "f64 is only copied": ELEMENTWISE,
-    "has second_scales": PRODUCTS,
     "4-bit rows start or are cut within a byte": PRODUCTS,
     "they are on src, or of 4 bits": PRODUCTS,
     "the halves of a 4-bit dst's bytes are not neighbours": ("reorder",),

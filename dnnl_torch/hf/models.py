@@ -7,11 +7,12 @@ from transformers.utils.logging import tqdm
 
 from ..core.errors import InvalidArguments
 from ..formats.schemes import scheme_name
-from ..layout.packed import Packed, form_of
+from ..layout.packed import Packed, form_of, is_scaled
 from ..ops import quantize as quantization
 from .dense import head_scheme, quantizable
 from .projections import Projection, layers_of
-from .quantizer import METHOD, Config, Quantizer
+from .quantizer import Quantizer
+from .storage import METHOD, Config
 
 
 def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> PreTrainedModel:
@@ -36,7 +37,7 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
     Config.of(model)  # It refuses any weights that could not be saved beside these.
 
     model.set_experts_implementation(METHOD)
-    for layer in tqdm(layers, desc=f"Quantizing experts to {name}", unit="layer"):
+    for layer in tqdm(layers, desc=f"Quantizing experts to {name}", unit="layer", disable=not any(layers)):
         # Both are ready before either is set, so that running out of memory leaves no layer half done.
         quantized = [quantization.quantize(projection.get(), name) for projection in layer]
         for projection, weights in zip(layer, quantized, strict=True):
@@ -52,8 +53,8 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
 def _needs_quantizing(projection: Projection, scheme: str) -> bool:
     """A second call with the same scheme finishes an interrupted one."""
     weights = projection.get()
-    if isinstance(weights, Packed) and (present := form_of(weights).scheme):
-        if present != scheme:
+    if isinstance(weights, Packed) and is_scaled(weights):
+        if (present := form_of(weights).scheme or "quantized") != scheme:
             raise InvalidArguments(f"quantize: {projection.path} is already {present}; start from the original weights")
         return False
     if weights.is_meta:

@@ -18,7 +18,7 @@ def scale_values(stored):
 
 
 @triton.jit
-def _spread(entries, WIDTH: tl.constexpr):
+def spread(entries, WIDTH: tl.constexpr):
     OUTER: tl.constexpr = entries.shape[0]
     RUNS: tl.constexpr = entries.shape[1]
     return entries[:, :, None].broadcast_to((OUTER, RUNS, WIDTH // RUNS)).reshape((OUTER, WIDTH))
@@ -33,10 +33,10 @@ def _interleave(even, odd):
 def _for_each_code(entries, BYTES: tl.constexpr, PAIRED: tl.constexpr):
     """Made the way that the codes are, where it can be: Gluon insists on equal layouts."""
     if PAIRED and entries.shape[1] <= BYTES:
-        spread = _interleave(_spread(entries, BYTES), _spread(entries, BYTES))
+        result = _interleave(spread(entries, BYTES), spread(entries, BYTES))
     else:
-        spread = _spread(entries, 2 * BYTES if PAIRED else BYTES)
-    return spread
+        result = spread(entries, 2 * BYTES if PAIRED else BYTES)
+    return result
 
 
 @triton.jit
@@ -133,7 +133,7 @@ def _nibbles_to_bf16(codes, entries, TYPE: tl.constexpr):
         fma.rn.bf16x2 values, values, scales, zeros;
         mov.b32 {$0, $1}, values;
         }""",
-        "=h,=h,r,r,r", [words, UNITS, _spread(entries, codes.shape[1])], (tl.bfloat16, tl.bfloat16), True, 1,
+        "=h,=h,r,r,r", [words, UNITS, spread(entries, codes.shape[1])], (tl.bfloat16, tl.bfloat16), True, 1,
     )  # fmt: skip
     return _interleave(even, odd)
 

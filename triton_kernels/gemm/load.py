@@ -6,7 +6,7 @@ A factor is a `Stored`. Its data and each table have strides by group, by `outer
 import triton
 import triton.language as tl
 
-from .decode import decode, prepare, scale_values
+from .decode import decode, prepare, scale_values, spread
 
 
 @triton.jit
@@ -27,6 +27,17 @@ def _load_runs(pointer, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr
 
 
 @triton.jit
+def _scaled(entries, second, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+    """A table's runs in f32, times those of its second level, if it has one."""
+    values = scale_values(entries)
+    if second is not None:
+        factors = scale_values(_load_runs(second, strides, region, INNER, EVEN, BLOCK))
+        RUNS: tl.constexpr = max(values.shape[1], factors.shape[1])
+        values = spread(values, RUNS) * spread(factors, RUNS)
+    return values
+
+
+@triton.jit
 def load_tile(factor, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr):
     """A tile [outer, INNER] ready to multiply, with zeros outside the factor.
 
@@ -41,16 +52,25 @@ def load_tile(factor, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
     )
     mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // PER_BYTE)[None, :]
     codes = tl.load(pointers + tl.cast(first // PER_BYTE, tl.int64) * strides.data.inner, mask, 0.0)
-    entries = prepare(
-        _load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
-        if SIDE.scaled == "decode"
-        else None,
-        None
-        if factor.zero_points is None
-        else _load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block),
-        SIDE,
-    )
-    return decode(codes, entries, SIDE, C.operand)
+    scales = None
+    if SIDE.scaled == "decode":
+        scales = _load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
+    zero_points = None
+    if factor.zero_points is not None:
+        zero_points = _load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block)
+    if SIDE.has_further:
+        scales = _scaled(scales, factor.second_scales, strides.further[0], region, INNER, EVEN, SIDE.second_block)
+        values = decode(codes, prepare(scales, zero_points, SIDE), SIDE, tl.float32)
+        if factor.float_offsets is not None:
+            offsets = _load_runs(factor.float_offsets, strides.further[1], region, INNER, EVEN, SIDE.offset_block)
+            offsets = _scaled(
+                offsets, factor.offset_scales, strides.further[2], region, INNER, EVEN, SIDE.offset_scale_block
+            )
+            values += spread(offsets, INNER)
+        tile = values.to(C.operand)
+    else:
+        tile = decode(codes, prepare(scales, zero_points, SIDE), SIDE, C.operand)
+    return tile
 
 
 @triton.jit

@@ -42,6 +42,7 @@ class FactorStrides(NamedTuple):
     data: Strides
     scales: Strides
     zero_points: Strides
+    further: tuple[Strides, Strides, Strides, None] | None  # Of second scales, float offsets and their scales.
     end: None = None
 
 
@@ -155,7 +156,9 @@ def _strides(spec: Spec | None) -> Strides:
 
 
 def _factor_strides(factor: Factor) -> FactorStrides:
-    return FactorStrides(_strides(factor.data), _strides(factor.scales), _strides(factor.zero_points))
+    further = _strides(factor.second_scales), _strides(factor.float_offsets), _strides(factor.offset_scales), None
+    usual = _strides(factor.data), _strides(factor.scales), _strides(factor.zero_points)
+    return FactorStrides(*usual, further if factor.further_tables else None)
 
 
 def sizes(p: Product, tile: Tile) -> Sizes:

@@ -18,7 +18,7 @@ from .product import Product, Tile
 FP8 = (E4M3, E5M2)
 _FACTORS = (*FLOATS, *FP8, S8, U8, S4, U4, F4)
 _RESULTS = (*FLOATS, *FP8, S8, U8, S32)
-_SCALES = (*FLOATS, *FP8, E8M0)
+_SCALES = (*FLOATS, *FP8, E8M0, S8)
 MAX_GROUPS_IN_A_BLOCK = 8192  # A block holds a count for each group in its registers.
 SHALLOWEST_STEP = 32  # The depth of one 8-bit instruction.
 _EXACT_DEPTH = 1 << 16  # Sums of this many 8-bit products cannot overflow s32.
@@ -50,6 +50,10 @@ class Side:
     scaled: str  # "decode", after each "step" of K, at the "finish", or "".
     scale_block: TableBlock
     zero_block: TableBlock
+    has_further: bool  # Whether there are second scales or float offsets, which go with the next three.
+    second_block: TableBlock
+    offset_block: TableBlock
+    offset_scale_block: TableBlock
 
     @property
     def k_inner(self) -> bool:
@@ -58,10 +62,8 @@ class Side:
 
     @property
     def across(self) -> Side:
-        scales, zeros = self.scale_block, self.zero_block
-        return dataclasses.replace(
-            self, scale_block=TableBlock(scales.inner, scales.outer), zero_block=TableBlock(zeros.inner, zeros.outer)
-        )
+        blocks = {name: each for name, each in vars(self).items() if isinstance(each, TableBlock)}
+        return dataclasses.replace(self, **{name: TableBlock(each.inner, each.outer) for name, each in blocks.items()})  # type: ignore[arg-type]
 
 
 class Arithmetic(NamedTuple):
@@ -101,14 +103,15 @@ def _multiplies_as_stored(p: Product, factors: tuple[Factor, Factor]) -> bool:
     src, weights = (factor.data.type for factor in factors)
     integers = src in (S8, U8) and weights is S8 and p.sizes.k <= _EXACT_DEPTH
     return (integers or (src in FP8 and weights in FP8) or (src is weights and src in FLOATS)) and all(
-        not factor.zero_points and _scale_depth(factor) % SHALLOWEST_STEP == 0 for factor in factors
+        not (factor.zero_points or factor.further_tables) and _scale_depth(factor) % SHALLOWEST_STEP == 0
+        for factor in factors
     )
 
 
 def _common_type(p: Product, factors: tuple[Factor, Factor]) -> DataType:
     """Decoding rounds to it, which a result of 16 bits or fewer can bear."""
     wide = {factor.data.type for factor in factors} & set(FLOATS)
-    rounds = any(factor.zero_points or _scale_depth(factor) < WHOLE for factor in factors)
+    rounds = any(factor.zero_points or factor.further_tables or _scale_depth(factor) < WHOLE for factor in factors)
     if len(wide) > 1 or (rounds and (not wide or (p.rounded_to or p.dst.type).bits > 16)):
         return F32
     return wide.pop() if wide else BF16
@@ -121,6 +124,8 @@ def _pairs_share_entries(factor: Factor) -> bool:
 
 
 def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> str:
+    if factor.further_tables:
+        return "through_f32"
     format = factor.format
     scales = format.scales.type if format.scales and scaled == "decode" else None
     zero_points = format.zero_points.type if format.zero_points else None
@@ -137,7 +142,7 @@ def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
     operand = p.weights.data.type if as_stored else _common_type(p, factors)
 
     def side(factor: Factor) -> Side:
-        blocked = _scale_depth(factor) < WHOLE
+        blocked = _scale_depth(factor) < WHOLE or bool(factor.further_tables)
         scaled = "" if not factor.scales else "finish" if not blocked else "step" if as_stored else "decode"
         return Side(
             factor.data.type.name,
@@ -147,6 +152,10 @@ def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
             scaled,
             _block(factor.scales, factor.scales_block),
             _block(factor.zero_points, factor.zero_points_block),
+            bool(factor.further_tables),
+            _block(factor.second_scales, factor.second_scales_block),
+            _block(factor.float_offsets, factor.float_offsets_block),
+            _block(factor.offset_scales, factor.offset_scales_block),
         )
 
     return Arithmetic(operand, *map(side, factors))
@@ -168,7 +177,8 @@ def is_exact(p: Product) -> bool:
 def objections(p: Product) -> Iterator[str]:
     """What no Triton GEMM takes."""
     factors = p.src, p.weights.mT
-    scales = [factor.scales.type for factor in factors if factor.scales]
+    tables = (item for factor in factors for item in factor.tables.items())
+    scales = [table.type for name, table in tables if name not in ("zero_points", "permutation")]
     others = [spec.type for spec in (p.bias, *(spec for step in p.chain for spec in step.operands)) if spec]
     stored = [factor.data.type for factor in factors]
     yield from device.objections(p.device, (*stored, *set(scales) & set(FP8), *others, p.dst.type))
@@ -181,8 +191,10 @@ def objections(p: Product) -> Iterator[str]:
     yield from (f"{Reason.DATATYPE}: an operand is {one}" for one in others if one.bits < 8 or one is E8M0)
     if is_exact(p) and (p.bias or p.chain or not _multiplies_as_stored(p, factors)):
         yield f"{Reason.DATATYPE}: only a bare product of s8 or u8 by s8 is exact, up to K = {_EXACT_DEPTH}"
-    for further in (*p.src.further_tables, *p.weights.further_tables):
-        yield f"{Reason.SCALES}: a factor has {further}, and no reader takes that"
+    if p.weights.permutation:
+        yield f"{Reason.SCALES}: the weights have a permutation, and no reader takes that"
+    if p.src.further_tables or (p.weights.further_tables and not p.weights.scales):
+        yield f"{Reason.SCALES}: second scales and float offsets are read only beside the weights' scales"
     if p.src.zero_points or (p.weights.zero_points and p.weights.zero_points.type.bits < 8):
         yield f"{Reason.ZERO_POINTS}: they are on src, or of 4 bits"
     if p.sizes.groups > MAX_GROUPS_IN_A_BLOCK:

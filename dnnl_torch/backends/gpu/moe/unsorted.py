@@ -1,4 +1,4 @@
-"""The layer for very few tokens, in two launches and one for each adapter: each slot reads its own expert, and nothing is sorted."""
+"""The layer for very few tokens, in two launches and one for each adapter. Each slot reads its own expert."""
 
 from __future__ import annotations
 

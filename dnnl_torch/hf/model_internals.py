@@ -1,0 +1,45 @@
+"""More of transformers' private names, and our patch of `PreTrainedModel`. See also internals.py."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import NamedTuple
+
+from torch import Tensor
+from transformers import PreTrainedModel, modeling_utils
+
+from ..layout.packed import Packed
+from .internals import Entry
+
+
+class Unread(NamedTuple):
+    """Stands in a `state_dict` where transformers would have safetensors' handle on a tensor."""
+
+    entry: Entry
+
+    def get_dtype(self) -> str:
+        return next(name for name, dtype in modeling_utils.str_to_torch_dtype.items() if dtype == self.entry.dtype)
+
+    def get_shape(self) -> list[int]:
+        return list(self.entry.shape)
+
+    def __getitem__(self, index: types.EllipsisType) -> Tensor:  # type: ignore[override]
+        return self.entry.read()[index]
+
+
+def patch_memory_footprint() -> None:
+    """transformers multiplies a parameter's size by that of its type, and a `Packed` shows the type it stands for."""
+    stock = PreTrainedModel.get_memory_footprint
+
+    @functools.wraps(stock)
+    def get_memory_footprint(self: PreTrainedModel, return_buffers: bool = True) -> int:
+        packed = (each for each in self.parameters() if isinstance(each, Packed))
+        return stock(self, return_buffers) + sum(each.nbytes - each.numel() * each.element_size() for each in packed)
+
+    PreTrainedModel.get_memory_footprint = get_memory_footprint
+
+
+def save_as_published(model: PreTrainedModel) -> None:
+    """Undo `save_as_held`."""
+    model._weight_conversions = None

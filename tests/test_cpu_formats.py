@@ -1,0 +1,102 @@
+"""The C++ readers for tables of any type and block, second levels, float offsets, permutations and fp8."""
+
+import math
+
+import pytest
+import torch
+
+import dnnl_torch as dt
+from tests.cpu_products import recorded
+from tests.guarded import guarded
+from tests.products import (
+    BF16,
+    F32,
+    assert_exact,
+    assert_near,
+    ends,
+    small,
+    true_layer,
+    true_product,
+)
+from tests.published_formats import CASES, E4M3, K_QUANT, Case, weights_of
+
+
+@pytest.mark.parametrize(("k", "n"), [(768, 35), (136, 70), (8192 + 264, 3)], ids=["whole", "partial", "deep"])
+@pytest.mark.parametrize("name", CASES)
+def test_few_rows_are_streamed_and_more_are_decoded_for_tiles(family, name, k, n):
+    sizes, case = [1, 2, 7, 13], CASES[name]
+    (weights, values), src = weights_of(case, len(sizes), k, n), small(sum(sizes), k, limit=2)
+    with recorded() as tasks:
+        assert_exact(dt.grouped_gemm(guarded(src), weights, ends(sizes)), true_product(src, values, sizes))
+    assert {task.reader for task in tasks} == {f"{case.reader} as f32"}
+    assert {task.rows for task in tasks if task.method == "dot_stream"} == (
+        set() if case.reader == "other" else {1, 2, 7}
+    )
+    explained = dt.explain(dt.grouped_gemm, src, weights, ends(sizes)).kernels
+    assert {(each.name, each.variant.partition(",")[0]) for each in explained} == {task[:2] for task in tasks}
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=["f32", "bf16"])
+@pytest.mark.parametrize("name", ["act-order", "NVFP4", "Q4_K", "fp8 in blocks"])
+def test_a_layer_and_its_gradient(name, dtype):
+    """Only the backward pass through a permutation is left to the reference."""
+    (gate_up, first), (down, second) = weights_of(CASES[name], 2, 320, 96), weights_of(CASES[name], 2, 48, 320)
+    tensors = {"hidden": small(12, 320) / 256, "expert_ids": torch.tensor([[0]] * 11 + [[1]])}
+    tensors["expert_weights"] = torch.rand(12, 1)
+    hidden, exact = (tensors["hidden"].to(each, copy=True).requires_grad_() for each in (dtype, torch.float64))
+    arguments = tensors | {"hidden": hidden, "gate_up": gate_up.to(dtype), "down": down.to(dtype)}
+    result, expected = dt.moe(**arguments), true_layer(tensors | {"hidden": exact, "gate_up": first, "down": second})
+    assert dt.explain(dt.moe, **arguments).impl.endswith(":fused")
+    assert_near(result, expected)
+    with recorded() as tasks:
+        result.sum().backward()
+    assert bool(tasks) == (name != "act-order")
+    assert_near(hidden.grad, torch.autograd.grad(expected.sum(), exact)[0])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 13])
+def test_every_e4m3_code_in_every_byte_of_a_word(family, rows):
+    codes = torch.zeros(68, 256, 68, dtype=torch.uint8)
+    codes[torch.arange(68), :, torch.arange(68)] = torch.arange(256, dtype=torch.uint8)
+    weights = codes.flatten(0, 1).view(E4M3)[None].mT
+    src = torch.arange(1.0, 69).expand(rows, 68)
+    with recorded() as tasks:
+        assert_exact(
+            dt.grouped_gemm(src, weights, ends([rows])), (weights[0].double().T @ src[0].double()).expand(rows, -1)
+        )
+    assert {task.reader for task in tasks} == {"scaled e4m3 as f32"}
+
+
+@pytest.mark.parametrize("name", ["GPTQ", "NVFP4", "Q5_K"])
+def test_a_scale_that_is_nan_stays_in_its_column(family, name):
+    weights, values = weights_of(CASES[name], 1, 136, 5)
+    next(table for table in (weights.scales, weights.second_scales) if table.is_floating_point())[0, :, 2] = math.nan
+    values[..., 2] = math.nan
+    src = small(1, 136)
+    assert_exact(dt.grouped_gemm(src, weights, ends([1])), true_product(src, values, [1]))
+
+
+def test_a_permutation_out_of_range_stays_in_bounds(family):
+    weights, _ = weights_of(CASES["act-order"], 1, 64, 5)
+    weights.permutation[0, :3, 0] = torch.tensor([-5, 2**31 - 1, 7])
+    src = small(2, 64)
+    with dt.using("ref"):
+        expected = dt.grouped_gemm(src, weights, ends([2]))
+    assert_exact(dt.grouped_gemm(src, weights, ends([2])), expected)
+
+
+def test_blocks_that_do_not_nest_are_declined_by_name(family):
+    weights, _ = weights_of(Case("other", "u4", (32, 1), K_QUANT, (48, 1)), 1, 96, 5)
+    with pytest.raises(dt.Unimplemented, match=r"weights has second_scales and .* must nest"):
+        dt.grouped_gemm(small(1, 96), weights, ends([1]))
+
+
+@pytest.mark.parametrize(("scheme", "run"), [("fp8", 300), ("fp8_block", 128)])
+def test_activations_are_rounded_to_e4m3(family, scheme, run):
+    weights, src, sizes = dt.quantize(torch.randn(2, 300, 130), scheme), torch.randn(14, 300), [1, 13]
+    scales = [part.abs().amax(1, keepdim=True) / 448 for part in src.split(run, 1)]
+    parts = [(part / scale).to(E4M3).float() * scale for part, scale in zip(src.split(run, 1), scales, strict=True)]
+    with recorded() as tasks:
+        result = dt.grouped_gemm(guarded(src), weights, ends(sizes))
+    assert {task[:2] for task in tasks} == {(each, "scaled e4m3 as f32") for each in ("dot_stream", "strip_tiles")}
+    assert_near(result, true_product(torch.cat(parts, 1), dt.reorder(weights, out_dtype=F32), sizes))
