@@ -32,7 +32,7 @@ SETTINGS = {
 HYBRIDS = {
     **{
         name: {"layer_types": ["linear_attention", "full_attention"]}
-        for name in ("granitemoehybrid", "kimi_linear", "qwen3_5_moe", "qwen3_next")
+        for name in ("bailing_hybrid", "granitemoehybrid", "kimi_linear", "qwen3_5_moe", "qwen3_next", "qwen4_moe")
     },
     "qwen4_exp": {
         "layer_types": ["linear_attention", "full_attention"],

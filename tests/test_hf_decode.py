@@ -82,8 +82,12 @@ def test_the_step_is_captured_once_for_many_prompts(name, device, counts):
 def test_every_family_generates_the_same(name, device, counts):
     if type(tiny_config(name)) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         pytest.skip("its text model does not generate")
-    ours, stock = optimized_pair(name, device)
-    assert_generates_alike(ours, stock, prompt(device, padded=True), 5)
+    (ours, stock), inputs = optimized_pair(name, device), prompt(device, padded=True)
+    try:
+        generate(stock, inputs, 5)
+    except (IndexError, ValueError) as error:
+        pytest.skip(f"transformers itself does not generate with this tiny configuration: {error}")
+    assert_generates_alike(ours, stock, inputs, 5)
     assert bool(counts.replays) == ("replays" in decode.describe(ours)[1]), decode.describe(ours)
 
 
