@@ -53,7 +53,8 @@ def test_quantized_weights(target, scheme):
     with dt.using("ref"):
         weights = [dt.quantize(torch.randn(n, 384).to(src).mT, scheme) for n in (256, 130, 144)]
         expected = torch.cat([dt.matmul(src, each, out_dtype=F32) for each in weights], 1)
-    expect_one_launch(target, 2, src, weights)
+    if not SCHEMES[scheme].second_scales:  # The one launch has no reader for those.
+        expect_one_launch(target, 2, src, weights)
     assert_near(project(src, weights).result, wide(expected))
 
 

@@ -70,7 +70,7 @@ struct NibblesAsBytes {
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
     S32s words[4], sums[Rows];
-    load_words(units->data(), n, words);
+    load_words(reinterpret_cast<const Word*>(units), n, words);  // They may lie at any address.
     unroll<kCodeWords>([&](int i) DT_LAMBDA {
       const S32s codes = codes_as_bytes(words[i / 2], i % 2);
       unroll<Rows>([&](int row) DT_LAMBDA {
