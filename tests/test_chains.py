@@ -155,6 +155,7 @@ def links(draw, shape, device):
     return draw(st.sampled_from(EXACT_BINARY)), other
 
 
+@pytest.mark.hypothesis  # The plugin marks only tests that are themselves `given`.
 @thoroughly
 def test_random_shapes_strides_and_chains(thorough, target):
     costly = target.family == "triton" or EMULATED
