@@ -174,3 +174,11 @@ def test_a_damaged_checkpoint_is_refused(name, tmp_path):
     damage(folder := shutil.copytree(STORED, tmp_path / "model"))
     with pytest.raises(dt.InvalidArguments, match=message):
         hf.load(folder)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4", "fp8_block"])
+def test_a_chunked_loss_reads_rows_of_a_quantized_head_and_cannot_write_them(scheme, device):
+    head = dt.quantize(torch.randn(300, 64, device=device).mT, scheme).mT
+    assert torch.equal(head[120:260], dt.reorder(head, out_dtype=head.dtype)[120:260])
+    with pytest.raises(RuntimeError, match="Inplace update"):
+        head[:8].zero_()

@@ -59,5 +59,17 @@ def _embedding(weight: Packed, indices: Tensor, *training_options: object) -> Te
     return values.view(*indices.shape, form.shape[1])
 
 
+def _rows(weight: Packed, index: object) -> Tensor:
+    """`weight[start:stop]`, with which a chunked loss reads the output head.
+
+    The values are a copy, so a write to them would be lost. As an inference tensor they refuse it.
+    """
+    if not (isinstance(index, slice) and _is_matrix(weight) and packed.is_scaled(weight)) or weight.requires_grad:
+        return NotImplemented
+    with torch.inference_mode():
+        return _embedding(weight, torch.arange(weight.shape[0], device=weight.device)[index])
+
+
+packed.FUNCTIONS[Tensor.__getitem__] = _rows
 packed.FUNCTIONS.update({F.linear: _linear, **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul)})
 packed.OPERATORS[torch.ops.aten.embedding.default] = _embedding
