@@ -24,7 +24,7 @@ class Rates(NamedTuple):
 
 
 @functools.cache
-def _prepare(model: str, weights: str) -> list[str]:
+def prepare(model: str, weights: str) -> list[str]:
     """The paths of llama-bench and of the converted model."""
     folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"])
     return _output(SCRIPT, folder, weights).splitlines()
@@ -39,7 +39,7 @@ def rates(
     model: str, threads: int, *, weights: str = "Q4_0", prompt: int = 512, generated: int = 32, rounds: int = 3
 ) -> Rates:
     """`model` is a name on the Hub. Each rate is the median of `rounds`, with flash attention if that is faster."""
-    bench, converted = _prepare(model, weights)
+    bench, converted = prepare(model, weights)
     options = {"-m": converted, "-t": threads, "-p": prompt, "-n": generated, "-r": rounds, "-fa": "0,1", "-o": "json"}
     results = json.loads(_output(bench, *(str(word) for option in options.items() for word in option)))
 

@@ -11,11 +11,10 @@ from torch import nn
 
 import dnnl_torch.hf
 from dnnl_torch.formats.schemes import SCHEMES
-from dnnl_torch.hf.dense import quantizable
 from dnnl_torch.hf.projections import projections_of
 
 from ..case import Case, Figures, Goal
-from . import _granite
+from . import _granite, _llama_cpp
 
 DEVICES = ("cpu", "cuda")
 WINDOWS, WINDOW, TINY_WINDOW = 8, 2048, 16
@@ -34,7 +33,7 @@ GOALS = [
 def _perplexity(model: nn.Module, device: torch.device, tiny: bool) -> float:
     window = TINY_WINDOW if tiny else WINDOW
     windows = _granite.tokens(WINDOWS * window, tiny).view(WINDOWS, 1, window).to(device)
-    with torch.inference_mode():
+    with torch.inference_mode(), dnnl_torch.override():
         losses = [float(model(tokens, labels=tokens, use_cache=False).loss) for tokens in windows]
     return math.exp(sum(losses) / WINDOWS)
 
@@ -72,15 +71,11 @@ def with_dense(scheme: str, dense: str, device: torch.device, tiny: bool) -> Fig
 
 
 def q4_0(device: torch.device, tiny: bool) -> Figures:
-    """The weights that llama.cpp's Q4_0 stands for. The head and the activations stay in bf16, which favours it."""
-    model = _model(device, tiny)
-    for projection in (*projections_of(model), *(group[0] for group in quantizable(model))):
-        if projection.role != "head":
-            weights = projection.get().detach().mT
-            blocks = weights.float().unflatten(-1, (-1, 32))
-            scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
-            codes = ((blocks / scales).nan_to_num() + 8.5).floor().clamp(max=15) - 8
-            weights.copy_((codes * scales.half()).flatten(-2))
+    """The values in llama.cpp's own Q4_0 file. The activations stay in bf16, which favours it."""
+    if tiny:  # llama.cpp cannot convert a model that has no tokenizer.
+        return _against_unquantized(_model(device, tiny), device, tiny)
+    model = dnnl_torch.hf.load(_llama_cpp.prepare(_granite.NAME, "Q4_0")[1], device_map=device)
+    model.dequantize()
     return _against_unquantized(model, device, tiny)
 
 
@@ -90,4 +85,4 @@ def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
     group = "dense layers too"
     for scheme, dense in WITH_DENSE:
         yield Case(f"{scheme}, dense {dense}", functools.partial(with_dense, scheme, dense, device, tiny), group, False)
-    yield Case("rounded as Q4_0", functools.partial(q4_0, device, tiny), group, False)
+    yield Case("llama.cpp's Q4_0", functools.partial(q4_0, device, tiny), group, False)
