@@ -10,14 +10,19 @@ from torch import Tensor
 
 import dnnl_torch as dt
 
+from .. import report
 from ..case import Case, Contest, Goal
 from ._layers import Layer
 
 DEVICES = ("cuda",)
 RANK, SCALE = 16, 2.0
-GOALS = [Goal("forward and backward, speed over the frozen layer's", "^training", "x frozen", 1 / 1.4, 1 / 1.2)]
-VLLM_MICROSECONDS = {1: 53.9, 16: 318, 64: 462, 256: 518, 1024: 628, 4096: 1200}
-"""vLLM 0.36's fused adapters on Qwen3-30B, recorded on an H100."""
+GOALS = [
+    Goal("forward and backward, over the frozen layer", "^training", "x frozen", 1 / 1.4, 1 / 1.2, reduce=min),
+    Goal("forward, over vLLM's fused adapters", "^forward", report.OVER_RECORDED, 1.12, 1.25),
+    Goal("its worst row", "^forward", report.OVER_RECORDED, 1, 1.1, reduce=min),
+]
+VLLM = {1: 32.3 / 53.9, 16: 269 / 318, 64: 398 / 462, 256: 424 / 518, 1024: 487 / 628, 4096: 681 / 1200}
+"""By tokens of Qwen3-30B, the speed of vLLM 0.36's fused adapters over our frozen layer's, recorded on an H100."""
 
 
 def _factors_as_in_peft(weights: Tensor) -> list[Tensor]:
@@ -48,12 +53,12 @@ def _contest(layer: Layer, scheme: str | None, trained: bool) -> Contest:
 
     adapters = {"gate_up_lora": (*factors[:2], SCALE), "down_lora": (*factors[2:], SCALE)}
     candidates = {"adapted": partial(step, weights, factors, **adapters), "frozen": partial(step, weights, ())}
-    figures = {} if trained else {"vLLM us, recorded": VLLM_MICROSECONDS[layer.tokens]}
+    figures = {} if trained else {f"x frozen, {report.RECORDED}": VLLM[layer.tokens]}
     return Contest(candidates, merged, 4e-2, ("frozen",), figures=figures)
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
-    for tokens in VLLM_MICROSECONDS:
+    for tokens in VLLM:
         layer = Layer("Qwen3-30B", tokens, device, tiny)
         yield Case(str(layer), partial(_contest, layer, None, False), "forward")
     for name in ("Qwen3-30B", "OLMoE", "gpt-oss-20b"):

@@ -24,7 +24,7 @@ Loops parse_loops(py::handle loops) {
   });
 }
 
-// The arguments are the named tuples of backends/cpu/stages.py and tiling.py.
+// The arguments are the named tuples of backends/cpu/walk/stages.py and tiling.py.
 Stage parse_stage(py::handle stage, int isa, py::handle chain, const Ahead& by_place) {
   const auto name = stage.attr("kernel").cast<std::string>();
   const Loops columns = parse_loops(stage.attr("columns")), rows = parse_loops(stage.attr("rows"));

@@ -1,4 +1,4 @@
-// Runs the tilings that backends/cpu/tiling.py plans for eltwise, binary and reorder. Strides count bytes.
+// Runs the tilings that backends/cpu/walk/tiling.py plans for eltwise, binary and reorder. Strides count bytes.
 #pragma once
 
 #include <functional>
