@@ -22,6 +22,7 @@ from tests.decoding import (
     counts,  # noqa: F401
     generate,
     graphs,
+    hf,
     optimized_pair,
     prompt,
     slots,
@@ -268,3 +269,12 @@ def test_the_gpu_is_usable_after_a_failed_capture():
     reserved = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved - (1 << 28)
+
+
+def test_a_tape_lets_go_of_replaced_weights_at_the_next_call(no_collector):
+    ours, _ = optimized_pair("qwen3_moe", "cpu")
+    held = generate(ours, prompt("cpu"))
+    storage = weakref.ref(ours.model.layers[0].mlp.experts.down_proj.untyped_storage())
+    with torch.no_grad():
+        hf.quantize(ours, "int8")(**prompt("cpu"))
+    assert storage() is None and cache_of(held).get_seq_length() == 12

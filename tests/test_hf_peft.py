@@ -251,3 +251,26 @@ def test_trainer_resumes_to_the_same_bits(tmp_path, fused):
     whole, untrained = train(), peft.get_peft_model_state_dict(adapted([copy.deepcopy(base)])[0])
     torch.testing.assert_close(train(str(tmp_path / "checkpoint-2")), whole, rtol=0, atol=0)
     assert not any(torch.equal(whole[name], untrained[name]) for name in whole)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": ["lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}],
+    ids=str,
+)
+def test_a_quantized_head_is_trained_and_saved(options, tmp_path):
+    base, _ = pair(scheme="int4", dense="int4")
+    [model], tokens = adapted([copy.deepcopy(base)], **options), some_tokens()
+    before = model(tokens, labels=tokens).loss
+    before.backward()
+    torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1).step()
+    assert model(tokens, labels=tokens).loss < before
+    model.save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path), model)
+
+
+def test_a_model_that_merging_left_in_floats_is_saved_as_one(tmp_path):
+    [model] = adapted(pair(scheme="int4")[:1])
+    hf.save(merged := model.merge_and_unload(), tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    assert_same_logits(hf.load(tmp_path), merged)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
+from ..core.errors import Unimplemented
 from ..layout.packed import Packed
 from ..ops.reorder import reorder
 from .experts import Factors
@@ -55,7 +56,10 @@ def dequantize(module: nn.Module, parameter: str) -> None:
 
     A checkpoint holds a layer's experts all in one way, so both of their projections change. A tied weight is untied.
     """
-    if not isinstance(getattr(module, parameter), Packed):
+    given = getattr(module, parameter)
+    if hasattr(given, "to_local") and isinstance(given.to_local(), Packed):
+        raise Unimplemented(f"{parameter} is quantized and sharded; save the adapter, and merge it in one process")
+    if not isinstance(given, Packed):
         return
     names = [projection.name for layer in layers_of(module) for projection in layer] or [parameter]
     packed = {name: weights for name in names if isinstance(weights := getattr(module, name), Packed)}

@@ -88,7 +88,9 @@ def _open_gguf(folder: Path, name: str, **options: object) -> PreTrainedModel:
         options["quantization_config"] = request_reader(reader, entries, options.get("quantization_config"))
     tensors = {key: Unread(entry) for key, entry in entries.items()}
     defaults = {"experts_implementation": METHOD, "config": config, "state_dict": tensors}
-    return _from_pretrained(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None, defaults | options)
+    model = _from_pretrained(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None, defaults | options)
+    model.name_or_path = model.config.name_or_path = ""  # It is "None", which PEFT would look for on the Hub.
+    return model
 
 
 def _from_pretrained(kind: type[PreTrainedModel], name: str | None, options: dict[str, object]) -> PreTrainedModel:

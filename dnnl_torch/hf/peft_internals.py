@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from peft import LoraConfig
 from peft.tuners.lora.layer import Embedding, Linear, LoraLayer, ParamWrapper
+from peft.utils import ModulesToSaveWrapper, save_and_load
 from torch import Tensor, nn
 
 from ..core.errors import Unimplemented
@@ -24,6 +25,8 @@ def patch() -> None:
     for kind in (Embedding, Linear, ParamWrapper):
         kind.merge = _merging_in_floats(kind.merge)
         kind.update_layer = _refusing_by_name(kind.update_layer)
+    ModulesToSaveWrapper.update = _copying_in_floats(ModulesToSaveWrapper.update)
+    save_and_load.has_valid_embedding_base_layer = _unless_quantized(save_and_load.has_valid_embedding_base_layer)
 
 
 def _factors(wrapper: ParamWrapper, adapter: str) -> Factors:
@@ -61,6 +64,26 @@ def _merging_in_floats(own: Callable[..., None]) -> Callable[..., None]:
         own(self, safe_merge, adapter_names)
 
     return merge
+
+
+def _copying_in_floats(own: Callable[..., None]) -> Callable[..., None]:
+    """A module of `modules_to_save` is trained whole, so its copy cannot stay quantized."""
+
+    @functools.wraps(own)
+    def update(self: ModulesToSaveWrapper, adapter_name: str, *args: object, **kwargs: object) -> None:
+        own(self, adapter_name, *args, **kwargs)
+        for module in self.modules_to_save[adapter_name].modules():
+            for name, weights in list(module.named_parameters(recurse=False)):
+                is_trained = weights.requires_grad
+                dequantize(module, name)
+                getattr(module, name).requires_grad_(is_trained)
+
+    return update
+
+
+def _unless_quantized(own: Callable[[nn.Module], bool]) -> Callable[[nn.Module], bool]:
+    """PEFT saves an adapted embedding's own weight too, in case it was resized. A quantized one was not."""
+    return functools.wraps(own)(lambda layer: own(layer) and not isinstance(layer.base_layer.weight, Packed))
 
 
 def _refusing_by_name(own: Callable[..., None]) -> Callable[..., None]:

@@ -118,6 +118,8 @@ def _describe_weights(model: PreTrainedModel) -> None:
     if (config := Config.of(model)) is not None:
         if quantizer is None or not config.to_dict() == quantizer.quantization_config.to_dict() == _stated(model):
             Quantizer(config).adopt(model)
+    elif isinstance(quantizer, Quantizer):  # Merging an adapter has turned the last of them into floats.
+        quantizer.dequantize(model)
     elif quantizer is None and isinstance(getattr(model.config, "quantization_config", None), Config):
         raise InvalidArguments(
             "save: the experts are not quantized, and the model's config, which it took from another, says that they "

@@ -201,6 +201,8 @@ class Decoder:
         call = None if _is_observed() else read_call(args, kwargs, model.config)
         if call is None:
             self._changes = 0
+            if (state := self.state) and state.step and state.step.is_taped and not state.snapshot.is_current():
+                self.state = None  # Its tapes would keep replaced weights alive.
             return None
         state = self.state
         logits = state.replay(call) if state is not None and state.snapshot.is_of(model) else None
