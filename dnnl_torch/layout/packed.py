@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..core.errors import InvalidArguments, Unimplemented
 from ..core.torch_internals import (
@@ -53,6 +54,7 @@ class Packed(Tensor):
     offset_scales: Tensor | None
     _form: str
     _is_scaled: bool
+    _stored: Stored[Tensor]
     _parts: tuple[Tensor, ...]  # The buffer, and the tables that it has.
     _transposed: _Transposed | None
 
@@ -254,6 +256,8 @@ def stored(tensor: Tensor) -> Stored[Tensor]:
     """Any tensor as operators take it."""
     if type(tensor) is not Packed:
         return Stored(tensor)
+    if not is_dynamo_compiling():  # It follows only the tensors that `__tensor_flatten__` names.
+        return tensor._stored
     further = tensor.second_scales, tensor.float_offsets, tensor.permutation, tensor.offset_scales
     return Stored(tensor.buffer, tensor.scales, tensor.zero_points, tensor._form, *further)
 
@@ -290,28 +294,6 @@ def wrap_buffer(buffer: Tensor, form: Form) -> Packed:
     return _wrap(Stored(buffer, form=str(form)), form.type.storage)
 
 
-def refuse_gradient(result: Tensor, *operands: Tensor | None) -> Tensor:
-    """`result`, whose backward raises if it is asked for the gradient of a `Packed` among `operands`."""
-    if torch.is_grad_enabled():
-        with without_subclass_functions():
-            trained = [operand for operand in operands if isinstance(operand, Packed) and operand.requires_grad]
-        for operand in trained:
-            result = result + _Frozen.apply(operand) if result.is_floating_point() else result
-    return result
-
-
-class _Frozen(torch.autograd.Function):
-    """Zero. It is a node of its own so that it runs only when that very gradient is wanted."""
-
-    @staticmethod
-    def forward(ctx: object, packed: Packed) -> Tensor:
-        return torch.zeros((), device=packed.device)
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> NoReturn:
-        raise Unimplemented("quantized or packed weights have no gradient; freeze them with requires_grad_(False)")
-
-
 def _wrap(
     parts: Stored[Tensor], dtype: torch.dtype, geometry: tuple[Sequence[int], Sequence[int]] | None = None
 ) -> Packed:
@@ -326,7 +308,7 @@ def _hold(packed: Packed, parts: Stored[Tensor]) -> None:
     tables = {name: getattr(parts, name) for name in TABLES}
     present = parts.data, *parts.tables().values()
     vars(packed).update(tables, buffer=parts.data, _form=parts.form, _transposed=None)
-    vars(packed).update(_parts=present, _is_scaled=len(present) > 1)
+    vars(packed).update(_stored=parts, _parts=present, _is_scaled=len(present) > 1)
 
 
 def _view(packed: Packed, form: Form, of_table: Callable[[Tensor], Tensor] = Tensor.detach) -> Packed:

@@ -13,6 +13,7 @@ from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments
 from ..formats.stored import Stored
 from ..layout import packed
+from ..layout.frozen import refuse_gradient
 from ..layout.packed import Packed
 from ..problems.grouped_gemm import GroupedGemm, GroupedGemmCall, describe_grouped_gemm
 from ..runtime.autograd import Runner
@@ -69,7 +70,7 @@ def grouped_gemm(
     dtype = None if out_dtype is None else result_dtype("grouped_gemm", out_dtype, out)
     call = GroupedGemmCall(x, w, offsets, bias, src_block, weight_block, encode(post_ops), dtype)
     result: Tensor = GROUPED_GEMM(call, out)
-    return packed.refuse_gradient(result, src, weights) if out is None and (x.form or w.form) else result
+    return refuse_gradient(result, src, weights) if out is None and (x.form or w.form) else result
 
 
 def _factor(

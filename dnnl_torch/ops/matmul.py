@@ -14,6 +14,7 @@ from ..core.dispatch import Plan, Primitive
 from ..core.spec import Spec, spec_of
 from ..formats.stored import Stored
 from ..layout import packed
+from ..layout.frozen import refuse_gradient
 from ..problems.grouped_gemm import GroupedGemm, GroupedGemmCall
 from ..problems.matmul import MatmulCall, as_rows, describe_matmul
 from ..runtime.autograd import Gradients, Runner, Saved
@@ -44,7 +45,7 @@ def matmul(
     dtype = None if out_dtype is None else result_dtype("matmul", out_dtype, out)
     call = MatmulCall(src, packed.stored(weights), bias, encode(post_ops), dtype)
     result: Tensor = MATMUL(call, out)
-    return packed.refuse_gradient(result, weights) if call.weights.form and out is None else result
+    return refuse_gradient(result, weights) if call.weights.form and out is None else result
 
 
 class _Gradients(Gradients[Call]):

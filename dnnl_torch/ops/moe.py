@@ -12,7 +12,8 @@ from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments
 from ..core.records import map_leaves, replaced
 from ..core.spec import specify
-from ..layout.packed import refuse_gradient, stored
+from ..layout.frozen import refuse_gradient
+from ..layout.packed import stored
 from ..problems.activation import Activation
 from ..problems.lora import Lora
 from ..problems.moe import (

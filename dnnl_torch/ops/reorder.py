@@ -9,6 +9,7 @@ from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import NamedTuple
 
 from ..backends import ordered
@@ -17,12 +18,13 @@ from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments, Unimplemented
 from ..core.records import leaves, map_leaves, replaced
 from ..core.spec import T
-from ..core.torch_internals import without_subclass_functions
+from ..core.torch_internals import any_requires_grad
 from ..core.types import E8M0, F32, data_type
 from ..formats.stored import dequantize, spread, with_tables
 from ..layout import packed
 from ..layout.compensation import Compensation
 from ..layout.form import Form
+from ..layout.frozen import refuse_gradient
 from ..layout.packed import Packed
 from ..problems.reorder import FORM_SEPARATOR, TABLE_ARGUMENTS, Reorder, ReorderCall, describe_reorder
 from ..runtime.autograd import Runner
@@ -183,9 +185,9 @@ def _dequantized(tensor: Packed) -> Tensor:
 def _write_into(out: Tensor, call: Call) -> Tensor:
     if type(out) is not Packed and type(call.src) is not Packed and not call.chain.post_operands:
         return _BUFFERS(call, out)
-    if torch.is_grad_enabled():  # A Packed's buffer does not show that it needs a gradient.
-        with without_subclass_functions():
-            refuse_autograd("reorder", out, [call.src, *(call.chain.post_operands or ())])
+    inputs = [call.src, *(call.chain.post_operands or ())]
+    if is_dynamo_compiling() or any_requires_grad(out, inputs):  # A Packed's buffer does not show that it needs one.
+        refuse_autograd("reorder", out, inputs)
     dst = packed.stored(out)
     _BUFFERS(_on_buffers(_with_own_scales(_with_own_scales(call, "src", call.src), "dst", out), dst.form), dst.data)
     if dst.form and not torch.compiler.is_compiling():
@@ -226,7 +228,7 @@ def _pack(given: _PackCall[Tensor]) -> Tensor:
             if call.out_dtype is None:
                 raise InvalidArguments("reorder: src has scales, and post_ops are given; expected out_dtype too")
         result = _convert(call._replace(src=src.detach()), form)
-        return result if isinstance(result, Packed) else packed.refuse_gradient(result, src)
+        return result if isinstance(result, Packed) else refuse_gradient(result, src)
     return _convert(call, form)
 
 

@@ -14,6 +14,7 @@ from ..core.records import leaves, map_leaves
 from ..core.torch_internals import DispatchKeys, Overload, hidden_from_dynamo
 from ..formats.stored import Stored
 from ..layout import packed
+from ..layout.frozen import refuse_gradient
 from ..layout.packed import Packed
 from . import flops
 from .operator import Operator, Overloads, needs_gradient
@@ -81,7 +82,7 @@ class _Registration(Generic[C]):
 
     def _call_afresh(self, call: C, arguments: Sequence[Any]) -> object:
         """From the top, as the public function would have called."""
-        return packed.refuse_gradient(self._operator(call), *(arguments[position] for position in self._weights))
+        return refuse_gradient(self._operator(call), *(arguments[position] for position in self._weights))
 
     def _for_packed(
         self, cls: type, op: Overload, types: object, arguments: Sequence[object], keywords: object
