@@ -32,4 +32,5 @@ def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count()
 def test_other_gpus(gpu, large, has_fp8):
     names = compiled(gpu, "names", module=MODULE)["names"]
     assert names["many rows"] == [large]
-    assert {name for name, kernels in names.items() if kernels is None} == (set() if has_fp8 else {"fp8_block"})
+    declined = set() if has_fp8 else {"fp8_block", "nvfp4, few tokens"}  # Its scales are fp8.
+    assert {name for name, kernels in names.items() if kernels is None} == declined

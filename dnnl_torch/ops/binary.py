@@ -47,7 +47,7 @@ def binary(
     alg: str,
     *,
     cond: Tensor | None = None,
-    scales: tuple[float, float] = _UNSCALED,
+    scales: tuple[float, float] | None = None,
     post_ops: Sequence[PostOp] = (),
     out_dtype: torch.dtype | str | None = None,
     out: Tensor | None = None,
@@ -56,10 +56,9 @@ def binary(
 
     Operands broadcast and promote as in PyTorch. select is src0 where `cond` holds, and src1 elsewhere.
     """
-    factors = None if scales is _UNSCALED else scales
     if isinstance(src1, Tensor):
-        return BINARY_OPERATOR(BinaryCall(src0, src1, alg, cond, factors, encode(post_ops), out_dtype), out)  # type: ignore[arg-type]
-    return BINARY_OPERATOR(BinaryCall(src0, None, alg, cond, factors, encode(post_ops), out_dtype, src1), out)  # type: ignore[arg-type]
+        return BINARY_OPERATOR(BinaryCall(src0, src1, alg, cond, scales, encode(post_ops), out_dtype), out)  # type: ignore[arg-type]
+    return BINARY_OPERATOR(BinaryCall(src0, None, alg, cond, scales, encode(post_ops), out_dtype, src1), out)  # type: ignore[arg-type]
 
 
 def _on_one_device(call: Call) -> Call:
