@@ -201,6 +201,7 @@ def resident_bytes():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or EMULATED, reason="reads /proc, and takes hours on an emulator")
+@pytest.mark.exhaustive
 def test_memory_is_flat_over_100_000_calls_of_changing_shapes(monkeypatch):
     """Each call has another shape than the last, and the cache turns over some twenty times."""
     monkeypatch.setattr(cache, "CAPACITY", 1024)

@@ -285,6 +285,7 @@ def test_threads_change_no_bit(count, family, threads):
 
 @pytest.mark.slow
 @pytest.mark.skipif(EMULATED, reason="too slow there")
+@pytest.mark.exhaustive
 def test_more_than_2_to_the_31_elements():
     side = 46_402
     down, across = torch.randint(0, 4, (side, 1), dtype=torch.int8), torch.randint(0, 4, (1, side), dtype=torch.int8)

@@ -16,7 +16,7 @@ rm -f dnnl_torch/_C.*
 sanitizers="-fsanitize=address,undefined -fno-sanitize-address-use-after-scope -fno-sanitize-recover=all"
 CXX=g++ CXXFLAGS="$sanitizers -O1 -g1 -w" "$python" setup.py -q build_ext --inplace
 
-(($#)) || set -- -k 'avx512-cpu or avx2-cpu or portable-cpu'
+(($#)) || set -- -n 2 -k 'avx512-cpu or avx2-cpu or portable-cpu'
 unset ONEDNN_LIB # It is loaded with a libc of its own, which cannot free what the sanitizer allocates.
 # Python links neither library, and the sanitizer must meet C++'s exceptions before anything throws one.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \

@@ -29,9 +29,17 @@ DispatchKeys: TypeAlias = _C.DispatchKeySet
 
 _in_function_mode, _is_profiling = _C._is_torch_function_mode_enabled, _C._autograd._profiler_enabled
 in_autocast = _C._is_any_autocast_enabled
-any_requires_grad = _C._any_requires_grad  # It goes past `__torch_function__`.
 without_autocast = _C._DisableAutocast
 without_subclass_functions = _C.DisableTorchFunctionSubclass
+
+
+def any_requires_grad(*values: object) -> bool:
+    """Past `__torch_function__`, which would cost a microsecond for each."""
+    with without_subclass_functions():
+        for value in values:
+            if getattr(value, "requires_grad", False):
+                return True
+    return False
 
 
 def has_listener() -> bool:

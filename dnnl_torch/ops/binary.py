@@ -37,7 +37,6 @@ from .gradients.chain import Stage, Wanted, backpropagate, by_operand, stages_of
 Call = BinaryCall[Tensor]
 Operand = Tensor | float
 
-_UNSCALED = (1.0, 1.0)
 _NEED_NO_SOURCES = ("add", "sub", "select", *COMPARISONS)
 
 
@@ -61,12 +60,11 @@ def binary(
     return BINARY_OPERATOR(BinaryCall(src0, None, alg, cond, scales, encode(post_ops), out_dtype, src1), out)  # type: ignore[arg-type]
 
 
-def _on_one_device(call: Call) -> Call:
-    """As in PyTorch, a 0-D tensor on the CPU may stand beside tensors elsewhere. It is `call` if nothing moves."""
+def _moved_operands(call: Call) -> dict[str, Tensor]:
+    """As in PyTorch, a 0-D tensor on the CPU may stand beside tensors elsewhere. These are its copies there."""
     operands = {name: each for name in ("src0", "src1", "cond") if isinstance(each := getattr(call, name), Tensor)}
     away = [each.device for each in operands.values() if not each.is_cpu]
-    moved = {name: each.to(away[0]) for name, each in operands.items() if away and each.is_cpu and each.ndim == 0}
-    return replaced(call, **moved) if moved else call
+    return {name: each.to(away[0]) for name, each in operands.items() if away and each.is_cpu and each.ndim == 0}
 
 
 def _with_numbers_settled(call: Call, out: Tensor | None) -> Call:
@@ -172,11 +170,11 @@ class _Binary(ElementwiseOperator[Call]):
 
     def first_call(self, call: Call, out: Tensor | None, key: Hashable) -> Tensor:
         scales = checked_scales(call.scales)
-        call = replaced(call, alg=binary_algorithm(call.alg), scales=None if scales == _UNSCALED else scales)
+        call = replaced(call, alg=binary_algorithm(call.alg), scales=None if scales == (1.0, 1.0) else scales)
         if call.cond is not None and not isinstance(call.cond, Tensor):
             raise InvalidArguments(f"binary: cond is {call.cond!r:.60}; expected a tensor")
-        if (moved := _on_one_device(call)) is not call:
-            call, key = moved, None
+        if moved := _moved_operands(call):
+            call, key = replaced(call, **moved), None
         if not isinstance(call.src0, Tensor) or call.src1 is None:
             call = _with_numbers_settled(call, out)
             key = None if call.number is None else key  # A warm call runs on the tensors that it is given.

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backends import ordered
 from ..core.dispatch import Plan, Primitive
 from ..core.errors import InvalidArguments
-from ..core.records import map_leaves, replaced
+from ..core.records import map_leaves
 from ..core.spec import specify
 from ..layout.frozen import refuse_gradient
 from ..layout.packed import stored
@@ -56,6 +56,7 @@ _RELEASED_ORDER = [
     "gate_up_form",
     "down_form",
 ]
+_NO_LORA: Lora[Tensor] = Lora()  # torch.compile in 2.6 cannot trace it as the default of a field.
 _PREFIXES = {"gate_up_lora": "gate_up_lora", "down_lora": "down_lora"}
 
 
@@ -80,20 +81,18 @@ def moe(
     An adapter `(A, B, scale)`, with A [G, K, r] and B [G, r, N], makes its product `x @ W + scale * (x @ A) @ B`.
     """
     operands = hidden, stored(gate_up), stored(down), expert_ids, expert_weights, gate_up_bias, down_bias
+    first = _NO_LORA if gate_up_lora is None else _lora(gate_up_lora, "gate_up_lora")
+    second = _NO_LORA if down_lora is None else _lora(down_lora, "down_lora")
     if isinstance(activation, Activation):
-        gate = activation
-        call = MoeCall(*operands, gate.alg, interleaved, gate.gated, gate.alpha, gate.limit, gate.up_offset)
+        settings = activation.gated, activation.alpha, activation.limit, activation.up_offset
+        call = MoeCall(*operands, activation.alg, interleaved, *settings, first, second)
     else:
-        call = MoeCall(*operands, activation, interleaved)
-    if gate_up_lora is not None or down_lora is not None:
-        call = replaced(call, gate_up_lora=_lora(gate_up_lora, "gate_up_lora"), down_lora=_lora(down_lora, "down_lora"))
+        call = MoeCall(*operands, activation, interleaved, None, None, None, 0.0, first, second)
     result: Tensor = _MOE(call)
     return refuse_gradient(result, gate_up, down) if call.gate_up.form or call.down.form else result
 
 
-def _lora(given: tuple[Tensor, Tensor, float] | None, argument: str) -> Lora[Tensor]:
-    if given is None:
-        return Lora(None, None, 1.0)
+def _lora(given: tuple[Tensor, Tensor, float], argument: str) -> Lora[Tensor]:
     if not isinstance(given, (tuple, list)) or len(given) != 3:
         shown = f"has {len(given)} items" if isinstance(given, (tuple, list)) else f"is a {type(given).__name__}"
         raise InvalidArguments(f"moe: {argument} {shown}; expected (A, B, scale)")

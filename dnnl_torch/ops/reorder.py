@@ -141,7 +141,8 @@ def _on_buffers(call: Call, dst_form: str) -> Call:
     src, operands = packed.stored(call.src), call.chain.post_operands
     if not operands:
         forms = dst_form + FORM_SEPARATOR + src.form if dst_form or src.form else ""
-        return ReorderCall(src.data, *call[1:-1], forms)  # type: ignore[call-arg]
+        _, *settings, _ = call  # `replaced` takes three times as long.
+        return ReorderCall(src.data, *settings, forms)  # type: ignore[arg-type, call-arg]
     if any(packed.is_scaled(operand) for operand in leaves(operands, Packed)):
         raise InvalidArguments("reorder: a tensor of post_ops has scales; dequantize it first, with reorder")
     others = [packed.stored(operand) for operand in operands]
@@ -186,7 +187,7 @@ def _write_into(out: Tensor, call: Call) -> Tensor:
     if type(out) is not Packed and type(call.src) is not Packed and not call.chain.post_operands:
         return _BUFFERS(call, out)
     inputs = [call.src, *(call.chain.post_operands or ())]
-    if is_dynamo_compiling() or any_requires_grad(out, inputs):  # A Packed's buffer does not show that it needs one.
+    if is_dynamo_compiling() or any_requires_grad(out, *inputs):  # A Packed's buffer would not show it.
         refuse_autograd("reorder", out, inputs)
     dst = packed.stored(out)
     _BUFFERS(_on_buffers(_with_own_scales(_with_own_scales(call, "src", call.src), "dst", out), dst.form), dst.data)
