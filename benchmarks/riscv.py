@@ -108,6 +108,7 @@ def _parse(log: str, vlen: int) -> Iterator[Count]:
             blocks.clear()
 
 
+@functools.cache
 def _llvm(tool: str, *options: str, text: str) -> str:
     command = str(CHECKOUT / "tools/rv64-env.sh"), "llvm", tool, *options
     return subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout

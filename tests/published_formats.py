@@ -43,12 +43,13 @@ CASES = {
     "offsets by column": Case("offset u4", "u4", None, {"scales": F32, "float_offsets": F16}),
     "fp8": Case("scaled e4m3", "f8_e4m3", None, {"scales": F32}),
     "fp8 in blocks": Case("scaled e4m3", "f8_e4m3", (128, 16), {"scales": F32}),
-    "s8 with zero points": Case("other", "s8", (32, 1), GROUPS | {"permutation": torch.int32}),
+    "Q4_0": Case("scaled u4", "u4", (32, 1), GROUPS),
+    "s8 with zero points": Case("centered s8", "s8", (32, 1), GROUPS | {"permutation": torch.int32}),
     "blocks of 48": Case("other", "u4", (48, 1), K_QUANT, (96, 1)),
 }
 
 
-def weights_of(case, groups, k, n):
+def weights_of(case, groups, k, n, scheme=None):
     """With small values, so that sums are exact. Returns them, and their values worked out an element at a time."""
     if case.codes in ("u4", "f4_e2m1"):
         codes = torch.randint(16, (groups, n, k), dtype=torch.uint8)
@@ -72,6 +73,6 @@ def weights_of(case, groups, k, n):
     values = values + at.get("float_offsets", 0) * at.get("offset_scales", 1)
     if "permutation" in tables:
         values = values.gather(2, tables["permutation"].long().expand_as(values))
-    form = Form.checked((groups, k, n), case.codes, "acb", case.block, second_block=case.second_block)
+    form = Form.checked((groups, k, n), case.codes, "acb", case.block, scheme=scheme, second_block=case.second_block)
     parts = with_tables(guarded(buffer.flatten()), {name: guarded(each).mT for name, each in tables.items()}, str(form))
     return packed.from_stored(parts, F32), values.mT

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dnnl_torch as dt
-from tests.cpu_products import recorded
+from tests.cpu_products import recorded, threads
 from tests.guarded import guarded
 from tests.products import (
     BF16,
@@ -39,7 +39,6 @@ def test_few_rows_are_streamed_and_more_are_decoded_for_tiles(family, name, k, n
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=["f32", "bf16"])
 @pytest.mark.parametrize("name", ["act-order", "NVFP4", "Q4_K", "fp8 in blocks"])
 def test_a_layer_and_its_gradient(name, dtype):
-    """Only the backward pass through a permutation is left to the reference."""
     (gate_up, first), (down, second) = weights_of(CASES[name], 2, 320, 96), weights_of(CASES[name], 2, 48, 320)
     tensors = {"hidden": small(12, 320) / 256, "expert_ids": torch.tensor([[0]] * 11 + [[1]])}
     tensors["expert_weights"] = torch.rand(12, 1)
@@ -50,7 +49,7 @@ def test_a_layer_and_its_gradient(name, dtype):
     assert_near(result, expected)
     with recorded() as tasks:
         result.sum().backward()
-    assert bool(tasks) == (name != "act-order")
+    assert tasks
     assert_near(hidden.grad, torch.autograd.grad(expected.sum(), exact)[0])
 
 
@@ -76,10 +75,26 @@ def test_a_scale_that_is_nan_stays_in_its_column(family, name):
     assert_exact(dt.grouped_gemm(src, weights, ends([1])), true_product(src, values, [1]))
 
 
-def test_a_permutation_out_of_range_stays_in_bounds(family):
-    weights, _ = weights_of(CASES["act-order"], 1, 64, 5)
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("name", ["act-order", "s8 with zero points"])
+def test_a_gradient_passes_through_a_permutation(family, name, count):
+    """K is wide enough that the threads would share it out, were it not permuted."""
+    sizes = [1, 0, 40]
+    (weights, values), grad = weights_of(CASES[name], len(sizes), 1088, 72), small(sum(sizes), 72, limit=2)
+    src = small(sum(sizes), 1088).requires_grad_()
+    result = dt.grouped_gemm(src, weights, ends(sizes))
+    with threads(count), recorded() as tasks:
+        result.backward(grad)
+    assert sorted(task.rows for task in tasks) == [1, 40]
+    assert_exact(src.grad, true_product(grad, values.mT, sizes))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_permutation_out_of_range_stays_in_bounds(family, transposed):
+    weights, _ = weights_of(CASES["act-order"], 1, 64, 6)
     weights.permutation[0, :3, 0] = torch.tensor([-5, 2**31 - 1, 7])
-    src = small(2, 64)
+    weights = weights.mT if transposed else weights
+    src = small(2, weights.shape[1])
     with dt.using("ref"):
         expected = dt.grouped_gemm(src, weights, ends([2]))
     assert_exact(dt.grouped_gemm(src, weights, ends([2])), expected)

@@ -8,6 +8,7 @@ import dnnl_torch as dt
 from tests.cpu_products import quantized, recorded, threads, with_parts
 from tests.guarded import guarded
 from tests.products import BF16, EMULATED, F32, assert_exact, ends, layer, matmul, name_of, small, true_product, wide
+from tests.published_formats import CASES, weights_of
 
 # Every stream, and every tile's height and width.
 ROWS = [1, 2, 3, 4, 0, 5, 8, 9, 17, 33] + ([] if EMULATED else [49, 65, 257])
@@ -40,6 +41,19 @@ def test_blocks_of_any_magnitude_stay_in_bounds(family, sizes, k, n):
     reader = "scaled u4 as f32" if k % 32 else "int4 as f32" if family == "portable" else "int4 as s8"
     assert {task.reader for task in tasks} == {reader}
     assert_same_sums(result, rounded(src), values, sizes)
+
+
+@pytest.mark.parametrize(("sizes", "k", "n"), [(ROWS, 256, 29), ([1, 3, 13], 512 + 160, 70)], ids=["whole", "partial"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K"])
+def test_the_4_bit_types_of_gguf_are_multiplied_as_integers(family, name, sizes, k, n):
+    """A row whose blocks all reach 127 loses nothing. Some of Q4_K's scales are zero, which leaves only the offset."""
+    weights, values = weights_of(CASES[name], len(sizes), k, n, scheme="gguf")
+    src = small(sum(sizes), k).index_fill(1, torch.arange(5, k, 32), 127)
+    with recorded() as tasks:
+        result = dt.grouped_gemm(guarded(src), weights, ends(sizes))
+    assert {task.reader for task in tasks} == {f"{CASES[name].reader} as {'f32' if family == 'portable' else 's8'}"}
+    assert {task.method for task in tasks} == {"dot_stream", "strip_tiles"}
+    assert_same_sums(result, src, values, sizes)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 13])

@@ -40,13 +40,13 @@ GOALS = [
 ]
 
 
-def _checked(src: Tensor, weights: Tensor, values: Tensor) -> Callable[[], Tensor]:
+def checked(src: Tensor, weights: Tensor, values: Tensor, tolerance: float = 0.03) -> Callable[[], Tensor]:
     """The call, once some of its sums have been checked without BLAS."""
     call = functools.partial(dt.grouped_gemm, src, weights, torch.tensor([len(src)], dtype=torch.int32))
     if not (chosen := dt.explain(call)).impl.startswith("rvv"):
         raise AssertionError(chosen)
     expected = (src[-1, :, None].float() * values[0, :, -8:].float()).sum(0)
-    torch.testing.assert_close(call()[-1, -8:].float(), expected, rtol=0, atol=0.03 * float(expected.abs().max()))
+    torch.testing.assert_close(call()[-1, -8:].float(), expected, rtol=0, atol=tolerance * float(expected.abs().max()))
     return call
 
 
@@ -56,18 +56,18 @@ def calls() -> riscv.Calls:
     for name, dtype in TYPES.items():
         src = square.to(dtype)
         for order, lay_out in ORDERS.items():
-            found[f"{name} {order}"] = _checked(src, lay_out(src[None]), lay_out(src[None]))
+            found[f"{name} {order}"] = checked(src, lay_out(src[None]), lay_out(src[None]))
         small = src if dtype is torch.float32 else src[:SCALAR_SIDE, :SCALAR_SIDE].contiguous()
         found[f"{name} torch"] = functools.partial(torch.mm, small, small)
     for scheme in TILE_SCHEMES:
         packed = dt.quantize(square.bfloat16()[None].mT, scheme)
-        found[scheme] = _checked(square.bfloat16(), packed, dt.reorder(packed, out_dtype=torch.float32))
+        found[scheme] = checked(square.bfloat16(), packed, dt.reorder(packed, out_dtype=torch.float32))
     for side in ROW_SIDES:
         row, weights = torch.randn(1, side).bfloat16(), square.bfloat16().repeat(1, side // SIDE, side // SIDE).mT
-        found[f"{side} bf16"] = _checked(row, weights, weights)
+        found[f"{side} bf16"] = checked(row, weights, weights)
         for scheme in SCHEMES:
             packed = dt.quantize(weights, scheme)
-            found[f"{side} {scheme}"] = _checked(row, packed, dt.reorder(packed, out_dtype=torch.float32))
+            found[f"{side} {scheme}"] = checked(row, packed, dt.reorder(packed, out_dtype=torch.float32))
     return found
 
 

@@ -4,6 +4,7 @@
 //   kAnyStripStride                 whether an address can be the sum of two registers, so that any stride is free
 //   IntegerProduct, DotProducts     products, as products.h describes them. Each dot product says whether it pays()
 //   kStreamSums, StreamRows         how many vectors can hold a stream's sums, and the counts of rows with a kernel
+//   ByteRuns                        the steps of the readers of scaled bytes, the longest first: see codes.h
 //   DotReaders, AxpyProducts        further streams, for the dot products: see readers.h
 //   transpose(...), reduce_max(v)   the former as in PackKernels
 //   store_pairs(to, even, odd, n)   n pairs, each of a lane of both vectors

@@ -51,11 +51,12 @@ Format weights_format(const Operand& weights, int64_t k) {
   return format == Format::other || format == Format::s8_blocks ? general_format_of(weights, k) : format;
 }
 
-const StreamKernel* find_stream(const std::vector<StreamKernel>& table, Format weights, Type element, bool along_k,
-                                int64_t rows) {
+const StreamKernel* find_stream(const std::vector<StreamKernel>& table, const Operand& weights, Format format,
+                                Type element, int64_t rows) {
+  const int64_t block = Packer::shared_block(weights);
   for (const StreamKernel& row : table) {
-    if (row.weights == weights && row.element == element && row.along_k == along_k && rows <= row.most_rows)
-      return &row;
+    const bool reads = row.weights == format && row.element == element && row.along_k == weights.along_k;
+    if (reads && rows <= row.most_rows && block >= row.least_block) return &row;
   }
   return nullptr;
 }
@@ -92,9 +93,12 @@ Choice Chooser::choose(const Operand& x, const Operand& weights, int64_t rows, i
   const Format format = weights_format(weights, k);
   const Method streaming = weights.along_k ? Method::dot_stream : Method::axpy_stream;
 
-  if (w4a8_.tiles && format == Format::int4 && format_of(x, k) == Format::s8_blocks) {
-    const StreamKernel* stream = find_stream(w4a8_.streams, format, Type::s8, true, rows);
-    return {stream ? streaming : Method::strip_tiles, format, &*w4a8_.tiles, stream};
+  if (format_of(x, k) == Format::s8_blocks && Packer::shared_block(weights) == kScaleBlock) {
+    for (const TileSet& tiles : w4a8_.tiles) {
+      if (tiles.weights != format) continue;
+      const StreamKernel* stream = find_stream(w4a8_.streams, weights, format, Type::s8, rows);
+      return {stream ? streaming : Method::strip_tiles, format, &tiles, stream};
+    }
   }
 
   // A stream multiplies what the tiles would, if K fills whole words of that. Failing that, f32 serves most callers.
@@ -102,8 +106,7 @@ Choice Chooser::choose(const Operand& x, const Operand& weights, int64_t rows, i
   const bool whole_words = k * size_of(tiles.element) % sizeof(Word) == 0;
   for (const TileSet* each :
        {whole_words ? &tiles : nullptr, precision == Precision::exact ? nullptr : &tiles_.floats}) {
-    const StreamKernel* stream =
-        each ? find_stream(streams_.table, format, each->element, weights.along_k, rows) : nullptr;
+    const StreamKernel* stream = each ? find_stream(streams_.table, weights, format, each->element, rows) : nullptr;
     if (stream) return {streaming, format, each, stream};
   }
 
@@ -138,7 +141,7 @@ const TileSet* Chooser::dot_product(Type element) const {
 }
 
 void Report::add(const char* product, Operand x, Operand weights, Span rows, Span k, Precision precision) {
-  if (weights.permutation.data) x = {{kUnbound, Type::f32, 0, 0, 1}};  // See Multiplier::multiply_permuted.
+  if (weights.permuted_k_stride()) x = {{kUnbound, Type::f32, 0, 0, 1}};  // See Multiplier::permute_x.
   x.take_scales_of_sums(), weights.take_scales_of_sums();
   // The choice depends on K's remainder in a word and on thresholds, so a few values at each end meet every case.
   constexpr int64_t kEnd = sizeof(Word);

@@ -1,5 +1,7 @@
-// 4-bit codes and their tables, as every ISA reads them.
+// Codes and their tables, as every ISA reads them.
 #pragma once
+
+#include <algorithm>
 
 #include "gemm/products.h"
 
@@ -25,10 +27,40 @@ DT_INLINE auto integer_nibble(Words words) {
   }
 }
 
-// visit(i, values) for the i-th byte of each lane, from the first on. An ISA may overload it.
-template <class Words, class Visit>
-DT_INLINE void for_each_e4m3(Words words, Visit visit) {
-  unroll<4>([&](int i) DT_LAMBDA { visit(i, Codec<E4M3>::decode(bit_and(shift_right(words, 8 * i), 255))); });
+// Neighbouring bytes that fill so many vectors, each a group of so many of RVV's registers.
+template <int Vectors, int Group = 1>
+struct ByteRun {
+  static constexpr int kVectors = Vectors, kGroup = Group;
+};
+
+// visit(i, values) for the i-th vector of a run's n * Vectors bytes. Past those the values are zeros.
+template <class V, int Vectors, class Code, class Count, class Visit>
+DT_INLINE void widen_bytes(const Code* codes, [[maybe_unused]] Count n, Visit visit) {
+  unroll<Vectors>([&](int i) DT_LAMBDA {
+    if constexpr (kIsAll<Count>) {
+      visit(i, load<V>(codes + i * lanes<V>()));
+    } else if (const int64_t left = n * Vectors - i * lanes<V>(); left > 0) {
+      visit(i, load_or_zeros<V>(codes + i * lanes<V>(), std::min(left, lanes<V>())));
+    }
+  });
+}
+
+// The same, with the values over kByteFactor. An ISA may overload it for a type.
+template <class V, int Vectors, class Code, class Count, class Visit>
+DT_INLINE void for_each_byte(const Code* codes, Count n, Visit visit) {
+  widen_bytes<V, Vectors>(codes, n, visit);
+}
+
+template <class Code>
+inline constexpr float kByteFactor = 1;
+
+// A column's entries from that of `block` on. It also asks for those that the stream will need later.
+template <class T>
+DT_INLINE const T* entries_of(const Lines& table, int64_t column, int64_t block) {
+  constexpr int64_t kAheadBytes = 512;
+  const T* first = reinterpret_cast<const T*>(table.data + column * table.stride) + block;
+  if (kPrefetches) prefetch(reinterpret_cast<const char*>(first) + kAheadBytes);
+  return first;
 }
 
 // The tables of a stream's columns, in Format::int4 for U4 and in Format::mxfp4 for F4.
@@ -39,20 +71,11 @@ struct NibbleTables {
   using Scale = std::conditional_t<kHasZeroPoints, BF16, E8M0>;
 
   static DT_INLINE const Scale* scales(const Stream& s, int64_t column, int64_t block) {
-    return entries<Scale>(s.weights.scales, column, block);
+    return entries_of<Scale>(s.weights.scales, column, block);
   }
 
   static DT_INLINE const uint8_t* zero_points(const Stream& s, int64_t column, int64_t block) {
-    return kHasZeroPoints ? entries<uint8_t>(s.weights.zero_points, column, block) : nullptr;
-  }
-
- private:
-  template <class T>
-  static DT_INLINE const T* entries(const Lines& table, int64_t column, int64_t block) {
-    constexpr int64_t kAheadBytes = 512;
-    const T* first = reinterpret_cast<const T*>(table.data + column * table.stride) + block;
-    if (kPrefetches) prefetch(reinterpret_cast<const char*>(first) + kAheadBytes);
-    return first;
+    return kHasZeroPoints ? entries_of<uint8_t>(s.weights.zero_points, column, block) : nullptr;
   }
 };
 

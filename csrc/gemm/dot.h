@@ -10,6 +10,13 @@ namespace dt::DT_ISA {
 // RVV's register grouping for a stream's vectors.
 inline constexpr int kStreamGroup = 4;
 
+template <class Reader>
+using StreamVector = typename Reader::Product::template Vector<kStreamGroup>;
+
+// Such a reader prepares x, and needs many registers to decode.
+template <class Reader>
+inline constexpr bool kReadsNibbles = sizeof(typename Reader::Unit) < Reader::kElements;
+
 // Memory is read fastest as a few long sequences, each prefetched well ahead.
 inline constexpr int kSequences = 4;
 inline constexpr int64_t kAheadBytes = 2048;
@@ -26,8 +33,11 @@ template <class Reader, int Rows, int Columns>
 DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apart) {
   using Scalar = typename Reader::Product::Scalar;
   using Unit = typename Reader::Unit;
-  using V = typename Reader::Product::template Vector<kStreamGroup>;
+  using V = StreamVector<Reader>;
   const int64_t units = s.depth / Reader::kElements;
+  // Where tables are widened, a stream has only a few columns, and the next stream has those that follow.
+  const int64_t ahead =
+      is_general(Reader::kFormat) ? s.columns * s.weights.codes.stride : kAheadBytes * kSequences / Columns;
   const Scalar* rows[Rows];
   unroll<Rows>([&](int r) DT_LAMBDA {
     rows[r] = reinterpret_cast<const Scalar*>(s.x) + (Rows > 1 ? std::min(row + r, s.rows - 1) : row) * s.x_stride;
@@ -39,7 +49,7 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
       unroll<Columns>([&](int c) DT_LAMBDA {
         const int64_t column = Columns > 1 ? std::min(first + c * apart, s.columns - 1) : first;
         const char* line = s.weights.codes.data + column * s.weights.codes.stride;
-        prefetch_lines(line, at * sizeof(Unit), lanes<V>() * sizeof(Unit), kAheadBytes * kSequences / Columns);
+        prefetch_lines(line, at * sizeof(Unit), lanes<V>() * sizeof(Unit), ahead);
         Reader::template add<V, Rows>(s, column, reinterpret_cast<const Unit*>(line) + at, at, n, x,
                                       [&](int r) DT_LAMBDA -> V& { return sums[r * Columns + c]; });
       });
@@ -54,7 +64,7 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
 
 template <class Reader, int Rows>
 void dots(const Stream& given) noexcept {
-  constexpr int kColumns = std::clamp(kStreamSums / Rows / (Reader::kParts > 1 ? 4 : 1), 1, kSequences);
+  constexpr int kColumns = std::clamp(kStreamSums / Rows / (kReadsNibbles<Reader> ? 4 : 1), 1, kSequences);
   const Stream s = given;
   const int64_t apart = ceil_div(s.columns, kColumns), rows = Rows > 1 ? s.rows : 1;
   for (int64_t first = 0; first < apart; ++first) {

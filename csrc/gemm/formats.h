@@ -13,8 +13,8 @@ inline constexpr int64_t kScaleBlock = 32;
 
 // clang-format off
 enum class Format {
-  f32, bf16, f16, s8, s8_blocks, int4, mxfp4,                          // In kFormats.
-  scaled_u4, offset_u4, scaled_f4, scaled_s8, offset_s8, scaled_e4m3,  // In kGeneralFormats.
+  f32, bf16, f16, s8, s8_blocks, int4, mxfp4,                                       // In kFormats.
+  scaled_u4, offset_u4, scaled_f4, scaled_s8, centered_s8, offset_s8, scaled_e4m3,  // In kGeneralFormats.
   other
 };
 // clang-format on
@@ -53,9 +53,12 @@ inline constexpr GeneralFormat kGeneralFormats[] = {
     {Format::offset_u4, "offset u4", Type::u4, Shift::offsets},
     {Format::scaled_f4, "scaled f4", Type::f4, Shift::none},
     {Format::scaled_s8, "scaled s8", Type::s8, Shift::none},
+    {Format::centered_s8, "centered s8", Type::s8, Shift::zero_points},
     {Format::offset_s8, "offset s8", Type::s8, Shift::offsets},
     {Format::scaled_e4m3, "scaled e4m3", Type::e4m3, Shift::none},
 };
+
+constexpr bool is_general(Format format) { return format >= Format::scaled_u4 && format < Format::other; }
 
 constexpr const GeneralFormat* general_format(Format format) {
   for (const GeneralFormat& row : kGeneralFormats) {

@@ -88,8 +88,9 @@ struct TileSet {
   // Takes 128 times the sum of x from each of a row's sums.
   void (*compensate)(Word* sums, int64_t count, const int8_t* x, int64_t depth) noexcept = nullptr;
 
-  // Tiles that scale their sums by blocks pack for themselves: weights into a strip, and x into a panel. A step is a
-  // block.
+  // Tiles that scale their sums by blocks pack for themselves: weights of one format into a strip, and x into a panel.
+  // A step is a block.
+  Format weights = Format::other;
   void (*pack_strip)(const FormattedLines& weights, int64_t lines, int64_t blocks, Word* to) noexcept = nullptr;
   void (*pack_panel)(const FormattedLines& x, int64_t lines, int64_t blocks, int64_t width,
                      Word* to) noexcept = nullptr;
@@ -125,6 +126,8 @@ struct StreamKernel {
 
   // Bytes that must divide the address of every column. The driver copies columns that lie otherwise.
   int64_t alignment = 1;
+
+  int64_t least_block = 1;  // The fewest elements that must share their entries in the tables.
 };
 
 // Writes `count` elements of each of `lines` lines, `to_stride` bytes apart. 4-bit counts, phases and blocks are even.
@@ -144,15 +147,16 @@ struct TileKernels {
   std::vector<TileSet> dot_products;  // Pairs of bf16 or fours of s8, where this CPU has instructions that pay.
 };
 
-// In a table of streams, the kernels for one format and element come in rising order of rows.
+// In a table of streams, the kernels for one format and element come in falling order of least_block, and then in rising
+// order of rows.
 struct StreamKernels {
   std::vector<StreamKernel> table;
 };
 
-// Format::int4 weights by an x in Format::s8_blocks, as integers that are scaled once a block. An ISA may have none.
+// u4 weights by an x in Format::s8_blocks, as integers that are scaled once a block. An ISA may have none.
 struct W4A8Kernels {
   std::vector<StreamKernel> streams;
-  std::optional<TileSet> tiles;
+  std::vector<TileSet> tiles;  // For each format of the weights.
 };
 
 struct PackKernels {
@@ -166,7 +170,8 @@ struct PackKernels {
   void (*scale_integers)(Word* row, int64_t count, float scale, const float* scales) noexcept;
 
   // Multiplies dense lines of `count` entries by the scales of their blocks, which need kEntriesPadding.
-  void (*scale_blocks)(float* entries, int64_t lines, int64_t count, const BlockScales&) noexcept;
+  void (*scale_float_blocks)(const float* entries, int64_t lines, int64_t count, const BlockScales&, float* to) noexcept;
+  void (*scale_byte_blocks)(const int8_t* entries, int64_t lines, int64_t count, const BlockScales&, float* to) noexcept;
 
   Quantize quantize_s8, quantize_e4m3;
 

@@ -134,22 +134,23 @@ void scale_row(Word* row, int64_t count, float scale, const float* scales) noexc
   });
 }
 
-void scale_blocks(float* entries, int64_t lines, int64_t count, const BlockScales& given) noexcept {
+template <class Entry>
+void scale_blocks(const Entry* entries, int64_t lines, int64_t count, const BlockScales& given, float* to) noexcept {
   using V = Floats<2>;
   const BlockScales blocks = given;
   const bool is_regular = !blocks.phase && !(blocks.block & (blocks.block - 1)) && blocks.block <= count;
   const int bits = __builtin_ctzll(blocks.block);
   if (is_regular && count == blocks.stride * blocks.block) count *= lines, lines = 1;
-  for (int64_t i = 0; i < lines; ++i, entries += count) {
+  for (int64_t i = 0; i < lines; ++i, entries += count, to += count) {
     const float* scales = blocks.scales + i * blocks.stride;
     if (is_regular) {
       for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
-        store(entries + j, mul(load<V>(entries + j, n), load_shared<V>(scales, j, bits, n)), n);
+        store(to + j, mul(load<V>(entries + j, n), load_shared<V>(scales, j, bits, n)), n);
       });
       continue;
     }
     for (int64_t j = 0, stop = blocks.block - blocks.phase; j < count; stop += blocks.block, ++scales) {
-      for (const int64_t last = std::min(stop, count); j < last; ++j) entries[j] *= *scales;
+      for (const int64_t last = std::min(stop, count); j < last; ++j) to[j] = entries[j] * *scales;
     }
   }
 }
@@ -192,5 +193,5 @@ float dot(const float* a, const float* b, int64_t count) noexcept {
 namespace dt {
 DT_EXPORT_KERNELS(PackKernels,
                   {DT_ISA::find_decode, DT_ISA::transpose, DT_ISA::scale_row<float>, DT_ISA::scale_row<int32_t>,
-                   DT_ISA::scale_blocks, DT_ISA::quantize<int8_t>, DT_ISA::quantize<E4M3>, DT_ISA::dot})
+                   DT_ISA::scale_blocks<float>, DT_ISA::scale_blocks<int8_t>, DT_ISA::quantize<int8_t>, DT_ISA::quantize<E4M3>, DT_ISA::dot})
 }

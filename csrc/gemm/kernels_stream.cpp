@@ -60,27 +60,28 @@ constexpr int kMostRows = 8;
 
 template <class Reader, int Rows, int... Taller>
 void add_dots(Table& table, std::integer_sequence<int, Rows, Taller...>) {
-  using V = Floats<kStreamGroup>;
-  // Decoding 4-bit codes takes registers too.
-  constexpr int kTallest = Reader::kParts == 1 ? kStreamSums : std::min(kStreamSums / 2, 4);
+  using V = StreamVector<Reader>;
+  constexpr bool kIsGeneral = is_general(Reader::kFormat);
+  // Decoding takes registers too.
+  constexpr int kTallest = kReadsNibbles<Reader> || kIsGeneral ? std::min(kStreamSums / 2, 4) : kStreamSums;
   constexpr bool kIsLast = sizeof...(Taller) == 0 || Rows >= kTallest;
   constexpr int kRows = kIsLast ? std::max(Rows, kMostRows) : Rows;
   StreamKernel kernel{Reader::kFormat, Reader::Product::kElement, true,
                       kRows,           dots<Reader, Rows>,        Reader::kElements * lanes<V>()};
-  if constexpr (Reader::kParts > 1) {
+  if constexpr (kReadsNibbles<Reader>) {
     kernel.prepared_words = Reader::kParts * lanes<V>();
     kernel.prepare_floats = Reader::template prepare<V>;
+    if (kIsGeneral) kernel.alignment = sizeof(Word);  // Some RISC-V boards load only words that are aligned.
+  } else if (kIsGeneral) {
+    kernel.least_block = kernel.run_elements;
   }
   table.push_back(kernel);
   if constexpr (!kIsLast) add_dots<Reader>(table, std::integer_sequence<int, Taller...>{});
 }
 
-// They load whole words, which some RISC-V boards take only if those are aligned.
-template <class... Readers>
-void add_general_dots(Table& table) {
-  const size_t first = table.size();
-  (add_dots<Readers>(table, StreamRows{}), ...);
-  for (size_t i = first; i < table.size(); ++i) table[i].alignment = sizeof(Word);
+template <class Code, Format Which, class... Runs>
+void add_byte_dots(Table& table, TypeList<Runs...>) {
+  (add_dots<ByteBlocks<Code, Which, Runs>>(table, StreamRows{}), ...);
 }
 
 template <class Product, class T>
@@ -96,9 +97,13 @@ Table table_of(TypeList<Plain...>, TypeList<Readers...>, TypeList<Products...>) 
   (add_axpy<F32Product, typename Plain::Unit>(table, Plain::kFormat), ...);
   add_dots<NibblesAsF32<U4>>(table, StreamRows{});
   add_dots<NibblesAsF32<F4>>(table, StreamRows{});
-  add_general_dots<AnyBlocks<U4, Format::scaled_u4>, AnyBlocks<U4, Format::offset_u4>, AnyBlocks<F4, Format::scaled_f4>,
-                   AnyBlocks<int8_t, Format::scaled_s8>, AnyBlocks<int8_t, Format::offset_s8>,
-                   AnyBlocks<E4M3, Format::scaled_e4m3>>(table);
+  add_dots<NibbleBlocks<U4, Format::scaled_u4>>(table, StreamRows{});
+  add_dots<NibbleBlocks<U4, Format::offset_u4>>(table, StreamRows{});
+  add_dots<NibbleBlocks<F4, Format::scaled_f4>>(table, StreamRows{});
+  add_byte_dots<int8_t, Format::scaled_s8>(table, ByteRuns{});
+  add_byte_dots<int8_t, Format::centered_s8>(table, ByteRuns{});
+  add_byte_dots<int8_t, Format::offset_s8>(table, ByteRuns{});
+  add_byte_dots<E4M3, Format::scaled_e4m3>(table, ByteRuns{});
   (add_dots<Readers>(table, StreamRows{}), ...);
   (add_axpy<Products, typename Products::Element>(table, plain_format(Products::kElement)), ...);
   return table;

@@ -4,7 +4,7 @@
 //
 // It is then multiplied by the two blocks' scales, and added to a float.
 #include "base/isa.h"
-#include "gemm/arch.h"
+#include "gemm/w4a8.h"
 
 #if DT_AVX2 || DT_AVX512
 #include "gemm/arch/w4a8_x86.h"
@@ -12,10 +12,22 @@
 #include "gemm/arch/w4a8_rvv.h"
 #else
 namespace dt::DT_ISA {
-inline W4A8Kernels w4a8_kernels() { return {}; }  // Both operands are decoded to f32.
+template <class Tables>
+void add_kernels(W4A8Kernels&) {}  // Both operands are decoded to f32.
 }  // namespace dt::DT_ISA
 #endif
 
+namespace dt::DT_ISA {
+
+template <class... Tables>
+W4A8Kernels w4a8_kernels(TypeList<Tables...>) {
+  W4A8Kernels all;
+  (add_kernels<Tables>(all), ...);
+  return all;
+}
+
+}  // namespace dt::DT_ISA
+
 namespace dt {
-DT_EXPORT_KERNELS(W4A8Kernels, DT_ISA::w4a8_kernels())
+DT_EXPORT_KERNELS(W4A8Kernels, DT_ISA::w4a8_kernels(DT_ISA::W4A8Formats{}))
 }

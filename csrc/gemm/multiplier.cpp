@@ -70,7 +70,6 @@ struct Job {
 
   void stream(const StreamKernel& kernel) const;
   void stage_rows(const StreamKernel& kernel, Span some_k, Stream& stream) const;
-  void widen_tables(Span some_columns, Span some_k, Stream& stream) const;
   void strip_tiles() const;
   void panel_tiles() const;
   void compensate() const;
@@ -132,18 +131,16 @@ void run_on_copies(const StreamKernel& kernel, const Stream& whole, int64_t colu
 
 void Job::stream(const StreamKernel& kernel) const {
   std::fill_n(sums, rows.count * stride, 0);
-  const bool widens = general_format(kernel.weights);
+  const bool widens = is_general(kernel.weights);
   for_each_part(k, kStreamDepth, [&](Span some_k) {
     Stream s{nullptr, 0, rows.count, {}, 0, some_k.count, nullptr, stride};
+    // Blocks are powers of two, as kStreamDepth is. So `some_k` either starts a block, or lies within one.
+    s.block_bits = __builtin_ctzll(std::min(Packer::shared_block(weights), kStreamDepth));
     stage_rows(kernel, some_k, s);
     for (int64_t range = 0; range < ranges; ++range) {
       for_each_part(columns_of(range), widens ? kWidenedColumns : columns.count, [&](Span part) {
-        if (widens) {
-          widen_tables(part, some_k, s);
-        } else {
-          s.weights = weights.along_k ? weights.formatted(part.first, some_k.first)
-                                      : weights.formatted(some_k.first, part.first);
-        }
+        s.weights = weights.along_k ? packer.formatted(weights, kernel.weights, part, some_k)
+                                    : packer.formatted(weights, kernel.weights, some_k, part);
         s.columns = part.count;
         s.sums = sums + range * range_stride + part.first - columns_of(range).first;
         if ((reinterpret_cast<uintptr_t>(s.weights.codes.data) | s.weights.codes.stride) & (kernel.alignment - 1)) {
@@ -154,17 +151,6 @@ void Job::stream(const StreamKernel& kernel) const {
       });
     }
   });
-}
-
-// Blocks are powers of two, as kStreamDepth is. So `some_k` either starts a block, or lies within one.
-void Job::widen_tables(Span some_columns, Span some_k, Stream& s) const {
-  const BlockScales tables = packer.block_scales(weights, some_columns, some_k);
-  const auto lines = [&](const float* entries) {
-    return entries ? Lines{reinterpret_cast<const char*>(entries), tables.stride * kWord} : Lines{};
-  };
-  s.weights = {weights.lines(some_columns.first, some_k.first), lines(tables.scales), lines(tables.zero_points),
-               lines(tables.offsets)};
-  s.block_bits = __builtin_ctzll(std::min(tables.block, kStreamDepth));
 }
 
 // Gives the stream a copy of its rows of x, in the form that the kernel takes.
@@ -268,26 +254,40 @@ void Job::scale(const Array& row_scales, const Array& column_scales) const {
 
 // The task's rows of x are put in the order in which the weights are stored. Adding serves a table that repeats a
 // place.
-Sums Multiplier::multiply_permuted(const Operand& x, Operand weights, Task task, Precision precision,
-                                   int64_t second_offset) const {
-  const Array table = std::exchange(weights.permutation, {});
-  const int64_t k = task.k.count, stride = padded_stride(k), rows = task.rows.count;
+Sums Multiplier::permute_x(const Operand& x, Operand weights, Task task, Precision precision,
+                           int64_t second_offset) const {
+  const int64_t step = weights.permuted_k_stride(), k = task.k.count, stride = padded_stride(k), rows = task.rows.count;
   float* moved = scratch.permuted.hold<float>((rows + 1) * stride);
   float* given = moved + rows * stride;
-  const auto* places = static_cast<const int32_t*>(table.data);
+  const auto* places = static_cast<const int32_t*>(std::exchange(weights.permutation, {}).data);
   std::fill_n(moved, rows * stride, 0);
   for (int64_t row = 0; row < rows && k > 0; ++row) {
     packer_.rows(x, {task.rows.first + row, 1}, task.k, Type::f32, reinterpret_cast<Word*>(given), stride, k);
     float* to = moved + row * stride;
-    for (int64_t i = 0; i < k; ++i) to[std::clamp<int64_t>(places[i * table.step], 0, k - 1)] += given[i];
+    for (int64_t i = 0; i < k; ++i) to[std::clamp<int64_t>(places[i * step], 0, k - 1)] += given[i];
   }
   task.rows.first = 0;
   return multiply({{moved, Type::f32, 0, stride, 1}}, weights, task, precision, second_offset);
 }
 
+// The sums come out in the order in which the weights are stored, and each row is then put in the logical one.
+Sums Multiplier::permute_sums(const Operand& x, Operand weights, const Task& task, Precision precision) const {
+  const int64_t step = weights.permuted_columns_stride(), n = task.columns.count;
+  const auto* places = static_cast<const int32_t*>(std::exchange(weights.permutation, {}).data);
+  const Sums sums = multiply(x, weights, task, precision);
+  float* stored = scratch.permuted.hold<float>(n);
+  for (int64_t row = 0; row < task.rows.count; ++row) {
+    float* to = static_cast<float*>(sums.first.data) + row * sums.first.row_stride;
+    std::copy_n(to, n, stored);
+    for (int64_t j = 0; j < n; ++j) to[j] = stored[std::clamp<int64_t>(places[j * step], 0, n - 1)];
+  }
+  return sums;
+}
+
 Sums Multiplier::multiply(Operand x, Operand weights, const Task& task, Precision precision,
                           int64_t second_offset) const {
-  if (weights.permutation.data) return multiply_permuted(x, weights, task, precision, second_offset);
+  if (weights.permuted_k_stride()) return permute_x(x, weights, task, precision, second_offset);
+  if (weights.permuted_columns_stride()) return permute_sums(x, weights, task, precision);
   const Array row_scales = x.take_scales_of_sums(), column_scales = weights.take_scales_of_sums();
   const Choice choice = chooser_.choose(x, weights, task.rows.count, task.k.count, precision);
   const TileSet& tiles = *choice.tiles;

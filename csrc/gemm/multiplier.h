@@ -16,7 +16,8 @@ struct Sums {
   View first, second;  // The second is for the second range of columns, if there is one.
 };
 
-// A sum depends on the number of rows in its task, and not on the columns. So threads may share those out at will.
+// A sum depends on the number of rows in its task, and not on the columns. So threads may share those out at will,
+// unless the weights permute them: then a task must have them all.
 class Multiplier {
  public:
   explicit Multiplier(int isa) : chooser_(isa), packer_(isa) {}
@@ -29,8 +30,8 @@ class Multiplier {
   const Packer& packer() const { return packer_; }
 
  private:
-  Sums multiply_permuted(const Operand& x, Operand weights, Task task, Precision precision,
-                         int64_t second_offset) const;
+  Sums permute_x(const Operand& x, Operand weights, Task task, Precision precision, int64_t second_offset) const;
+  Sums permute_sums(const Operand& x, Operand weights, const Task& task, Precision precision) const;
 
   Chooser chooser_;
   Packer packer_;

@@ -47,7 +47,8 @@ struct Operand {
   // If given, line i is the indices[i]-th, of the values and of tables that decoding fuses.
   const int32_t* indices = nullptr;
 
-  // Only weights have these, and only if decoding fuses their tables. The permutation is one line of s32, along K.
+  // Only weights have these, and only if decoding fuses their tables. The permutation is of s32, and varies along one
+  // dimension: K, or the columns where a gradient multiplies by the transpose.
   Array second_scales = {}, float_offsets = {}, offset_scales = {}, permutation = {};
 
   Operand of_group(int64_t group) const {
@@ -72,6 +73,10 @@ struct Operand {
   }
 
   bool has_tables() const { return scales.data || zero_points.data || float_offsets.data; }
+
+  // How far apart the permutation's entries lie, or 0 if it is of the other dimension or absent.
+  int64_t permuted_k_stride() const { return along_k ? permutation.step : permutation.line_stride; }
+  int64_t permuted_columns_stride() const { return along_k ? permutation.line_stride : permutation.step; }
 
   // The given line and those after it, each from the given element on.
   Lines lines(int64_t line, int64_t element) const {

@@ -43,6 +43,19 @@ View view_of(const Array& table, int64_t line, int64_t element) {
   return {const_cast<char*>(entry), table.type, table.line_stride, table.step};
 }
 
+// Whether `count` entries of each line follow those of the line before.
+bool is_one_run(const Array& table, int64_t count) {
+  return table.step == 1 && table.line_stride == count && table.line_block == 1;
+}
+
+// Asks for the entries of as many lines as `lines` has, from its end on.
+void prefetch_after(const Array& table, Span lines) {
+  if (!table.data || table.step != 1 || table.line_block != 1) return;
+  const char* first = table.at(lines.stop(), 0);
+  const int64_t bytes = table.bytes(lines.count * table.line_stride);
+  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(first + i, 0, 2);
+}
+
 // visit(part) for each part of `span` that lies within one block.
 template <class Visit>
 void for_each_block(Span span, int64_t block, Visit visit) {
@@ -96,35 +109,61 @@ void Packer::widen(const Array& table, const int32_t* indices, Span lines, int64
       copy_.run(from, {to + (part.first - lines.first) * count, Type::f32, count}, {part.count, count});
     });
   } else {
-    const bool is_one_run = table.step == 1 && table.line_stride == count;
-    const Extent extent = is_one_run ? Extent{1, lines.count * count} : Extent{lines.count, count};
+    const Extent extent = is_one_run(table, count) ? Extent{1, lines.count * count} : Extent{lines.count, count};
     copy_.run(view_of(table, lines.first, element), {to, Type::f32, count}, extent);
   }
 }
 
-BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elements) const {
+// The tables of an operand that fuses them. Scales that it lacks are ones, and zero points zeros if they are needed.
+BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elements, bool needs_zero_points) const {
   const int64_t block = shared_block(operand), phase = elements.first % block;
   const int64_t blocks = ceil_div(phase + elements.count, block), size = lines.count * blocks;
   float* entries = scratch.entries.hold<float>(3 * size + kEntriesPadding);
   // A block of the second level is a whole number of the first's.
   const auto multiplied = [&](const Array& table, const Array& second, float* to) {
-    widen(table, operand.indices, lines, elements.first, blocks, to);
+    const bool reads_bytes = second.data && table.type == Type::s8 && is_one_run(table, blocks) && !operand.indices;
+    if (!reads_bytes) widen(table, operand.indices, lines, elements.first, blocks, to);
     if (!second.data) return to;
     const int64_t ratio = second.step ? second.block / block : kWholeLine, start = elements.first / block % ratio;
     const int64_t count = ceil_div(start + blocks, ratio);
     float* factors = scratch.second_level.hold<float>(lines.count * count + kEntriesPadding);
     widen(second, operand.indices, lines, elements.first, count, factors);
-    kernels_.scale_blocks(to, lines.count, blocks, {factors, nullptr, nullptr, count, ratio, start});
+    const BlockScales second_level{factors, nullptr, nullptr, count, ratio, start};
+    if (reads_bytes) {
+      const auto* bytes = static_cast<const int8_t*>(view_of(table, lines.first, elements.first).data);
+      kernels_.scale_byte_blocks(bytes, lines.count, blocks, second_level, to);
+    } else {
+      kernels_.scale_float_blocks(to, lines.count, blocks, second_level, to);
+    }
     return to;
   };
   const auto filled = [&](float* to, float value) { return std::fill_n(to, size, value) - size; };
-  return {operand.scales.data ? multiplied(operand.scales, operand.second_scales, entries) : filled(entries, 1),
-          operand.zero_points.data ? multiplied(operand.zero_points, {}, entries + size) : filled(entries + size, 0),
-          operand.float_offsets.data ? multiplied(operand.float_offsets, operand.offset_scales, entries + 2 * size)
-                                     : nullptr,
-          blocks,
-          block,
-          phase};
+  BlockScales tables{nullptr, nullptr, nullptr, blocks, block, phase};
+  tables.scales = operand.scales.data ? multiplied(operand.scales, operand.second_scales, entries) : filled(entries, 1);
+  if (operand.zero_points.data) {
+    tables.zero_points = multiplied(operand.zero_points, {}, entries + size);
+  } else if (needs_zero_points) {
+    tables.zero_points = filled(entries + size, 0);
+  }
+  if (operand.float_offsets.data) {
+    tables.offsets = multiplied(operand.float_offsets, operand.offset_scales, entries + 2 * size);
+  }
+  return tables;
+}
+
+FormattedLines Packer::formatted(const Operand& weights, Format format, Span lines, Span elements) const {
+  const GeneralFormat* general = general_format(format);
+  if (!general) return weights.formatted(lines.first, elements.first);
+  for (const Array* table : {&weights.scales, &weights.zero_points, &weights.second_scales, &weights.float_offsets,
+                             &weights.offset_scales}) {
+    if (elements.first == 0) prefetch_after(*table, lines);
+  }
+  const BlockScales tables = block_scales(weights, lines, elements, general->shift == Shift::zero_points);
+  const auto lines_of = [&](const float* entries) {
+    return entries ? Lines{reinterpret_cast<const char*>(entries), tables.stride * size_of(Type::f32)} : Lines{};
+  };
+  return {weights.lines(lines.first, elements.first), lines_of(tables.scales), lines_of(tables.zero_points),
+          lines_of(tables.offsets)};
 }
 
 // Writes some lines' elements as `element`, and then zeros until each has `padded` bytes.
@@ -142,7 +181,7 @@ void Packer::decode(const Operand& operand, Span lines, Span elements, Type elem
     from = {dense, stride};
   }
   const bool fused = operand.has_tables() && fuses_tables(operand);
-  const BlockScales blocks = fused ? block_scales(operand, lines, elements) : BlockScales{};
+  const BlockScales blocks = fused ? block_scales(operand, lines, elements, true) : BlockScales{};
   kernels_.find_decode(values.type, element)(from, lines.count, elements.count, blocks, static_cast<char*>(to),
                                              to_stride);
   if (!fused) {
@@ -204,7 +243,7 @@ void Packer::strip(const Operand& operand, Span outer, Span k, const TileSet& ti
   const int64_t read = tiles.pack_strip ? tiles.most_steps * tiles.step_words : depth;
   for (int64_t line = outer.count; line % (kStripLines / 2); ++line) std::fill_n(to + line * kStripStride, read, 0);
   if (tiles.pack_strip)
-    return tiles.pack_strip(operand.formatted(outer.first, k.first), outer.count, k.count / kScaleBlock, to);
+    return tiles.pack_strip(formatted(operand, tiles.weights, outer, k), outer.count, k.count / kScaleBlock, to);
   if (operand.along_k) return decode(operand, outer, k, element, to, kStripStride * kWord, depth * kWord);
 
   const int64_t stride = round_up(outer.count, kStagedLines) | kStagedLines;

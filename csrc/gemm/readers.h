@@ -4,13 +4,15 @@
 //   kFormat, Product   what it reads, and how it multiplies
 //   Unit, kElements    what one lane loads of a column, and the weights in that
 //   kParts             the vectors of a row of x that go with one vector of units
-//   prepare(...)       if there are several parts, it writes them: see StreamKernel
+//   prepare(...)       for 4-bit codes, it writes those parts: see StreamKernel
 //   add<V, Rows>(stream, column, units, at, n, x, sum)
 //                      takes n units, the first of which is the column's at-th. x(row, part) loads a part, and
 //                      sum(row) is the vector to add to
 //
 // No reader rounds x or looks at its values, so a row's sums are the same whatever the other rows hold.
 #pragma once
+
+#include <array>
 
 #include "gemm/arch.h"
 
@@ -74,57 +76,92 @@ struct NibblesAsF32 {
   }
 };
 
-// One of kGeneralFormats, turned into f32. A lane loads a word of codes, which lies within one block.
+// A column's widened entries in one of kGeneralFormats.
+DT_INLINE const float* line_of(const Lines& table, int64_t column) {
+  return reinterpret_cast<const float*>(table.data + column * table.stride);
+}
+
+// 4-bit codes in one of kGeneralFormats, turned into f32. A lane loads a word of eight, which lies within one block.
 template <class Code, Format Which>
-struct AnyBlocks {
+struct NibbleBlocks {
   using Product = F32Product;
   using Unit = Word;
   static constexpr Format kFormat = Which;
-  static constexpr int kWordBits = kIsNibble<Code> ? 3 : 2, kElements = 1 << kWordBits, kParts = kElements;
+  static constexpr int kElements = 8, kParts = 8, kWordBits = 3;
   static constexpr Shift kShift = general_format(Which)->shift;
 
   template <class V>
   static void prepare(const float* x, Word* to) noexcept {
+    if constexpr (kShift == Shift::none) return NibblesAsF32<Code>::template prepare<V>(x, to);
     transpose({reinterpret_cast<const char*>(x), kElements * sizeof(float)}, lanes<V>(), kElements, to, lanes<V>());
   }
 
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
-    const auto entries = [&](const Lines& table) DT_LAMBDA {
-      const auto* line = reinterpret_cast<const float*>(table.data + column * table.stride);
-      return load_shared<V>(line, at, s.block_bits - kWordBits, n);
-    };
-    // The next columns' codes, which the driver's short runs of columns would leave to the hardware.
-    if (kPrefetches) prefetch(reinterpret_cast<const char*>(units) + s.columns * s.weights.codes.stride);
-    const IntsLike<V> words = load_or_zeros<IntsLike<V>>(units, n);
+    const auto entries = [&](const Lines& table)
+                             DT_LAMBDA { return load_shared<V>(line_of(table, column), at, s.block_bits - kWordBits, n); };
     const V scales = entries(s.weights.scales);
     [[maybe_unused]] V shifts = scales, unscaled = scales;
     if constexpr (kShift == Shift::zero_points) shifts = entries(s.weights.zero_points);
     if constexpr (kShift == Shift::offsets) shifts = entries(s.weights.offsets);
     constexpr bool kScalesLast = Rows == 1 && kShift != Shift::offsets;
-    for_each_code(words, [&](int i, V weights) DT_LAMBDA {
+    const auto add_weights = [&](int i, V weights) DT_LAMBDA {
       if constexpr (kShift == Shift::zero_points) weights = sub(weights, shifts);
       if constexpr (kScalesLast) {
         unscaled = i ? fma(weights, x(0, i), unscaled) : mul(weights, x(0, i));
       } else {
-        if constexpr (kShift == Shift::offsets) weights = fma(weights, scales, shifts);
-        if constexpr (kShift != Shift::offsets) weights = mul(weights, scales);
+        weights = kShift == Shift::offsets ? fma(weights, scales, shifts) : mul(weights, scales);
+        unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
+      }
+    };
+    if constexpr (kShift == Shift::none) {
+      for_each_weight<V, Code>(units, nullptr, n, add_weights);
+    } else {
+      const IntsLike<V> words = load<IntsLike<V>>(units, n);
+      unroll<8>([&](auto i) DT_LAMBDA { add_weights(i, nibble<Code, i>(words)); });
+    }
+    if constexpr (kScalesLast) sum(0) = fma(unscaled, scales, sum(0));
+  }
+};
+
+// f32 in groups of L registers, whatever the stream's own grouping is.
+template <int L>
+struct F32InGroups : F32Product {
+  template <int>
+  using Vector = Floats<L>;
+};
+
+// Bytes in one of kGeneralFormats, turned into f32. A step takes so many vectors of neighbours, which must lie within
+// one block. They thus share their entries, and x stays in its own order.
+template <class Code, Format Which, class Run>
+struct ByteBlocks {
+  using Product = F32InGroups<Run::kGroup>;
+  using Unit = std::array<Code, Run::kVectors>;
+  static constexpr Format kFormat = Which;
+  static constexpr int kElements = Run::kVectors, kParts = kElements;
+  static constexpr Shift kShift = general_format(Which)->shift;
+
+  template <class V, int Rows, class Count, class X, class Sum>
+  static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
+    const auto entry = [&](const Lines& table)
+                           DT_LAMBDA { return line_of(table, column)[at * kElements >> s.block_bits]; };
+    const float scale = entry(s.weights.scales) * kByteFactor<Code>;
+    [[maybe_unused]] float shift = 0;
+    if constexpr (kShift == Shift::zero_points) shift = entry(s.weights.zero_points);
+    if constexpr (kShift == Shift::offsets) shift = entry(s.weights.offsets);
+    [[maybe_unused]] V unscaled = splat<V>(0), total = unscaled;
+    for_each_byte<V, kParts>(units->data(), n, [&](int i, V weights) DT_LAMBDA {
+      if constexpr (kShift == Shift::zero_points) weights = sub(weights, shift);
+      if constexpr (Rows == 1) {
+        unscaled = i ? fma(weights, x(0, i), unscaled) : mul(weights, x(0, i));
+        total = i ? dt::DT_ISA::add(total, x(0, i)) : x(0, i);  // The columns of a tile share it.
+      } else {
+        weights = kShift == Shift::offsets ? fma(weights, scale, shift) : mul(weights, scale);
         unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
       }
     });
-    if constexpr (kScalesLast) sum(0) = fma(unscaled, scales, sum(0));
-  }
-
- private:
-  template <class Words, class Visit>
-  static DT_INLINE void for_each_code(Words words, Visit visit) {
-    if constexpr (kIsNibble<Code>) {
-      unroll<8>([&](auto i) DT_LAMBDA { visit(i, nibble<Code, i>(words)); });
-    } else if constexpr (std::is_integral_v<Code>) {
-      unroll<4>([&](int i) DT_LAMBDA { visit(i, to_floats(shift_right_signed(shift_left(words, 24 - 8 * i), 24))); });
-    } else {
-      for_each_e4m3(words, visit);
-    }
+    if constexpr (Rows == 1) sum(0) = fma(unscaled, scale, sum(0));
+    if constexpr (Rows == 1 && kShift == Shift::offsets) sum(0) = fma(total, shift, sum(0));
   }
 };
 

@@ -1,4 +1,4 @@
-// What the w4a8 tiles of every ISA share: the layout of a strip, and how it is packed.
+// What the w4a8 kernels of every ISA share: the tables that they read, and how a strip is laid out and packed.
 #pragma once
 
 #include "gemm/arch.h"
@@ -9,37 +9,61 @@ namespace dt::DT_ISA {
 inline constexpr int kCodeWords = kScaleBlock / sizeof(Word), kScaleWord = kCodeWords, kTotalWord = kCodeWords + 1;
 inline constexpr int kBlockWords = kCodeWords + 2;
 
-// A line of a strip. Even codes lie apart from odd ones, so that unpacking them takes no shuffle. With t the sum of a
-// block's codes times a row's bytes, the block adds (t + offset * the sum of those bytes) * scale * the row's scale.
+// The tables of u4 weights, with an entry for each block. Those of Format::int4 are read where they lie. GGUF's Q4_0
+// and Q4_K are in general formats, whose tables the driver has widened.
+template <Format Which>
+struct BlockTables {
+  static constexpr Format kFormat = Which;
+  static constexpr bool kAreWidened = Which != Format::int4, kHasOffsets = Which == Format::offset_u4;
+  using Scale = std::conditional_t<kAreWidened, float, BF16>;
+  using Shifter = std::conditional_t<kAreWidened, float, uint8_t>;
+
+  static DT_INLINE const Lines& shifts(const FormattedLines& of) { return kHasOffsets ? of.offsets : of.zero_points; }
+};
+
+using W4A8Formats = TypeList<BlockTables<Format::int4>, BlockTables<Format::scaled_u4>, BlockTables<Format::offset_u4>>;
+
+// What a block adds, before the row's scale. `products` is the sum of its codes times the row's bytes, and `total` that
+// of those bytes. A shift that stands for a zero point comes before the scale, so that the two cancel exactly.
+template <bool HasOffsets, class V, class Entry>
+DT_INLINE V scaled_block(V products, V total, Entry scale, Entry shift) {
+  return HasOffsets ? fma(scale, products, mul(total, shift)) : mul(fma(shift, total, products), scale);
+}
+
+// A line of a strip. Even codes lie apart from odd ones, so that unpacking them takes no shuffle.
 struct StripLine {
   static constexpr int kBlocks = 16;
 
   int8_t codes[2][kBlocks][kScaleBlock / 2];
-  float scales[kBlocks], offsets[kBlocks];
+  float scales[kBlocks], shifts[kBlocks];  // As scaled_block() takes them.
   Word unused[kStripStride - kBlocks * kBlockWords];
 };
 static_assert(sizeof(StripLine) == kStripStride * sizeof(Word));
 
 // Codes::unpack(from, bytes, even, odd) writes Codes::kSign * (code - Codes::kCenter) for each code.
-template <class Codes>
+template <class Codes, class Tables>
 void pack_strip(const FormattedLines& weights, int64_t lines, int64_t blocks, Word* to) noexcept {
   using V = Floats<2>;
   for (int64_t i = 0; i < lines; ++i) {
     StripLine& line = reinterpret_cast<StripLine*>(to)[i];
     Codes::unpack(weights.codes[i], blocks * kScaleBlock / 2, line.codes[0][0], line.codes[1][0]);
     for_each_vector<V>(blocks, [&](int64_t j, auto n) DT_LAMBDA {
-      const V scales = load<V>(reinterpret_cast<const BF16*>(weights.scales[i]) + j, n);
-      const V zeros = load<V>(reinterpret_cast<const uint8_t*>(weights.zero_points[i]) + j, n);
+      const V scales = load<V>(reinterpret_cast<const typename Tables::Scale*>(weights.scales[i]) + j, n);
+      const V shifts = load<V>(reinterpret_cast<const typename Tables::Shifter*>(Tables::shifts(weights)[i]) + j, n);
       store(line.scales + j, mul(scales, Codes::kSign), n);
-      store(line.offsets + j, fma(zeros, -Codes::kSign, Codes::kSign * Codes::kCenter), n);
+      store(line.shifts + j,
+            Tables::kHasOffsets ? fma(scales, Codes::kCenter, shifts)
+                                : fma(shifts, -Codes::kSign, Codes::kSign * Codes::kCenter),
+            n);
     });
   }
 }
 
-template <class Codes>
+template <class Codes, class Tables>
 TileSet w4a8_tiles(std::vector<Tile> shapes, decltype(TileSet::pack_panel) pack_panel) {
   TileSet tiles{Type::s8, Type::s8, std::move(shapes), kScaleBlock, kBlockWords, StripLine::kBlocks};
-  tiles.pack_strip = pack_strip<Codes>;
+  tiles.weights = Tables::kFormat;
+  tiles.pack_strip = pack_strip<Codes, Tables>;
   tiles.pack_panel = pack_panel;
   return tiles;
 }

@@ -18,9 +18,9 @@ from dnnl_torch.layout import tags
 
 from ..accuracy import SETTINGS
 from .draw import FLOATS, FP8, POWERS, Draw
+from .weights import SCHEMES, some_weights
 
 BYTES = [torch.int8, torch.uint8]
-SCHEMES = ["int8", "w8a8", "int4", "mxfp4", "fp8", "fp8_block"]
 ACTIVATIONS = ["swiglu", "swiglu", "geglu", "reglu", "swiglu_oai", "gelu", "relu", "relu2", "silu"]
 UNGATED = ACTIVATIONS[-4:]
 
@@ -134,13 +134,6 @@ def _sides(draw: Draw, groups: int) -> list[int]:
     return [max(size // 32 * 32, 32) for size in sides] if draw.chance(0.6) else sides
 
 
-def _weights(draw: Draw, values: Tensor, scheme: str | None = None) -> Tensor:
-    if not scheme:
-        return draw.view(values, draw.choice([(1, 2, 0), (1, 2, 0), (2, 1, 0), None]), gaps=0.1)
-    with dt.using("ref"):
-        return dt.quantize(values, scheme).to(draw.device)
-
-
 def _factors(draw: Draw, src: Tensor, weights: Tensor) -> Options:
     """Scales and zero points for 8-bit operands."""
     (m, k), (groups, _, n), options = src.shape, weights.shape, {}
@@ -176,7 +169,7 @@ def grouped_gemm(draw: Draw) -> Call:
     if form == "cuts k":
         return Call(partial(dt.grouped_gemm, src.T, draw.tensor([m, n], dtype, gaps=0.1), offsets))
 
-    weights = _weights(draw, draw.values([groups, k, n], types[1]), draw.choice(SCHEMES) if form == "scheme" else None)
+    weights = some_weights(draw, draw.values([groups, k, n], types[1]), draw.choice(SCHEMES) if form == "scheme" else None)
     bias = draw.tensor([groups, n], draw.choice([dtype, torch.float32])) if draw.chance(0.4) else None
     run = partial(dt.grouped_gemm, src, weights, offsets, bias)
     if form == "trains":
@@ -185,6 +178,17 @@ def grouped_gemm(draw: Draw) -> Call:
         return Call(run, 0.03, sums=True)
     options = _factors(draw, src, weights) | _destination(draw, [m, n], draw.choice([dtype, dtype, draw.dtype()]))
     return Call(partial(run, post_ops=draw.chain([m, n], groups), **options), 1e-7)
+
+
+def matmul(draw: Draw) -> Call:
+    draw.tame, dtype, (k, n) = True, draw.choice(FLOATS), _sides(draw, 1)
+    rows = draw.shape((0, 1, 1, 1, 2, 3), max(min(draw.choice([1, 8, 300]), 4 * draw.elements // max(k, n, 1)), 1))
+    src, scheme = draw.tensor([*rows, k], dtype, gaps=0.1), draw.choice(SCHEMES) if draw.chance(0.7) else None
+    weights = some_weights(draw, draw.values([k, n], dtype), scheme)
+    bias = draw.tensor([n], draw.choice([dtype, torch.float32])) if draw.chance(0.4) else None
+    trainable = [each for each in (src, None if scheme else weights, bias) if each is not None]
+    leaves = [each.requires_grad_() for each in trainable] if draw.chance(0.4) else []
+    return Call(partial(dt.matmul, src, weights, bias), 0.03 if scheme else 0, bool(scheme), leaves)
 
 
 def _lora(draw: Draw, dtype: torch.dtype, groups: int, k: int, n: int, step: float) -> tuple[Tensor, Tensor, float]:
@@ -202,8 +206,8 @@ def moe(draw: Draw) -> Call:
     # The first product is exact, so that no rounding moves a value across a kink.
     step = 2.0 ** -math.ceil(math.log2(max(width, 1)) / 2 + 1)
     hidden = draw.tensor([tokens, width], dtype, order=(1, 0), gaps=0.1)
-    gate_up = _weights(draw, draw.values([groups, width, columns], dtype) * step, scheme)
-    down = _weights(draw, draw.values([groups, inner, width], dtype) / 8, scheme)
+    gate_up = some_weights(draw, draw.values([groups, width, columns], dtype) * step, scheme)
+    down = some_weights(draw, draw.values([groups, inner, width], dtype) / 8, scheme)
     stray = draw.chance(0.3)
     ids = torch.randint(-stray, groups + stray, (tokens, top_k), generator=draw.generator)
     ids = draw.view(ids.to(draw.choice([torch.int32, torch.int64])), gaps=0.1)
@@ -253,5 +257,5 @@ def route(draw: Draw) -> Call:
 
 
 OPERATORS: dict[str, Callable[[Draw], Call]] = {
-    function.__name__: function for function in (eltwise, binary, reorder, grouped_gemm, moe, rms_norm, route)
+    function.__name__: function for function in (eltwise, binary, reorder, grouped_gemm, matmul, moe, rms_norm, route)
 }

@@ -10,6 +10,7 @@ constexpr int tile_group(int registers) { return registers; }
 inline constexpr bool kAnyStripStride = false;
 inline constexpr int kStreamSums = 4, kMostUnscaledRows = 1;
 using StreamRows = std::integer_sequence<int, 1, 2, 4>;
+using ByteRuns = TypeList<ByteRun<2, 2>, ByteRun<1, 2>, ByteRun<1, 1>>;
 using DotProducts = TypeList<>;
 using DotReaders = TypeList<>;
 using AxpyProducts = TypeList<>;
@@ -77,6 +78,27 @@ DT_INLINE auto nibble(Words words) {
     return integer_nibble<Code, I>(words);
   }
 }
+
+#if defined(__riscv_zvfh)
+// Moved into the bits of an f16, an e4m3 code stands for a 256th of its value. That is done in narrow lanes.
+template <>
+inline constexpr float kByteFactor<E4M3> = 256;
+
+template <class V, int Vectors, class Count, class Visit>
+DT_INLINE void for_each_byte(const E4M3* codes, Count n, Visit visit) {
+  if constexpr (kIsAll<Count> && Vectors == 2 && std::is_same_v<V, Floats<2>>) {
+    const size_t count = Vectors * lanes<V>();
+    const auto bytes = __riscv_vle8_v_i8m1(reinterpret_cast<const int8_t*>(codes), count);
+    const auto moved = __riscv_vand(__riscv_vwmulsu(bytes, 128, count), int16_t(0xbf80), count);
+    const auto are_nan = __riscv_vmseq(__riscv_vor(bytes, -128, count), -1, count);
+    const auto halves = __riscv_vreinterpret_f16m2(__riscv_vmerge(moved, -1, are_nan, count));
+    visit(0, __riscv_vfwcvt_f(__riscv_vget_f16m1(halves, 0), lanes<V>()));
+    visit(1, __riscv_vfwcvt_f(__riscv_vget_f16m1(halves, 1), lanes<V>()));
+  } else {
+    widen_bytes<V, Vectors>(codes, n, [&](int i, V values) DT_LAMBDA { visit(i, mul(values, 1 / kByteFactor<E4M3>)); });
+  }
+}
+#endif
 
 // A gather takes time by the square of its registers, so it comes before the widening.
 template <class V, class T, class Count>

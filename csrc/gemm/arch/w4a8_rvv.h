@@ -14,6 +14,7 @@ namespace dt::DT_ISA {
 //
 // Multiplying the lane by kAddFields then leaves the sum of its fields in the top one. No carry spoils that sum, since
 // each of the other fields starts from a bias that keeps it between 0 and 8 * 15 * 128.
+template <class Tables>
 struct BlockStream {
   static constexpr int kColumns = 4, kFactors = 8;
   static constexpr uint64_t kAddFields = 0x0001000100010001;
@@ -69,6 +70,7 @@ struct BlockStream {
     const auto address = [&](const Lines& lines, int64_t block_bytes)
                              DT_LAMBDA { return lines.data + first * lines.stride + at * block_bytes; };
     const int64_t part_bytes = run_blocks() * sizeof(Word);
+    const Lines& shifts = Tables::shifts(weights);
     // clang-format off
     // One instruction for each column. It may name the column's registers: \w for codes, \s for what is made of them,
     // and \f for fields. \p holds an address, which DT_ADDRESSES has set.
@@ -91,36 +93,57 @@ struct BlockStream {
   "vle16.v v6, (t0)\n"                                     \
   start                                                    \
   DT_SHIFTED("t1", "%[by4]") DT_SHIFTED("t2", "%[by8]") DT_SHIFTED("t3", "%[by12]")
-    asm(DT_HALF("0", "%[x]", DT_EACH("vle16.v \\f, (%[bias])\n vmacc.vv \\f, \\w, v6"))
-        "add t4, t3, %[factor_bytes]\n"
-        DT_HALF("8", "t4", DT_EACH("vmacc.vv \\f, \\w, v6"))
-        DT_ADDRESSES("%[zeros]", "0", "%[zeros_apart]")
-        "vsetvli zero, %[n], e64, m2, ta, ma\n"
-        DT_EACH("vmul.vx \\f, \\f, %[add_fields]")
-        "vsetvli zero, zero, e32, m1, tu, ma\n"
-        DT_EACH("vle8.v \\s, (\\p)\n vnsra.wx \\w, \\f, %[top]")
-        DT_ADDRESSES("%[scales]", "0", "%[scales_apart]")
-        "vle32.v v4, (%[totals])\n"
-        DT_EACH("vzext.vf4 \\f, \\s\n vle16.v \\s, (\\p)")
-        DT_EACH("vadd.vi \\f, \\f, -8")
-        "vle32.v v6, (%[x_scales])\n"
-        DT_EACH("vmacc.vv \\w, \\f, v4")
-        DT_EACH("vzext.vf2 \\f, \\s")
-        DT_EACH("vfcvt.f.x.v \\w, \\w\n vsll.vi \\f, \\f, 16")
-        DT_EACH("vfmul.vv \\w, \\w, \\f")
-        DT_EACH("vfmacc.vv \\sum, \\w, v6")
-        : [sum0] "+vr"(sums[0]), [sum1] "+vr"(sums[1]), [sum2] "+vr"(sums[2]), [sum3] "+vr"(sums[3])
-        : [n] "r"(n), [fields] "r"(4 * n), [block_bytes] "r"(kScaleBlock / 2),
-          [codes] "r"(address(weights.codes, kScaleBlock / 2)), [codes_apart] "r"(apart * weights.codes.stride),
-          [scales] "r"(address(weights.scales, sizeof(BF16))), [scales_apart] "r"(apart * weights.scales.stride),
-          [zeros] "r"(address(weights.zero_points, 1)), [zeros_apart] "r"(apart * weights.zero_points.stride),
-          [x] "r"(x), [factor_bytes] "r"(2 * part_bytes), [bias] "r"(x + kBias * run_blocks()),
-          [totals] "r"(x + kTotal * run_blocks()), [x_scales] "r"(x + kScale * run_blocks()),
-          [by4] "r"(int64_t{1} << 12), [by8] "r"(int64_t{1} << 8), [by12] "r"(int64_t{1} << 4),
-          [add_fields] "r"(kAddFields), [top] "r"(int64_t{48})
-        : "t0", "t1", "t2", "t3", "t4", "vl", "vtype", "memory", "v4", "v5", "v6", "v7", "v8", "v9", "v10", "v11", "v12",
-          "v13", "v14", "v15", "v16", "v17", "v18", "v19", "v20", "v21", "v22", "v23", "v24", "v25", "v26", "v27", "v28",
-          "v29", "v30", "v31");
+    // It leaves the sum of (8 - code) * q in \w, the sum of q in v4, and the address of the shifts in \p. `scaling` makes
+    // \w the negative of what the block adds, before the row's scale.
+#define DT_ADD_BLOCKS(scaling)                                                                                         \
+    asm(DT_HALF("0", "%[x]", DT_EACH("vle16.v \\f, (%[bias])\n vmacc.vv \\f, \\w, v6"))                                \
+        "add t4, t3, %[factor_bytes]\n"                                                                                \
+        DT_HALF("8", "t4", DT_EACH("vmacc.vv \\f, \\w, v6"))                                                           \
+        DT_ADDRESSES("%[shifts]", "0", "%[shifts_apart]")                                                              \
+        "vsetvli zero, %[n], e64, m2, ta, ma\n"                                                                        \
+        DT_EACH("vmul.vx \\f, \\f, %[add_fields]")                                                                     \
+        "vsetvli zero, zero, e32, m1, tu, ma\n"                                                                        \
+        "vle32.v v4, (%[totals])\n"                                                                                    \
+        "vle32.v v6, (%[x_scales])\n"                                                                                  \
+        DT_EACH("vnsra.wx \\w, \\f, %[top]")                                                                           \
+        scaling                                                                                                        \
+        DT_EACH("vfmacc.vv \\sum, \\w, v6")                                                                            \
+        : [sum0] "+vr"(sums[0]), [sum1] "+vr"(sums[1]), [sum2] "+vr"(sums[2]), [sum3] "+vr"(sums[3])                   \
+        : [n] "r"(n), [fields] "r"(4 * n), [block_bytes] "r"(kScaleBlock / 2),                                         \
+          [codes] "r"(address(weights.codes, kScaleBlock / 2)), [codes_apart] "r"(apart * weights.codes.stride),       \
+          [scales] "r"(address(weights.scales, sizeof(typename Tables::Scale))),                                       \
+          [scales_apart] "r"(apart * weights.scales.stride),                                                           \
+          [shifts] "r"(address(shifts, sizeof(typename Tables::Shifter))), [shifts_apart] "r"(apart * shifts.stride),  \
+          [x] "r"(x), [factor_bytes] "r"(2 * part_bytes), [bias] "r"(x + kBias * run_blocks()),                        \
+          [totals] "r"(x + kTotal * run_blocks()), [x_scales] "r"(x + kScale * run_blocks()),                          \
+          [by4] "r"(int64_t{1} << 12), [by8] "r"(int64_t{1} << 8), [by12] "r"(int64_t{1} << 4),                        \
+          [add_fields] "r"(kAddFields), [top] "r"(int64_t{48})                                                         \
+        : "t0", "t1", "t2", "t3", "t4", "vl", "vtype", "memory", "v4", "v5", "v6", "v7", "v8", "v9", "v10", "v11",     \
+          "v12", "v13", "v14", "v15", "v16", "v17", "v18", "v19", "v20", "v21", "v22", "v23", "v24", "v25", "v26",     \
+          "v27", "v28", "v29", "v30", "v31")
+    // From widened tables: the shifts in \s and the scales in \f. As floats, -code * q in \w and the sum of q in v5.
+#define DT_WIDENED                                         \
+  DT_EACH("vle32.v \\s, (\\p)")                            \
+  DT_ADDRESSES("%[scales]", "0", "%[scales_apart]")        \
+  "vfcvt.f.x.v v5, v4\n vsll.vi v4, v4, 3\n"               \
+  DT_EACH("vle32.v \\f, (\\p)\n vsub.vv \\w, \\w, v4")     \
+  DT_EACH("vfcvt.f.x.v \\w, \\w")
+    if constexpr (Tables::kHasOffsets) {
+      DT_ADD_BLOCKS(DT_WIDENED DT_EACH("vfmul.vv \\w, \\w, \\f") DT_EACH("vfnmsac.vv \\w, \\s, v5"));
+    } else if constexpr (Tables::kAreWidened) {
+      DT_ADD_BLOCKS(DT_WIDENED DT_EACH("vfmacc.vv \\w, \\s, v5") DT_EACH("vfmul.vv \\w, \\w, \\f"));
+    } else {
+      DT_ADD_BLOCKS(DT_EACH("vle8.v \\s, (\\p)")
+                    DT_ADDRESSES("%[scales]", "0", "%[scales_apart]")
+                    DT_EACH("vzext.vf4 \\f, \\s\n vle16.v \\s, (\\p)")
+                    DT_EACH("vadd.vi \\f, \\f, -8")
+                    DT_EACH("vmacc.vv \\w, \\f, v4")
+                    DT_EACH("vzext.vf2 \\f, \\s")
+                    DT_EACH("vfcvt.f.x.v \\w, \\w\n vsll.vi \\f, \\f, 16")
+                    DT_EACH("vfmul.vv \\w, \\w, \\f"));
+    }
+#undef DT_WIDENED
+#undef DT_ADD_BLOCKS
 #undef DT_HALF
 #undef DT_SHIFTED
 #undef DT_ADDRESSES
@@ -182,7 +205,7 @@ inline void pack_panel(const FormattedLines& x, int64_t lines, int64_t blocks, i
 }
 
 // The registers hold one block's 16-bit sums, and so the floats stay in the first-level cache.
-template <int Height, int L>
+template <bool HasOffsets, int Height, int L>
 void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t depth, Word* sums, int64_t stride,
                      bool fresh, Lookahead&) noexcept {
   using V = Floats<L>;
@@ -216,23 +239,26 @@ void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t dept
       const V scales = load<V>(reinterpret_cast<const float*>(panel) + kScaleWord * width);
       const V totals = load<V>(reinterpret_cast<const float*>(panel) + kTotalWord * width);
       unroll<Height>([&](int line) DT_LAMBDA {
-        const V centered = fma(lines[line].offsets[block], totals, __riscv_vfwcvt_f(exact[line], width));
-        store(place(line), fma(mul(centered, lines[line].scales[block]), scales, load<V>(place(line))));
+        const V scaled = scaled_block<HasOffsets>(__riscv_vfwcvt_f(exact[line], width), totals,
+                                                  lines[line].scales[block], lines[line].shifts[block]);
+        store(place(line), fma(scaled, scales, load<V>(place(line))));
       });
     });
   }
 }
 
-inline W4A8Kernels w4a8_kernels() {
+template <class Tables>
+void add_kernels(W4A8Kernels& to) {
+  using Reader = BlockStream<Tables>;
   const int64_t width = lanes<Floats<1>>();
   // Each row costs a stream as much as the first, and the narrower tile costs as much as six.
-  StreamKernel stream{
-      Format::int4, Type::s8, true, 6, BlockStream::run, width * kScaleBlock, width * BlockStream::kParts};
-  stream.prepare_blocks = BlockStream::prepare;
+  StreamKernel stream{Tables::kFormat, Type::s8, true, 6, Reader::run, width * kScaleBlock, width * Reader::kParts};
+  stream.prepare_blocks = Reader::prepare;
   stream.alignment = sizeof(uint64_t);
-  return {{stream},
-          w4a8_tiles<StripCodes>({{12, 2 * width, multiply_blocks<12, 2>}, {6, 4 * width, multiply_blocks<6, 4>}},
-                                 pack_panel)};
+  to.streams.push_back(stream);
+  to.tiles.push_back(w4a8_tiles<StripCodes, Tables>({{12, 2 * width, multiply_blocks<Tables::kHasOffsets, 12, 2>},
+                                                     {6, 4 * width, multiply_blocks<Tables::kHasOffsets, 6, 4>}},
+                                                    pack_panel));
 }
 
 }  // namespace dt::DT_ISA

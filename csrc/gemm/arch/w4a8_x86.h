@@ -54,11 +54,11 @@ DT_INLINE void pack_lanes(Lines blocks, int64_t count, Word* to, int64_t stride)
 }
 
 // The reader of a stream: see readers.h. It transposes the codes in registers, once for all its rows.
-template <class Sums>
+template <class Sums, class Tables>
 struct NibblesAsBytes {
-  using Tables = NibbleTables<U4>;
   using Product = F32Product;
   using Unit = std::array<Word, kCodeWords / 2>;
+  static constexpr Format kFormat = Tables::kFormat;
   static constexpr int kElements = kScaleBlock, kParts = kBlockWords;
 
   static void prepare(const int8_t* codes, const float* scales, int64_t blocks, Word* to) noexcept {
@@ -78,11 +78,13 @@ struct NibblesAsBytes {
         sums[row] = i ? Sums::add(sums[row], codes, bytes) : Sums::start(codes, bytes);
       });
     });
-    const F32s zeros = in_lane_order(load<F32s>(Tables::zero_points(s, column, at), n));
-    const F32s scales = in_lane_order(load<F32s>(Tables::scales(s, column, at), n));
+    const auto* shift_entries = entries_of<typename Tables::Shifter>(Tables::shifts(s.weights), column, at);
+    const auto* scale_entries = entries_of<typename Tables::Scale>(s.weights.scales, column, at);
+    const F32s shifts = in_lane_order(load<F32s>(shift_entries, n)), scales = in_lane_order(load<F32s>(scale_entries, n));
     unroll<Rows>([&](int row) DT_LAMBDA {
-      const F32s exact = fma(-zeros, x(row, kTotalWord), Sums::finish(sums[row]));
-      sum(row) = fma(exact * scales, x(row, kScaleWord), sum(row));
+      const F32s block = scaled_block<Tables::kHasOffsets>(Sums::finish(sums[row]), x(row, kTotalWord), scales,
+                                                           Tables::kHasOffsets ? shifts : -shifts);
+      sum(row) = fma(block, x(row, kScaleWord), sum(row));
     });
     asm("" ::: "memory");  // Or GCC would keep x for the next column, in more registers than there are.
   }
@@ -142,7 +144,7 @@ inline void pack_panel(const FormattedLines& x, int64_t lines, int64_t blocks, i
 }
 
 // The registers hold one block's integer sums, and so the floats stay in the first-level cache.
-template <class Sums, int Height, int Count>
+template <class Sums, bool HasOffsets, int Height, int Count>
 void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t depth, Word* sums, int64_t stride,
                      bool fresh, Lookahead& lookahead) noexcept {
   constexpr int kWidth = Count * kLanes;
@@ -168,45 +170,48 @@ void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t dept
       });
     });
     unroll<Height>([&](int line) DT_LAMBDA {
-      const float offset = lines[line].offsets[block], scale = lines[line].scales[block];
+      const float shift = lines[line].shifts[block], scale = lines[line].scales[block];
       unroll<Count>([&](int j) DT_LAMBDA {
         const float* x = reinterpret_cast<const float*>(panel) + j * kLanes;
-        const F32s centered = fma(offset, load<F32s>(x + kTotalWord * kWidth), Sums::finish(exact[line][j]));
-        store(place(line, j), fma(centered * scale, load<F32s>(x + kScaleWord * kWidth), load<F32s>(place(line, j))));
+        const F32s total = load<F32s>(x + kTotalWord * kWidth);
+        const F32s scaled = scaled_block<HasOffsets>(Sums::finish(exact[line][j]), total, scale, shift);
+        store(place(line, j), fma(scaled, load<F32s>(x + kScaleWord * kWidth), load<F32s>(place(line, j))));
       });
     });
   }
   lookahead = ahead;
 }
 
-template <class Sums, int Count, int... Heights>
+template <class Sums, bool HasOffsets, int Count, int... Heights>
 void add_tiles(std::vector<Tile>& tiles, TileShapes<Count, Heights...>) {
-  (tiles.push_back({Heights, Count * kLanes, multiply_blocks<Sums, Heights, Count>}), ...);
+  (tiles.push_back({Heights, Count * kLanes, multiply_blocks<Sums, HasOffsets, Heights, Count>}), ...);
 }
 
-template <class Sums, int Rows>
+template <class Sums, class Tables, int Rows>
 StreamKernel stream_for(int64_t most_rows) {
-  using Reader = NibblesAsBytes<Sums>;
-  StreamKernel kernel{Format::int4,        Type::s8, true, most_rows, dots<Reader, Rows>, kLanes * kScaleBlock,
+  using Reader = NibblesAsBytes<Sums, Tables>;
+  StreamKernel kernel{Tables::kFormat,     Type::s8, true, most_rows, dots<Reader, Rows>, kLanes * kScaleBlock,
                       kLanes * kBlockWords};
   kernel.prepare_blocks = Reader::prepare;
   return kernel;
 }
 
-template <class Sums, class... Shapes>
-W4A8Kernels kernels_with(TypeList<Shapes...>) {
-  std::vector<Tile> shapes;
-  (add_tiles<Sums>(shapes, Shapes{}), ...);
+template <class Sums, class Tables, class... Shapes>
+void add_kernels_with(W4A8Kernels& to, TypeList<Shapes...>) {
   // A tile takes over once the rows fill most of a vector.
-  return {{stream_for<Sums, 1>(1), stream_for<Sums, 2>(2), stream_for<Sums, 4>(kLanes / 2)},
-          w4a8_tiles<StripCodes>(std::move(shapes), pack_panel)};
+  to.streams.insert(to.streams.end(), {stream_for<Sums, Tables, 1>(1), stream_for<Sums, Tables, 2>(2),
+                                       stream_for<Sums, Tables, 4>(kLanes / 2)});
+  std::vector<Tile> shapes;
+  (add_tiles<Sums, Tables::kHasOffsets>(shapes, Shapes{}), ...);
+  to.tiles.push_back(w4a8_tiles<StripCodes, Tables>(std::move(shapes), pack_panel));
 }
 
-inline W4A8Kernels w4a8_kernels() {
+template <class Tables>
+void add_kernels(W4A8Kernels& to) {
 #if DT_AVX512
-  if (ByteQuads::pays()) return kernels_with<WholeLaneSums>(Tiles{});
+  if (ByteQuads::pays()) return add_kernels_with<WholeLaneSums, Tables>(to, Tiles{});
 #endif
-  return kernels_with<HalfLaneSums>(Tiles{});
+  add_kernels_with<HalfLaneSums, Tables>(to, Tiles{});
 }
 
 }  // namespace dt::DT_ISA

@@ -50,29 +50,31 @@ DT_INLINE F32s load_fourfold(const T* table, Count n) {
   }
 }
 
-// Moved into the bits of an f16, a code stands for a 256th of its value, and there is an instruction to widen that.
-template <class Visit>
-DT_INLINE void for_each_e4m3(S32s words, Visit visit) {
-  typedef int16_t Pairs __attribute__((vector_size(sizeof(S32s))));
-  typedef uint16_t Bits __attribute__((vector_size(sizeof(S32s))));
-  // Every lane's first two bytes, and then every lane's last two.
-  const S32s sorted = look_up_bytes(
-      words, constant_lanes([](int i) { return 0x05040100 + i % 2 * 0x08080808 + i / 2 % 2 * 0x02020202; }));
-  const S32s pairs =
-      shuffle_lanes(sorted, sorted, [](int i) { return i % (kLanes / 2) / 2 * 4 + i / (kLanes / 2) * 2 + i % 2; });
-  F32s values[4];
-  unroll<2>([&](int parity) DT_LAMBDA {
-    const Bits moved = Bits(Pairs(parity ? Bits(pairs) : Bits(pairs) << 8) >> 1) & 0xbf80;
-    const Bits halves = moved | ((moved + 0x80) & 0x4000);  // Only NaN carries into the exponent's top bit.
+using ByteRuns = TypeList<ByteRun<32 / kLanes>, ByteRun<16 / kLanes>>;
+
+// Moved into the bits of an f16, an e4m3 code stands for a 256th of its value, and there is an instruction to widen that.
+template <>
+inline constexpr float kByteFactor<E4M3> = 256;
+
+template <class V, int Vectors, class Count, class Visit>
+DT_INLINE void for_each_byte(const E4M3* codes, Count n, Visit visit) {
+  if constexpr (kIsAll<Count> && Vectors * kLanes == 32) {
+    const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)), ones = _mm256_set1_epi8(-1);
+    if (!DT_RARELY(_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes | _mm256_set1_epi8(-128), ones)))) {  // No NaN.
+      unroll<2>([&](int half) DT_LAMBDA {
+        const __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes) + half));
+        const __m256i moved = _mm256_slli_epi16(words, 7) & _mm256_set1_epi16(int16_t(0xbf80));
 #if DT_AVX512
-    values[parity] = _mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(halves)));
-    values[parity + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(halves), 1));
+        visit(half, F32s(_mm512_cvtph_ps(moved)));
 #else
-    values[parity] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves)));
-    values[parity + 2] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1));
+        visit(2 * half, F32s(_mm256_cvtph_ps(_mm256_castsi256_si128(moved))));
+        visit(2 * half + 1, F32s(_mm256_cvtph_ps(_mm256_extracti128_si256(moved, 1))));
 #endif
-  });
-  unroll<4>([&](int i) DT_LAMBDA { visit(i, values[i] * 256); });
+      });
+      return;
+    }
+  }
+  widen_bytes<V, Vectors>(codes, n, [&](int i, F32s values) DT_LAMBDA { visit(i, values / kByteFactor<E4M3>); });
 }
 
 // Each lane's even codes or its odd ones, a byte for each.

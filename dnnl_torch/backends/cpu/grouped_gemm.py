@@ -34,7 +34,7 @@ def objections(family: str, p: GroupedGemm) -> Iterator[str]:
     yield from isa.objections(family, p.device)
     yield from isa.alignment_objections(family, p)
     yield from operands.src_objections(p.src)
-    yield from operands.weights_objections("weights", p.weights, along_whole_k=not p.ragged_k)
+    yield from operands.weights_objections("weights", p.weights, may_permute=() if p.ragged_k else ("K", "N"))
     yield from operands.dynamic_objections(p.dynamic)
     yield from chain.objections(p.chain)
     if p.dst.type is F64:

@@ -45,25 +45,25 @@ class Layout(NamedTuple):
     gradients: Sequence[Array | None] = ()
 
 
-def objections(family: str, p: Moe, *, is_forward: bool) -> Iterator[str]:
+def objections(family: str, p: Moe) -> Iterator[str]:
     yield from isa.objections(family, p.device)
     if p.hidden.type not in FLOATS:
         yield f"{Reason.DATATYPE}: hidden is {p.hidden.type}"
-    yield from operands.weights_objections("gate_up", p.gate_up, along_whole_k=is_forward)
-    yield from operands.weights_objections("down", p.down, along_whole_k=is_forward)
+    yield from operands.weights_objections("gate_up", p.gate_up, may_permute=("K",))
+    yield from operands.weights_objections("down", p.down, may_permute=("K",))
     if p.gate_up.data.type.bits == 4 and not operand(p.gate_up.mT).along_k and p.sizes.intermediate % 2:
         yield f"{Reason.SHAPE}: the halves of 4-bit gate_up share a byte"
 
 
 def forward_objections(family: str, p: Moe) -> Iterator[str]:
-    yield from objections(family, p, is_forward=True)
+    yield from objections(family, p)
     yield from isa.alignment_objections(family, p)
     yield from operands.dynamic_objections(p.gate_up_dynamic)
     yield from operands.dynamic_objections(p.down_dynamic)
 
 
 def backward_objections(family: str, problem: MoeBackward) -> Iterator[str]:
-    yield from objections(family, problem.forward, is_forward=False)
+    yield from objections(family, problem.forward)
     yield from isa.alignment_objections(family, problem)
 
 

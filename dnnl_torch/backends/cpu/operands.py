@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -113,14 +113,16 @@ def src_objections(src: Factor) -> Iterator[str]:
     yield from (f"{Reason.SCALES}: src has {further}, and no reader takes that" for further in src.further_tables)
 
 
-def weights_objections(name: str, weights: Factor, *, along_whole_k: bool = True) -> Iterator[str]:
-    """`weights` is [G, K, N]. A backward pass, or offsets that divide K, do not multiply `along_whole_k`."""
+def weights_objections(name: str, weights: Factor, *, may_permute: Collection[str]) -> Iterator[str]:
+    """`weights` is [G, K, N]. `may_permute` has those of "K" and "N" that the product takes in one piece."""
     yield from objections(name, weights)
     lined = operand(weights.mT)
     if (further := [each for each in weights.further_tables if each != "permutation"]) and not _fuses(weights, lined):
         yield f"{Reason.SCALES}: {name} has {' and '.join(further)}, whose blocks must nest, in eights along the codes"
-    if (order := weights.permutation) and not (along_whole_k and order.type is S32 and order.strides[-1] == 0):
-        yield f"{Reason.SCALES}: {name} has a permutation, which must be s32, and of all the K that is summed"
+    if order := weights.permutation:
+        permuted = "".join(dim for dim, stride in zip("KN", order.strides[-2:], strict=True) if stride)
+        if order.type is not S32 or permuted not in may_permute:
+            yield f"{Reason.SCALES}: {name} has a permutation, which must be s32, and of one dimension that is not cut"
 
 
 def _fuses(weights: Factor, lined: Operand) -> bool:
