@@ -56,9 +56,7 @@ PUBLISHED = {
     ),
     "8-bit GPTQ": Published("s8", 128, {"scales": _SMALL_HALVES, "zero_points": Entries(torch.int8, -4, 4)}),
     "Q8_0": Published("s8", 32, {"scales": _SMALL_HALVES}),
-    "Q5_K": Published(
-        "s8", 32, _K_TABLES | dict.fromkeys(SECOND_LEVEL, Entries(torch.float16, 4e-6, 8e-6))
-    ),
+    "Q5_K": Published("s8", 32, _K_TABLES | dict.fromkeys(SECOND_LEVEL, Entries(torch.float16, 4e-6, 8e-6))),
     "Q6_K": Published("s8", 16, {"scales": _SIX_BITS, "second_scales": Entries(torch.float16, 4e-6, 8e-6)}),
 }
 
@@ -84,5 +82,7 @@ def weights(name: str, like: Tensor) -> dt.Packed:
     form = Form.checked(
         (groups, k, n), published.codes, "acb", (published.block, 1), scheme=published.scheme, second_block=second_block
     )
-    codes = torch.randint(256, (like.numel() // (2 if published.codes == "u4" else 1),), dtype=torch.uint8, device=device)
+    codes = torch.randint(
+        256, (like.numel() // (2 if published.codes == "u4" else 1),), dtype=torch.uint8, device=device
+    )
     return from_stored(with_tables(codes, tables, str(form)), like.dtype)

@@ -41,7 +41,11 @@ def figures(shape: str, name: str, scheme: str) -> Figures:
     counts, (core,), (m, k, n) = riscv.counts(calls, *MACHINE), riscv.CORES[MACHINE[0]], SHAPES[shape]
     ours, theirs = (counts[f"{shape} {each}"].vector_cycles(core) for each in (name, scheme))
     instructions = counts[f"{shape} {name}"].instructions
-    return {"instructions a multiply-add": instructions / (m * k * n), ALL_CYCLES: ours / (m * k * n), RATIO: ours / theirs}
+    return {
+        "instructions a multiply-add": instructions / (m * k * n),
+        ALL_CYCLES: ours / (m * k * n),
+        RATIO: ours / theirs,
+    }
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:

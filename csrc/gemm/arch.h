@@ -5,7 +5,7 @@
 //   IntegerProduct, DotProducts     products, as products.h describes them. Each dot product says whether it pays()
 //   kStreamSums, StreamRows         how many vectors can hold a stream's sums, and the counts of rows with a kernel
 //   ByteRuns                        the steps of the readers of scaled bytes, the longest first: see codes.h
-//   DotReaders, AxpyProducts        further streams, for the dot products: see readers.h
+//   DotReaders, AxpyProducts        further streams, which come before the common ones: see readers.h
 //   transpose(...), reduce_max(v)   the former as in PackKernels
 //   store_pairs(to, even, odd, n)   n pairs, each of a lane of both vectors
 //   nibble<Code, I>(words)          the value of each lane's I-th code

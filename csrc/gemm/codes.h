@@ -27,6 +27,15 @@ DT_INLINE auto integer_nibble(Words words) {
   }
 }
 
+// kPlaceValue times each lane's I-th u4 code less its zero point. Masking a code where it lies saves a shift.
+template <int I>
+inline constexpr float kPlaceValue = I < 7 ? 1 << 4 * I : 1;
+
+template <int I, class Words, class V>
+DT_INLINE V centered_in_place(Words words, V zero_points) {
+  return fma(zero_points, -kPlaceValue<I>, to_floats(I < 7 ? bit_and(words, 15u << 4 * I) : shift_right(words, 28)));
+}
+
 // Neighbouring bytes that fill so many vectors, each a group of so many of RVV's registers.
 template <int Vectors, int Group = 1>
 struct ByteRun {
@@ -53,6 +62,11 @@ DT_INLINE void for_each_byte(const Code* codes, Count n, Visit visit) {
 
 template <class Code>
 inline constexpr float kByteFactor = 1;
+
+// A column's widened entries in one of kGeneralFormats.
+DT_INLINE const float* line_of(const Lines& table, int64_t column) {
+  return reinterpret_cast<const float*>(table.data + column * table.stride);
+}
 
 // A column's entries from that of `block` on. It also asks for those that the stream will need later.
 template <class T>

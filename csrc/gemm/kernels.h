@@ -147,8 +147,7 @@ struct TileKernels {
   std::vector<TileSet> dot_products;  // Pairs of bf16 or fours of s8, where this CPU has instructions that pay.
 };
 
-// In a table of streams, the kernels for one format and element come in falling order of least_block, and then in rising
-// order of rows.
+// In a table of streams, the first kernel that can take a task is the best for it.
 struct StreamKernels {
   std::vector<StreamKernel> table;
 };
@@ -170,8 +169,10 @@ struct PackKernels {
   void (*scale_integers)(Word* row, int64_t count, float scale, const float* scales) noexcept;
 
   // Multiplies dense lines of `count` entries by the scales of their blocks, which need kEntriesPadding.
-  void (*scale_float_blocks)(const float* entries, int64_t lines, int64_t count, const BlockScales&, float* to) noexcept;
-  void (*scale_byte_blocks)(const int8_t* entries, int64_t lines, int64_t count, const BlockScales&, float* to) noexcept;
+  void (*scale_float_blocks)(const float* entries, int64_t lines, int64_t count, const BlockScales&,
+                             float* to) noexcept;
+  void (*scale_byte_blocks)(const int8_t* entries, int64_t lines, int64_t count, const BlockScales&,
+                            float* to) noexcept;
 
   Quantize quantize_s8, quantize_e4m3;
 

@@ -191,7 +191,7 @@ float dot(const float* a, const float* b, int64_t count) noexcept {
 }  // namespace dt::DT_ISA
 
 namespace dt {
-DT_EXPORT_KERNELS(PackKernels,
-                  {DT_ISA::find_decode, DT_ISA::transpose, DT_ISA::scale_row<float>, DT_ISA::scale_row<int32_t>,
-                   DT_ISA::scale_blocks<float>, DT_ISA::scale_blocks<int8_t>, DT_ISA::quantize<int8_t>, DT_ISA::quantize<E4M3>, DT_ISA::dot})
+DT_EXPORT_KERNELS(PackKernels, {DT_ISA::find_decode, DT_ISA::transpose, DT_ISA::scale_row<float>,
+                                DT_ISA::scale_row<int32_t>, DT_ISA::scale_blocks<float>, DT_ISA::scale_blocks<int8_t>,
+                                DT_ISA::quantize<int8_t>, DT_ISA::quantize<E4M3>, DT_ISA::dot})
 }

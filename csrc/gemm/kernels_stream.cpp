@@ -72,8 +72,8 @@ void add_dots(Table& table, std::integer_sequence<int, Rows, Taller...>) {
     kernel.prepared_words = Reader::kParts * lanes<V>();
     kernel.prepare_floats = Reader::template prepare<V>;
     if (kIsGeneral) kernel.alignment = sizeof(Word);  // Some RISC-V boards load only words that are aligned.
-  } else if (kIsGeneral) {
-    kernel.least_block = kernel.run_elements;
+  } else if constexpr (kIsGeneral) {
+    kernel.least_block = kernel.run_elements / Reader::kBlocks;
   }
   table.push_back(kernel);
   if constexpr (!kIsLast) add_dots<Reader>(table, std::integer_sequence<int, Taller...>{});
@@ -95,6 +95,7 @@ Table table_of(TypeList<Plain...>, TypeList<Readers...>, TypeList<Products...>) 
   Table table;
   (add_dots<Plain>(table, StreamRows{}), ...);
   (add_axpy<F32Product, typename Plain::Unit>(table, Plain::kFormat), ...);
+  (add_dots<Readers>(table, StreamRows{}), ...);
   add_dots<NibblesAsF32<U4>>(table, StreamRows{});
   add_dots<NibblesAsF32<F4>>(table, StreamRows{});
   add_dots<NibbleBlocks<U4, Format::scaled_u4>>(table, StreamRows{});
@@ -104,8 +105,8 @@ Table table_of(TypeList<Plain...>, TypeList<Readers...>, TypeList<Products...>) 
   add_byte_dots<int8_t, Format::centered_s8>(table, ByteRuns{});
   add_byte_dots<int8_t, Format::offset_s8>(table, ByteRuns{});
   add_byte_dots<E4M3, Format::scaled_e4m3>(table, ByteRuns{});
-  (add_dots<Readers>(table, StreamRows{}), ...);
   (add_axpy<Products, typename Products::Element>(table, plain_format(Products::kElement)), ...);
+  std::stable_sort(table.begin(), table.end(), [](auto& a, auto& b) { return a.least_block > b.least_block; });
   return table;
 }
 

@@ -10,30 +10,35 @@ constexpr int kDepthStep = 4;
 
 // A row of the tile is Count vectors, each a group of L registers.
 template <class Product, int Height, int Count, int L>
-void multiply(const Word* strip_words, int64_t strip_stride, const Word* panel_words, int64_t depth, Word* sum_words,
-              int64_t stride, bool fresh, Lookahead& lookahead) noexcept {
+void multiply(const Word* strip_words, [[maybe_unused]] int64_t strip_stride, const Word* panel_words, int64_t depth,
+              Word* sum_words, int64_t stride, bool fresh, Lookahead& lookahead) noexcept {
   using Scalar = typename Product::Scalar;
   using V = typename Product::template Vector<L>;
-  const auto *strip = reinterpret_cast<const Scalar*>(strip_words), *end = strip + depth;
-  const int64_t apart = kAnyStripStride ? strip_stride : kStripStride;
+  const auto* strip = reinterpret_cast<const Scalar*>(strip_words);
   const auto* panel = reinterpret_cast<const typename Product::PanelElement*>(panel_words);
   const auto place = [&](int i) DT_LAMBDA {
     return reinterpret_cast<Scalar*>(sum_words) + i / Count * stride + i % Count * lanes<V>();
   };
   Lookahead ahead = lookahead;
   with_registers<V, Height * Count>([&](auto&& sums) DT_LAMBDA {
-    do {
-      advance(ahead);
-      unroll<kDepthStep>([&](int p) DT_LAMBDA {
-        with_loaded<Count>([&](int j) DT_LAMBDA { return Product::template load_panel<V>(panel + j * lanes<V>()); },
-                           [&](auto&& line) DT_LAMBDA {
-                             unroll<Height * Count>([&](int i) DT_LAMBDA {
-                               sums[i] = Product::add_product(sums[i], strip[i / Count * apart + p], line[i % Count]);
+    if constexpr (kIsScheduledByHand<Height, L>) {
+      add_steps_by_hand(strip, panel, depth, sums);
+    } else {
+      const Scalar* end = strip + depth;
+      const int64_t apart = kAnyStripStride ? strip_stride : kStripStride;
+      do {
+        advance(ahead);
+        unroll<kDepthStep>([&](int p) DT_LAMBDA {
+          with_loaded<Count>([&](int j) DT_LAMBDA { return Product::template load_panel<V>(panel + j * lanes<V>()); },
+                             [&](auto&& line) DT_LAMBDA {
+                               unroll<Height * Count>([&](int i) DT_LAMBDA {
+                                 sums[i] = Product::add_product(sums[i], strip[i / Count * apart + p], line[i % Count]);
+                               });
                              });
-                           });
-        panel += Count * lanes<V>();
-      });
-    } while ((strip += kDepthStep) < end);
+          panel += Count * lanes<V>();
+        });
+      } while ((strip += kDepthStep) < end);
+    }
     if (!fresh) unroll<Height * Count>([&](int i) DT_LAMBDA { sums[i] = add(sums[i], load<V>(place(i))); });
     unroll<Height * Count>([&](int i) DT_LAMBDA { store(place(i), sums[i]); });
   });

@@ -17,6 +17,13 @@ struct TypeList {};
 template <int Registers, int... Heights>
 struct TileShapes {};
 
+// Whether the ISA has a loop of its own for tiles of this height and register grouping, and that loop.
+template <int Height, int L>
+inline constexpr bool kIsScheduledByHand = false;
+
+template <class Scalar, class PanelElement, class Sums>
+DT_INLINE void add_steps_by_hand(const Scalar* strip, const PanelElement* panel, int64_t depth, Sums& sums);
+
 // What most products have in common.
 template <class Word32>
 struct ProductOf {

@@ -4,6 +4,7 @@
 //   kFormat, Product   what it reads, and how it multiplies
 //   Unit, kElements    what one lane loads of a column, and the weights in that
 //   kParts             the vectors of a row of x that go with one vector of units
+//   kBlocks            for bytes with tables, how many blocks a vector of units may span
 //   prepare(...)       for 4-bit codes, it writes those parts: see StreamKernel
 //   add<V, Rows>(stream, column, units, at, n, x, sum)
 //                      takes n units, the first of which is the column's at-th. x(row, part) loads a part, and
@@ -33,7 +34,17 @@ struct Widened {
   }
 };
 
-// 4-bit codes, turned into f32. A lane loads a word of eight, and the i-th part of x goes with each word's i-th code.
+// Writes a run of x as eight parts. The i-th goes with each word's i-th code, whose values come times factor(i).
+template <class V, class Factor>
+DT_INLINE void prepare_for_nibbles(const float* x, Word* to, Factor factor) {
+  transpose({reinterpret_cast<const char*>(x), 8 * sizeof(float)}, lanes<V>(), 8, to, lanes<V>());
+  unroll<8>([&](auto i) DT_LAMBDA {
+    float* part = reinterpret_cast<float*>(to) + i * lanes<V>();
+    if (factor(i) != 1) store(part, mul(load<V>(part), 1 / factor(i)));
+  });
+}
+
+// 4-bit codes, turned into f32. A lane loads a word of eight.
 template <class Code>
 struct NibblesAsF32 {
   using Tables = NibbleTables<Code>;
@@ -44,12 +55,7 @@ struct NibblesAsF32 {
 
   template <class V>
   static void prepare(const float* x, Word* to) noexcept {
-    transpose({reinterpret_cast<const char*>(x), kElements * sizeof(float)}, lanes<V>(), kElements, to, lanes<V>());
-    unroll<kParts>([&](auto i) DT_LAMBDA {
-      constexpr float kInverse = 1 / kWeightFactor<Code, i>;
-      [[maybe_unused]] float* part = reinterpret_cast<float*>(to) + i * lanes<V>();
-      if constexpr (kInverse != 1) store(part, mul(load<V>(part), kInverse));
-    });
+    prepare_for_nibbles<V>(x, to, [](auto i) { return kWeightFactor<Code, i>; });
   }
 
   template <class V, int Rows, class Count, class X, class Sum>
@@ -76,11 +82,6 @@ struct NibblesAsF32 {
   }
 };
 
-// A column's widened entries in one of kGeneralFormats.
-DT_INLINE const float* line_of(const Lines& table, int64_t column) {
-  return reinterpret_cast<const float*>(table.data + column * table.stride);
-}
-
 // 4-bit codes in one of kGeneralFormats, turned into f32. A lane loads a word of eight, which lies within one block.
 template <class Code, Format Which>
 struct NibbleBlocks {
@@ -92,21 +93,22 @@ struct NibbleBlocks {
 
   template <class V>
   static void prepare(const float* x, Word* to) noexcept {
-    if constexpr (kShift == Shift::none) return NibblesAsF32<Code>::template prepare<V>(x, to);
-    transpose({reinterpret_cast<const char*>(x), kElements * sizeof(float)}, lanes<V>(), kElements, to, lanes<V>());
+    prepare_for_nibbles<V>(x, to, [](auto i) {
+      return kShift == Shift::none ? kWeightFactor<Code, i> : kShift == Shift::zero_points ? kPlaceValue<i> : 1;
+    });
   }
 
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
-    const auto entries = [&](const Lines& table)
-                             DT_LAMBDA { return load_shared<V>(line_of(table, column), at, s.block_bits - kWordBits, n); };
+    const auto entries = [&](const Lines& table) DT_LAMBDA {
+      return load_shared<V>(line_of(table, column), at, s.block_bits - kWordBits, n);
+    };
     const V scales = entries(s.weights.scales);
     [[maybe_unused]] V shifts = scales, unscaled = scales;
     if constexpr (kShift == Shift::zero_points) shifts = entries(s.weights.zero_points);
     if constexpr (kShift == Shift::offsets) shifts = entries(s.weights.offsets);
     constexpr bool kScalesLast = Rows == 1 && kShift != Shift::offsets;
     const auto add_weights = [&](int i, V weights) DT_LAMBDA {
-      if constexpr (kShift == Shift::zero_points) weights = sub(weights, shifts);
       if constexpr (kScalesLast) {
         unscaled = i ? fma(weights, x(0, i), unscaled) : mul(weights, x(0, i));
       } else {
@@ -118,7 +120,9 @@ struct NibbleBlocks {
       for_each_weight<V, Code>(units, nullptr, n, add_weights);
     } else {
       const IntsLike<V> words = load<IntsLike<V>>(units, n);
-      unroll<8>([&](auto i) DT_LAMBDA { add_weights(i, nibble<Code, i>(words)); });
+      unroll<8>([&](auto i) DT_LAMBDA {
+        add_weights(i, kShift == Shift::zero_points ? centered_in_place<i>(words, shifts) : nibble<Code, i>(words));
+      });
     }
     if constexpr (kScalesLast) sum(0) = fma(unscaled, scales, sum(0));
   }
@@ -138,7 +142,8 @@ struct ByteBlocks {
   using Product = F32InGroups<Run::kGroup>;
   using Unit = std::array<Code, Run::kVectors>;
   static constexpr Format kFormat = Which;
-  static constexpr int kElements = Run::kVectors, kParts = kElements;
+  static constexpr int kElements = Run::kVectors, kParts = kElements, kBlocks = 1;
+  static constexpr bool kSharesScaling = kParts > 1;  // Whether one row's products are added up before it.
   static constexpr Shift kShift = general_format(Which)->shift;
 
   template <class V, int Rows, class Count, class X, class Sum>
@@ -152,7 +157,7 @@ struct ByteBlocks {
     [[maybe_unused]] V unscaled = splat<V>(0), total = unscaled;
     for_each_byte<V, kParts>(units->data(), n, [&](int i, V weights) DT_LAMBDA {
       if constexpr (kShift == Shift::zero_points) weights = sub(weights, shift);
-      if constexpr (Rows == 1) {
+      if constexpr (Rows == 1 && kSharesScaling) {
         unscaled = i ? fma(weights, x(0, i), unscaled) : mul(weights, x(0, i));
         total = i ? dt::DT_ISA::add(total, x(0, i)) : x(0, i);  // The columns of a tile share it.
       } else {
@@ -160,8 +165,10 @@ struct ByteBlocks {
         unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
       }
     });
-    if constexpr (Rows == 1) sum(0) = fma(unscaled, scale, sum(0));
-    if constexpr (Rows == 1 && kShift == Shift::offsets) sum(0) = fma(total, shift, sum(0));
+    if constexpr (Rows == 1 && kSharesScaling) {
+      sum(0) = fma(unscaled, scale, sum(0));
+      if constexpr (kShift == Shift::offsets) sum(0) = fma(total, shift, sum(0));
+    }
   }
 };
 

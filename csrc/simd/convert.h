@@ -141,6 +141,9 @@ DT_INLINE auto saturate(V x) {
 template <class V, class T, class Count = All>
 DT_INLINE V load(const T* p, Count n = {}) {
   const auto* bits = reinterpret_cast<const BitsOf<T>*>(p);
+#if DT_WIDENS_BYTES
+  if constexpr (kIsFloats<V> && (std::is_same_v<T, int8_t> || std::is_same_v<T, E4M3>)) return load_widened<V>(p, n);
+#endif
   if constexpr (kIsFloats<V> ? kNativeConversion<T> : std::is_integral_v<T>) {
     return load_native<V>(p, n);
   } else if constexpr (kIsFloats<V> && kIsInteger<T>) {

@@ -15,15 +15,27 @@ struct Group;
 
 // clang-format off
 #if defined(__riscv_zvfh)
-#define DT_RVV_F16(H, L)                                                                             \
+// Bytes reach f32 by way of f16, whose lanes are half as wide. The X60 widens twice as fast in a product as in a
+// conversion. In f16's bits an e4m3 code stands for a 256th of its value. Only the code for NaN overflows when that is
+// multiplied by 36000, and zero times infinity then gives the NaN.
+#define DT_RVV_F16(Q, H, L)                                                                          \
   static Floats load(const F16* p, size_t n) {                                                       \
     return __riscv_vfwcvt_f(__riscv_vle16_v_f16##H(reinterpret_cast<const _Float16*>(p), n), n);     \
+  }                                                                                                  \
+  static Floats widen(const int8_t* p, size_t n) {                                                   \
+    return __riscv_vfwmul(__riscv_vfwcvt_f(__riscv_vle8_v_i8##Q(p, n), n), _Float16(1), n);          \
+  }                                                                                                  \
+  static Floats widen(const E4M3* p, size_t n) {                                                     \
+    const auto moved = __riscv_vwmulsu(__riscv_vle8_v_i8##Q(reinterpret_cast<const int8_t*>(p), n), 128, n); \
+    const auto halves = __riscv_vreinterpret_f16##H(__riscv_vand(moved, int16_t(0xbf80), n));        \
+    const auto checked = __riscv_vfmacc(halves, _Float16(0), __riscv_vfmul(halves, _Float16(36000), n), n); \
+    return __riscv_vfwmul(checked, _Float16(256), n);                                                \
   }                                                                                                  \
   static void store(F16* p, Floats v, size_t n) {                                                    \
     __riscv_vse16(reinterpret_cast<_Float16*>(p), __riscv_vfncvt_f_f_w_f16##H(v, n), n);             \
   }
 #else
-#define DT_RVV_F16(H, L)
+#define DT_RVV_F16(Q, H, L)
 #endif
 
 #if defined(__riscv_zvfbfmin)
@@ -61,7 +73,7 @@ struct Group;
     static void store(int8_t* p, Ints v, size_t n) { __riscv_vse8(p, __riscv_vncvt_x(__riscv_vncvt_x(v, n), n), n); }     \
     static void store(uint16_t* p, Ints v, size_t n) { store(reinterpret_cast<int16_t*>(p), v, n); }             \
     static void store(uint8_t* p, Ints v, size_t n) { store(reinterpret_cast<int8_t*>(p), v, n); }               \
-    DT_RVV_F16(H, L)                                                                                             \
+    DT_RVV_F16(Q, H, L)                                                                                          \
     DT_RVV_BF16(H, L)                                                                                            \
   };                                                                                                             \
   Group<L> group_of(vfloat32m##L##_t*);                                                                          \
@@ -226,6 +238,15 @@ template <class V, class T, class Count>
 DT_INLINE V load_native(const T* p, Count n) {
   return GroupOf<V>::load(p, length<V>(n));
 }
+
+#if defined(__riscv_zvfh)
+#define DT_WIDENS_BYTES 1
+
+template <class V, class T, class Count>
+DT_INLINE V load_widened(const T* p, Count n) {
+  return GroupOf<V>::widen(p, length<V>(n));
+}
+#endif
 
 template <class T, class V, class Count>
 DT_INLINE void store_native(T* p, V v, Count n) {

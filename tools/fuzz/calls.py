@@ -169,7 +169,9 @@ def grouped_gemm(draw: Draw) -> Call:
     if form == "cuts k":
         return Call(partial(dt.grouped_gemm, src.T, draw.tensor([m, n], dtype, gaps=0.1), offsets))
 
-    weights = some_weights(draw, draw.values([groups, k, n], types[1]), draw.choice(SCHEMES) if form == "scheme" else None)
+    weights = some_weights(
+        draw, draw.values([groups, k, n], types[1]), draw.choice(SCHEMES) if form == "scheme" else None
+    )
     bias = draw.tensor([groups, n], draw.choice([dtype, torch.float32])) if draw.chance(0.4) else None
     run = partial(dt.grouped_gemm, src, weights, offsets, bias)
     if form == "trains":

@@ -1,6 +1,7 @@
 // The products' part of RVV. gemm/arch.h says what each name is for.
 #pragma once
 
+#include "gemm/arch/tile_rvv.h"
 #include "gemm/codes.h"
 
 namespace dt::DT_ISA {
@@ -10,9 +11,8 @@ constexpr int tile_group(int registers) { return registers; }
 inline constexpr bool kAnyStripStride = false;
 inline constexpr int kStreamSums = 4, kMostUnscaledRows = 1;
 using StreamRows = std::integer_sequence<int, 1, 2, 4>;
-using ByteRuns = TypeList<ByteRun<2, 2>, ByteRun<1, 2>, ByteRun<1, 1>>;
+using ByteRuns = TypeList<ByteRun<1, 4>, ByteRun<1, 2>, ByteRun<1, 1>>;
 using DotProducts = TypeList<>;
-using DotReaders = TypeList<>;
 using AxpyProducts = TypeList<>;
 
 // Bytes are packed as s32, and the panel is then narrowed to s16 for widening multiply-adds. That halves its loads.
@@ -79,27 +79,6 @@ DT_INLINE auto nibble(Words words) {
   }
 }
 
-#if defined(__riscv_zvfh)
-// Moved into the bits of an f16, an e4m3 code stands for a 256th of its value. That is done in narrow lanes.
-template <>
-inline constexpr float kByteFactor<E4M3> = 256;
-
-template <class V, int Vectors, class Count, class Visit>
-DT_INLINE void for_each_byte(const E4M3* codes, Count n, Visit visit) {
-  if constexpr (kIsAll<Count> && Vectors == 2 && std::is_same_v<V, Floats<2>>) {
-    const size_t count = Vectors * lanes<V>();
-    const auto bytes = __riscv_vle8_v_i8m1(reinterpret_cast<const int8_t*>(codes), count);
-    const auto moved = __riscv_vand(__riscv_vwmulsu(bytes, 128, count), int16_t(0xbf80), count);
-    const auto are_nan = __riscv_vmseq(__riscv_vor(bytes, -128, count), -1, count);
-    const auto halves = __riscv_vreinterpret_f16m2(__riscv_vmerge(moved, -1, are_nan, count));
-    visit(0, __riscv_vfwcvt_f(__riscv_vget_f16m1(halves, 0), lanes<V>()));
-    visit(1, __riscv_vfwcvt_f(__riscv_vget_f16m1(halves, 1), lanes<V>()));
-  } else {
-    widen_bytes<V, Vectors>(codes, n, [&](int i, V values) DT_LAMBDA { visit(i, mul(values, 1 / kByteFactor<E4M3>)); });
-  }
-}
-#endif
-
 // A gather takes time by the square of its registers, so it comes before the widening.
 template <class V, class T, class Count>
 DT_INLINE V load_fourfold(const T* entries, Count n) {
@@ -119,22 +98,29 @@ DT_INLINE V load_fourfold(const T* entries, Count n) {
   if constexpr (!std::is_integral_v<T>) return Codec<T>::decode(widened);
 }
 
+// For the same reason it gathers a register at a time.
 template <class V, class Count>
-DT_INLINE V load_shared(const float* entries, int64_t at, int bits, Count n) {
-  const int64_t count = ((length<V>(n) - 1) >> bits) + 1;
-  V shared = load<V>(entries + (at >> bits), count);
+DT_INLINE V load_shared(const float* entries, int64_t at, int bits, [[maybe_unused]] Count n) {
+  const int64_t width = lanes<Floats<1>>();
+  const auto indices = __riscv_vsrl(__riscv_vid_v_u32m1(width), bits, width);
+  const auto part = [&](int64_t first) DT_LAMBDA {
+    if constexpr (!kIsAll<Count>) first = first < n ? first : 0;
+    const int64_t count = kIsAll<Count> ? width : std::min<int64_t>(width, length<V>(n) - first);
+    return __riscv_vrgather(load<Floats<1>>(entries + ((at + first) >> bits), ((count - 1) >> bits) + 1), indices,
+                            width);
+  };
+  V shared;
   if constexpr (std::is_same_v<V, Floats<2>>) {
-    shared = __riscv_vrgather(shared, __riscv_vsrl(__riscv_vid_v_u32m2(lanes<V>()), bits, lanes<V>()), lanes<V>());
+    shared = __riscv_vcreate_v_f32m1_f32m2(part(0), part(width));
   } else {
-    shared = __riscv_vrgather(shared, __riscv_vsrl(__riscv_vid_v_u32m4(lanes<V>()), bits, lanes<V>()), lanes<V>());
+    shared = __riscv_vcreate_v_f32m1_f32m4(part(0), part(width), part(2 * width), part(3 * width));
   }
   if constexpr (!kIsAll<Count>) shared = keep_first(shared, n);
   return shared;
 }
 
-// A u4 code is masked where it lies in its word, which saves a shift.
 template <class Code, int I>
-inline constexpr float kWeightFactor = (std::is_same_v<Code, U4> && I < 7) ? 1 << 4 * I : 1;
+inline constexpr float kWeightFactor = std::is_same_v<Code, U4> ? kPlaceValue<I> : 1;
 
 template <class V, class Code, class Count, class Visit>
 DT_INLINE void for_each_weight(const Word* at, [[maybe_unused]] const uint8_t* zero_points, Count n, Visit visit) {
@@ -143,13 +129,31 @@ DT_INLINE void for_each_weight(const Word* at, [[maybe_unused]] const uint8_t* z
   const IntsLike<V> words = __riscv_vreinterpret_i32m4(bytes);
   if constexpr (std::is_same_v<Code, U4>) {
     const V zeros = load_fourfold<V>(zero_points, n);
-    unroll<8>([&](auto i) DT_LAMBDA {
-      const V codes = i < 7 ? to_floats(bit_and(words, 15u << 4 * i)) : nibble<U4, 7>(words);
-      visit(i, fma(zeros, -kWeightFactor<U4, i>, codes));
-    });
+    unroll<8>([&](auto i) DT_LAMBDA { visit(i, centered_in_place<i>(words, zeros)); });
   } else {
     unroll<8>([&](auto i) DT_LAMBDA { visit(i, nibble<Code, i>(words)); });
   }
 }
+
+// The reader of scaled bytes whose blocks fill half a vector, as Q6_K's do at VLEN 256. Narrower vectors would leave an
+// in-order core waiting between the steps.
+struct BytesInHalves {
+  using Product = F32Product;
+  using Unit = int8_t;
+  static constexpr Format kFormat = Format::scaled_s8;
+  static constexpr int kElements = 1, kParts = 1, kBlocks = 2;
+
+  template <class V, int Rows, class Count, class X, class Sum>
+  static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
+    const float* scales = line_of(s.weights.scales, column);
+    const int64_t last = at + length<V>(n) - 1;
+    const V codes = load_or_zeros<V>(units, n);
+    const V weights = __riscv_vcreate_v_f32m2_f32m4(mul(__riscv_vget_f32m2(codes, 0), scales[at >> s.block_bits]),
+                                                    mul(__riscv_vget_f32m2(codes, 1), scales[last >> s.block_bits]));
+    unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, 0), sum(row)); });
+  }
+};
+
+using DotReaders = TypeList<BytesInHalves>;
 
 }  // namespace dt::DT_ISA

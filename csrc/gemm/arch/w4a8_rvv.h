@@ -194,7 +194,8 @@ inline void pack_panel(const FormattedLines& x, int64_t lines, int64_t blocks, i
   for (int64_t block = 0; block < blocks; ++block, to += kBlockWords * width) {
     for (int64_t i = 0; i < lines; ++i) {
       const auto* codes = reinterpret_cast<const uint8_t*>(x.codes[i]) + block * kScaleBlock;
-      copy_strided(codes, 1, reinterpret_cast<uint8_t*>(to) + i, width, kScaleBlock);
+      const auto bytes = __riscv_vle8_v_u8m2(codes, kScaleBlock);  // Two registers hold a block at any VLEN.
+      __riscv_vsse8(reinterpret_cast<uint8_t*>(to) + i, width, bytes, kScaleBlock);
       to[kScaleWord * width + i] = reinterpret_cast<const Word*>(x.scales[i])[block];
     }
     V totals = splat<V>(0);

@@ -80,7 +80,8 @@ struct NibblesAsBytes {
     });
     const auto* shift_entries = entries_of<typename Tables::Shifter>(Tables::shifts(s.weights), column, at);
     const auto* scale_entries = entries_of<typename Tables::Scale>(s.weights.scales, column, at);
-    const F32s shifts = in_lane_order(load<F32s>(shift_entries, n)), scales = in_lane_order(load<F32s>(scale_entries, n));
+    const F32s shifts = in_lane_order(load<F32s>(shift_entries, n)),
+               scales = in_lane_order(load<F32s>(scale_entries, n));
     unroll<Rows>([&](int row) DT_LAMBDA {
       const F32s block = scaled_block<Tables::kHasOffsets>(Sums::finish(sums[row]), x(row, kTotalWord), scales,
                                                            Tables::kHasOffsets ? shifts : -shifts);

@@ -52,7 +52,8 @@ DT_INLINE F32s load_fourfold(const T* table, Count n) {
 
 using ByteRuns = TypeList<ByteRun<32 / kLanes>, ByteRun<16 / kLanes>>;
 
-// Moved into the bits of an f16, an e4m3 code stands for a 256th of its value, and there is an instruction to widen that.
+// Moved into the bits of an f16, an e4m3 code stands for a 256th of its value, and there is an instruction to widen
+// that.
 template <>
 inline constexpr float kByteFactor<E4M3> = 256;
 
