@@ -43,7 +43,7 @@ def test_opcheck_meets_every_operator():
     met = {op.name() for call in CALLS.values() for op in operator_calls(call)}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("dnnl_torch::")}
     composite = {"dnnl_torch::_pack", "dnnl_torch::_quantize"}  # The dispatcher sees only their parts.
-    checked_apart = {"dnnl_torch::_quantize_parts", "dnnl_torch::_attend", "dnnl_torch::_project"}
+    checked_apart = {f"dnnl_torch::_{name}" for name in ("quantize_parts", "attend", "attend_prompt", "project")}
     assert registered - met == composite | checked_apart
 
 

@@ -53,7 +53,7 @@ case $verb in
   count) exec "$machine" count "${cpu[@]}" python "$@" ;;
   test) # Hypothesis starts by parsing every module that is loaded, which takes minutes here.
     (($#)) || set -- "$checkout"/tests/test_{cpu_{products,tiles,w4a8,formats},grouped_gemm,matmul,moe,moe_lora}.py \
-      "$checkout"/tests/test_{eltwise,binary,chains,reorder,rms_norm,route,attend,rotate}.py \
+      "$checkout"/tests/test_{eltwise,binary,chains,reorder,rms_norm,route,attend,attend_prompt,rotate}.py \
       -m 'not slow and not hypothesis' --assert=plain -k "$family-cpu"
     exec "$machine" python "${cpu[@]}" -m pytest -q -p no:cacheprovider "$@" ;;
 esac

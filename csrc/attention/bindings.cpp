@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "attention/attend.h"
+#include "attention/prompt.h"
 #include "attention/rotate.h"
 #include "base/isa.h"
 #include "gemm/arguments.h"
@@ -105,9 +106,40 @@ py::cpp_function plan_attend(int isa, py::object descriptor, py::handle given_ho
   });
 }
 
+py::cpp_function plan_attend_prompt(int isa, py::object descriptor, py::handle given_host) {
+  const Fields p{isa, descriptor}, sizes = p["sizes"];
+  AttendPrompt planned;
+  planned.dst = p["dst"].strided();
+  planned.q = p["q"].strided();
+  planned.keys = p["keys"].strided();
+  planned.values = p["values"].strided();
+  planned.mask = p["mask"].strided();
+  planned.sinks = p["sinks"].strided();
+  planned.sequences = sizes["sequences"].integer();
+  planned.heads = sizes["heads"].integer(), planned.key_heads = sizes["key_heads"].integer();
+  planned.tokens = sizes["tokens"].integer(), planned.length = sizes["length"].integer();
+  planned.channels = sizes["channels"].integer(), planned.value_channels = sizes["value_channels"].integer();
+  planned.scale = p["scale"].record.cast<float>();
+  planned.causal = p["causal"].record.cast<bool>();
+
+  const PanelKernels* table = &kernels<PanelKernels>(isa);
+  const PackKernels* packing = &kernels<PackKernels>(isa);
+  return py::cpp_function([=, host = Host(given_host)](py::handle dst, py::handle call) {
+    AttendPrompt bound = planned;
+    bound.dst.data = address_of(dst);
+    bound.q.data = address_of(DT_FIELD(call, q));
+    bound.keys.data = address_of(DT_FIELD(call, keys));
+    bound.values.data = address_of(DT_FIELD(call, values));
+    bound.mask.data = address_of(DT_FIELD(call, mask));
+    bound.sinks.data = address_of(DT_FIELD(call, sinks));
+    host.run([&](int threads) { bound.run(*table, *packing, threads); });
+  });
+}
+
 const Bindings kBindings([](py::module_& module) {
   module.def("plan_rotate", &plan_rotate);
   module.def("plan_attend", &plan_attend);
+  module.def("plan_attend_prompt", &plan_attend_prompt);
 });
 
 }  // namespace

@@ -18,6 +18,7 @@ from .gpu.walk import plan as gpu_walk
 from .reference import attention, grouped_gemm, moe, rms_norm, route, walk
 
 ATTEND = (*gpu_attend.IMPLEMENTATIONS, *cpu_attention.ATTEND, *attention.ATTEND)
+ATTEND_PROMPT = (*cpu_attention.ATTEND_PROMPT, *attention.ATTEND_PROMPT)
 ROTATE = (*gpu_rotate.IMPLEMENTATIONS, *cpu_attention.ROTATE, *attention.ROTATE)
 GROUPED_GEMM = (
     *gpu_grouped_gemm.IMPLEMENTATIONS,

@@ -1,4 +1,4 @@
-"""The rotary embedding and attention over a cache, in PyTorch's own operators."""
+"""The rotary embedding, and attention over a cache or a prompt, in PyTorch's own operators."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...core.dispatch import Implementation, Program
 from ...problems.attend import Attend, AttendCall, bad_position
+from ...problems.attend_prompt import AttendPrompt, AttendPromptCall
 from ...problems.rotate import Rotate, RotateCall, Rotation
 
 
@@ -66,5 +67,27 @@ def attend(p: Attend, dst: Tensor, call: AttendCall[Tensor]) -> None:
     dst.copy_((shares @ _wide(call.values[:, :, :length]).masked_fill(hidden.mT, 0)).flatten(1))
 
 
+def attend_prompt(p: AttendPrompt, dst: Tensor, call: AttendPromptCall[Tensor]) -> None:
+    sequences, heads, key_heads, tokens, length, _, _ = p.sizes
+    group, seen = heads // key_heads, torch.ones(tokens, length, dtype=torch.bool, device=p.device)
+    seen = seen.tril(length - tokens) if p.causal else seen
+    seen = (seen if call.mask is None else seen & call.mask).expand(sequences, tokens, length)[:, None, None]
+    q, keys, values = _wide(call.q).unflatten(1, (key_heads, group)), _wide(call.keys), _wide(call.values)[:, :, None]
+    scores = (q @ keys[:, :, None].mT * p.scale).masked_fill(~seen, -math.inf)
+    if call.sinks is not None:
+        sinks = call.sinks.to(scores).reshape(key_heads, group, 1, 1).expand_as(scores[..., :1])
+        scores = torch.cat((scores, sinks), -1)
+    shares = scores.softmax(-1)[..., :length].masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
+    # Zero times a value that is not finite is NaN, so those are added apart, and only for the tokens that see them.
+    mixed = shares @ values.nan_to_num(0, 0, 0)
+    for special in math.inf, -math.inf, math.nan:
+        holders = values.isnan() if math.isnan(special) else values == special
+        mixed = torch.where(seen.to(mixed) @ holders.to(mixed) > 0, mixed + special, mixed)
+    dst.copy_(mixed.flatten(1, 2).transpose(1, 2))
+
+
 ROTATE = (Implementation[Rotate]("ref:any", lambda p: (), lambda p: Program(functools.partial(rotate, p))),)
 ATTEND = (Implementation[Attend]("ref:any", lambda p: (), lambda p: Program(functools.partial(attend, p))),)
+ATTEND_PROMPT = (
+    Implementation[AttendPrompt]("ref:any", lambda p: (), lambda p: Program(functools.partial(attend_prompt, p))),
+)
