@@ -48,7 +48,7 @@ def pair(family="qwen3_moe", device="cpu", **settings):
     """An optimized model and a stock one. Norms and routers start as ones or zeros, which would hide mistakes."""
     _, stock = tiny_pair(family, **settings)
     for module in stock.modules():
-        if (finding := shortcuts.inspect(module)) and finding.kernel != "rotate":
+        if any(finding.kernel in ("rms_norm", "route") for finding in shortcuts.inspect(module)):
             for tensor in (*module.parameters(), *module.buffers()):
                 if tensor.is_floating_point():
                     tensor.data += 0.1 * torch.randn_like(tensor)
@@ -234,7 +234,7 @@ def test_code_is_not_known_by_a_file_that_has_changed(tmp_path, monkeypatch):
         importlib.invalidate_caches()
         norm = importlib.import_module(name).Qwen3MoeRMSNorm(8)
         (tmp_path / f"{name}.py").write_text(source)
-        assert (shortcuts.inspect(norm).objection is None) == is_known
+        assert shortcuts.can_install(norm) == is_known
 
 
 @pytest.mark.parametrize("again", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), hf.optimize])
@@ -340,7 +340,7 @@ def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
 
 
 def test_explain_and_the_log_say_what_is_fused_and_left(caplog):
-    _, model = pair()
+    _, model = pair(attn_implementation="eager")
     _wrap_forward(model.model.norm)
     explanation = dt.explain(hf.optimize, model)
     assert fused_calls(model, some_tokens()) == (0, 0, 0)
@@ -350,7 +350,10 @@ def test_explain_and_the_log_say_what_is_fused_and_left(caplog):
         ("Qwen3MoeAttention", "rotate", "(2)"),
         ("Qwen3MoeTopKRouter", "route", "(2)"),
     }
-    assert explanation.declined == {"Qwen3MoeRMSNorm": ["its forward was replaced, as offloading does (1)"]}
+    assert explanation.declined == {
+        "Qwen3MoeAttention": ["prompts: its attention is 'eager', which also gives the weights (2)"],
+        "Qwen3MoeRMSNorm": ["its forward was replaced, as offloading does (1)"],
+    }
     with caplog.at_level(logging.INFO, "dnnl_torch.hf"):
         hf.optimize(model)
     assert repr(explanation) in caplog.text

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel, modeling_utils
+from transformers.utils import output_capturing
 
 from ..layout.packed import Packed
 from .internals import Entry
@@ -43,3 +44,9 @@ def patch_memory_footprint() -> None:
 def save_as_published(model: PreTrainedModel) -> None:
     """Undo `save_as_held`."""
     model._weight_conversions = None
+
+
+def may_want_attention_weights() -> bool:
+    """False only within a model's `forward` that is not collecting them."""
+    collected = output_capturing._active_collector.get()
+    return collected is None or any("attentions" in name for name in collected)

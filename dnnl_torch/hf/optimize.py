@@ -41,7 +41,7 @@ def optimize(model: Model) -> Model:
     if not isinstance(inner, PreTrainedModel):
         raise InvalidArguments(f"optimize: model is a {type(inner).__name__}; expected a transformers model")
     experts = list(_experts(inner))
-    others = [_Part(module, finding) for module in inner.modules() if (finding := shortcuts.inspect(module))]
+    others = [_Part(module, finding) for module in inner.modules() for finding in shortcuts.inspect(module)]
     if current_request().explain:
         raise Explained(_explanation(inner, experts + others))
 
@@ -49,8 +49,8 @@ def optimize(model: Model) -> Model:
         if experts and not any(part.finding.objection for part in experts):
             undo.callback(experts_restorer(inner))
             inner.set_experts_implementation(METHOD)
-        for module, finding in others:
-            if finding.objection is None and shortcuts.own_class(module) is type(module):
+        for module in inner.modules():
+            if shortcuts.own_class(module) is type(module) and shortcuts.can_install(module):
                 shortcuts.install(module)
                 undo.callback(shortcuts.uninstall, module)
         if not decode.is_installed(inner):
@@ -84,5 +84,6 @@ def _explanation(model: PreTrainedModel, parts: list[_Part]) -> Explanation:
         if objection is None:
             fused.append(Kernel(name, kernel, f"({count})"))
         else:
-            left.setdefault(name, []).append(f"{objection} ({count})")
+            prefix = "prompts: " if kernel == "attend_prompt" else ""  # The module's rotary embedding has its own line.
+            left.setdefault(name, []).append(f"{prefix}{objection} ({count})")
     return Explanation("optimize", left, tuple(fused), type(model).__name__, "\n".join(decode.describe(model)))

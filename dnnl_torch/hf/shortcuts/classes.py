@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import NamedTuple
 
@@ -16,33 +16,37 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from ..recognition import Facts, ask
+from .attention import asks_registry, attention_globals, present_objection
 from .fingerprints import fingerprint
 from .guards import Forward, guarded
 from .norms import NORMS
-from .rotary import rotary_names, with_rotation
+from .rotary import rotary_globals, rotary_names
 from .routers import ROUTERS
+from .scopes import Replacer, with_globals
 
 _OWN_CLASSES: dict[type[nn.Module], type[nn.Module]] = {}
 
 
+def _from_table(table: Mapping[str | None, Forward], facts: Facts, forward: FunctionType) -> Forward | None:
+    row = table.get(fingerprint(facts, forward))
+    return row and guarded(row, forward)
+
+
 class _Kind(NamedTuple):
+    """Its shortcut is either a row of `table` in place of `forward`, or `forward` with the globals of `replacer`."""
+
     kernel: str
     resembles: Callable[[type[nn.Module]], bool]  # It only spares us reading the code of every other module.
-    shortcut: Callable[[Facts, FunctionType], Forward | None]
+    table: Mapping[str | None, Forward] | None = None
+    replacer: Replacer | None = None
 
 
-def _from_table(table: Mapping[str | None, Forward]) -> Callable[[Facts, FunctionType], Forward | None]:
-    def shortcut(facts: Facts, forward: FunctionType) -> Forward | None:
-        row = table.get(fingerprint(facts, forward))
-        return row and guarded(row, forward)
-
-    return shortcut
-
-
+_PROMPTS = _Kind("attend_prompt", lambda own: asks_registry(own.forward), replacer=attention_globals)
 _KINDS = (
-    _Kind("rms_norm", lambda own: own.__name__.endswith(("Norm", "NormGated")), _from_table(NORMS)),
-    _Kind("route", lambda own: own.__name__.endswith(("Router", "Gate", "Gating")), _from_table(ROUTERS)),
-    _Kind("rotate", lambda own: bool(rotary_names(own.forward)), with_rotation),
+    _Kind("rms_norm", lambda own: own.__name__.endswith(("Norm", "NormGated")), NORMS),
+    _Kind("route", lambda own: own.__name__.endswith(("Router", "Gate", "Gating")), ROUTERS),
+    _Kind("rotate", lambda own: bool(rotary_names(own.forward)), replacer=rotary_globals),
+    _PROMPTS,
 )
 
 
@@ -58,19 +62,22 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return _OWN_CLASSES.get(type(module), type(module))
 
 
-def inspect(module: nn.Module) -> Finding | None:
-    """None for a module that is no norm, router or attention with a rotary embedding."""
-    own = own_class(module)
-    if (kind := _kind_of(own)) is None:
-        return None
-    if "forward" in vars(module):
-        return Finding(kind.kernel, "its forward was replaced, as offloading does")
-    if getattr(sys.modules.get(own.__module__), own.__qualname__, None) is not own:
-        # FSDP and parametrizations make such a class, and rely on its place among the module's bases.
-        return Finding(kind.kernel, "its class was made at run time")
-    if _shortcut(Facts(module), own) is None:
-        return Finding(kind.kernel, f"its code is not known to equal {kind.kernel}")
-    return Finding(kind.kernel, None)
+def can_install(module: nn.Module) -> bool:
+    """Whether it has a shortcut, though that may wait for another device, type or setting."""
+    return any(_objection(module, kind) is None for kind in _kinds_of(own_class(module)))
+
+
+def inspect(module: nn.Module) -> list[Finding]:
+    """Empty for a module that is no norm, router or attention."""
+    findings = []
+    for kind in _kinds_of(own_class(module)):
+        objection = _objection(module, kind)
+        if kind is _PROMPTS:
+            if any(parameter.is_cuda for parameter in module.parameters()):
+                continue
+            objection = objection or present_objection(Facts(module), own_class(module).forward)
+        findings.append(Finding(kind.kernel, objection))
+    return findings
 
 
 def install(module: nn.Module) -> None:
@@ -81,15 +88,31 @@ def uninstall(module: nn.Module) -> None:
     module.__class__ = own_class(module)
 
 
-def _kind_of(own: type[nn.Module]) -> _Kind | None:
+def _objection(module: nn.Module, kind: _Kind) -> str | None:
+    own = own_class(module)
+    if "forward" in vars(module):
+        return "its forward was replaced, as offloading does"
+    if getattr(sys.modules.get(own.__module__), own.__qualname__, None) is not own:
+        # FSDP and parametrizations make such a class, and rely on its place among the module's bases.
+        return "its class was made at run time"
+    if _shortcut(Facts(module), own, (kind,)) is None:
+        return f"its code is not known to equal {kind.kernel}"
+    return None
+
+
+def _kinds_of(own: type[nn.Module]) -> list[_Kind]:
     if own.__module__.startswith("torch."):  # PyTorch's own norms are one kernel already.
+        return []
+    return [kind for kind in _KINDS if kind.resembles(own)]
+
+
+def _shortcut(facts: Facts, own: type[nn.Module], only: Sequence[_Kind] = ()) -> Forward | None:
+    forward, kinds = facts.attribute(own, "forward"), only or _kinds_of(own)
+    if not kinds or type(forward) is not FunctionType:
         return None
-    return next((kind for kind in _KINDS if kind.resembles(own)), None)
-
-
-def _shortcut(facts: Facts, own: type[nn.Module]) -> Forward | None:
-    forward, kind = facts.attribute(own, "forward"), _kind_of(own)
-    return kind.shortcut(facts, forward) if kind and type(forward) is FunctionType else None
+    if kinds[0].table is not None:
+        return _from_table(kinds[0].table, facts, forward)
+    return with_globals(facts, forward, [kind.replacer for kind in kinds if kind.replacer])
 
 
 def _subclass(own: type[nn.Module]) -> type[nn.Module]:

@@ -1,25 +1,19 @@
-"""transformers' rotary embedding, on `rotate`.
-
-An attention module finds that function among the globals of its file, which every model of the family shares. So the
-module runs its own code as a second function, whose globals have ours in its place.
-"""
+"""transformers' rotary embedding, on `rotate`."""
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import FunctionType
 
 from torch import Tensor
 
 from ...core.errors import InvalidArguments
 from ...ops.rotate import rotate
-from ..recognition import MISSING, Facts
-from .fingerprints import fingerprint, nested
+from ..recognition import Facts
+from .fingerprints import fingerprint
 from .guards import is_ordinary
 from .hub import plain_function
+from .scopes import globals_read
 
 Rotation = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor] | None]
 """From q, k, cos and sin to q and k, or None if the model's own function has to run."""
@@ -61,49 +55,14 @@ ROTATIONS: dict[str | None, Rotation] = {
 
 def rotary_names(forward: Callable[..., object]) -> list[str]:
     """The global functions in `forward` that are named like a rotary embedding."""
-    if type(forward := inspect.unwrap(forward)) is not FunctionType:
-        return []
-    return [name for name in _globals_read(forward.__code__) if name.startswith("apply_") and "rot" in name]
+    return [name for name in globals_read(forward) if name.startswith("apply_") and "rot" in name]
 
 
-def with_rotation(facts: Facts, forward: FunctionType) -> FunctionType | None:
-    """`forward`, calling `rotate` in place of each rotary function that is known. None if there is none."""
-    facts.watch(forward, "__code__")
-    if hasattr(forward, "__wrapped__"):
-        return _decorated_again(facts, forward)
-    names = _globals_read(forward.__code__)
-    scope = {name: value for name in names if (value := facts.entry(forward.__globals__, name)) is not MISSING}
-    functions = {name: plain_function(facts, scope.get(name)) for name in rotary_names(forward)}
+def rotary_globals(facts: Facts, forward: FunctionType) -> dict[str, object]:
+    """What calls `rotate` in place of each rotary function of `forward` that is known."""
+    functions = {name: plain_function(facts, facts.entry(forward.__globals__, name)) for name in rotary_names(forward)}
     known = {name: ROTATIONS.get(fingerprint(facts, function)) for name, function in functions.items()}
-    ours = {name: _guarded(rotation, forward.__globals__[name]) for name, rotation in known.items() if rotation}
-    if not ours:
-        return None
-    scope |= ours | {name: value for name, value in forward.__globals__.items() if name.startswith("__")}
-    return _copy(forward, scope, forward.__closure__)
-
-
-def _decorated_again(facts: Facts, wrapper: FunctionType) -> FunctionType | None:
-    """A decorator's wrapper holds the function in its closure, so a copy of it can hold ours."""
-    inner, cells = vars(wrapper)["__wrapped__"], wrapper.__closure__ or ()
-    holders = [cell for cell in cells if cell != CellType() and cell.cell_contents is inner]
-    if len(holders) != 1 or type(inner) is not FunctionType or (ours := with_rotation(facts, inner)) is None:
-        return None
-    facts.watch(holders[0], "cell_contents")
-    return _copy(wrapper, wrapper.__globals__, tuple(CellType(ours) if cell is holders[0] else cell for cell in cells))
-
-
-def _copy(function: FunctionType, scope: dict[str, object], cells: tuple[CellType, ...] | None) -> FunctionType:
-    # Python and Dynamo keep what they learn of a function's globals with its code, so the copy gets code of its own.
-    copy = FunctionType(function.__code__.replace(), scope, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-@functools.lru_cache(maxsize=256)
-def _globals_read(code: CodeType) -> list[str]:
-    """None are given for code that assigns a global, since a copy would assign its own."""
-    steps = [step for each in nested(code) for step in dis.get_instructions(each) if step.opname.endswith("_GLOBAL")]
-    return sorted({step.argval for step in steps}) if all(step.opname == "LOAD_GLOBAL" for step in steps) else []
+    return {name: _guarded(rotation, forward.__globals__[name]) for name, rotation in known.items() if rotation}
 
 
 def _guarded(rotation: Rotation, own: Callable[..., object]) -> Callable[..., object]:
