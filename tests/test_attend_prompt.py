@@ -84,7 +84,7 @@ CASES = {
     "one past a block": {"heads": 1, "tokens": 97},
     "a cached prefix": {"tokens": 9, "cached": 200, "channels": 17},
     "several tasks for a head": {"heads": 4, "tokens": 18, "channels": 256},
-    "narrower values": {"channels": 24, "value_channels": 11},
+    "narrower values": {"channels": 72, "value_channels": 11},
     "wider values": {"channels": 5, "value_channels": 35, "causal": False},
     "padding on the left": {"sequences": 3, "tokens": 12, "cached": 95, "padding": [slice(0), slice(9), slice(100)]},
     "padding on the right": {"sequences": 2, "causal": False, "padding": [slice(4, None), slice(None)]},
@@ -120,7 +120,7 @@ def test_scores_far_apart_and_far_from_zero(any_family):
 
 @pytest.mark.parametrize("at_start", [False, True])
 def test_any_strides_and_nothing_outside_the_operands_is_read(any_family, at_start):
-    call = new_prompt(sequences=2, tokens=5, cached=6, channels=9, dtype=BF16, scattered=0.5, sinks=True)
+    call = new_prompt(sequences=2, tokens=5, cached=6, channels=67, dtype=BF16, scattered=0.5, sinks=True)
     strided = {
         "q": call["q"].mT.contiguous().mT,
         "keys": call["keys"].repeat(1, 1, 1, 2)[..., ::2],

@@ -14,9 +14,9 @@ using V = Floats<4>;
 using I = Ints<4>;
 constexpr int kHeight = 6;
 #if DT_RVV
-constexpr int kVectors = 1;
+constexpr int kVectors = 1, kUnrolled = 2;  // A longer turn loads more lines at once than there are registers.
 #else
-constexpr int kVectors = 2;
+constexpr int kVectors = 2, kUnrolled = 4;
 #endif
 
 constexpr float kLowest = std::numeric_limits<float>::lowest();
@@ -45,7 +45,7 @@ DT_INLINE V weight_of(V x) {
 template <int Height, bool Guarded, class Sums>
 DT_INLINE void multiply(Sums&& sums, const float* scalars, int64_t apart, int64_t step, const float* lines,
                         int64_t depth) {
-#pragma GCC unroll 4
+#pragma GCC unroll kUnrolled
   for (; depth > 0; --depth, scalars += step, lines += width()) {
     with_loaded<kVectors>([&](int v) DT_LAMBDA { return load<V>(lines + v * lanes<V>()); },
                           [&](auto&& line) DT_LAMBDA {
@@ -68,8 +68,11 @@ void score(const QueryPanel& panel, const KeyBlock& block, float* scores) {
   for_each_tile<kHeight>(block.count, [&](auto height, int64_t key) DT_LAMBDA {
     constexpr int kLines = decltype(height)::value;
     with_registers<V, kLines * kVectors>([&](auto&& sums) DT_LAMBDA {
-      multiply<kLines, false>(sums, block.keys + key * block.key_stride, block.key_stride, 1, panel.queries,
-                              panel.channels);
+      const float* keys = block.keys + key * kSlabChannels;
+      for (int64_t channel = 0; channel < panel.channels; channel += kSlabChannels, keys += kSlabFloats) {
+        multiply<kLines, false>(sums, keys, kSlabChannels, 1, panel.queries + channel * width(),
+                                std::min(kSlabChannels, panel.channels - channel));
+      }
       unroll<kLines * kVectors>([&](int i) DT_LAMBDA { store(scores + key * width() + i * lanes<V>(), sums[i]); });
     });
   });

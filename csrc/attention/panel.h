@@ -11,6 +11,9 @@ namespace dt {
 // Blocks start at multiples of this whatever the tasks are, so that the bits stay the same.
 inline constexpr int64_t kBlockKeys = 96;
 
+// Keys are cut into slabs of channels, whose rows lie a constant apart: a tile then needs one pointer for them all.
+inline constexpr int64_t kSlabChannels = 64, kSlabFloats = kBlockKeys * kSlabChannels;
+
 struct KeyRange {
   int64_t begin, end;
 };
@@ -29,11 +32,11 @@ struct QueryPanel {
   KeyRange of_any, of_all;  // The union and the intersection of the queries' ranges.
 };
 
-// Rows of floats, for up to kBlockKeys keys from `first` on.
+// Up to kBlockKeys keys from `first` on, in slabs that are kSlabFloats apart, and the rows of their values.
 struct KeyBlock {
   int64_t first, count;
   const float *keys, *values;
-  int64_t key_stride, value_stride;
+  int64_t value_stride;
 };
 
 struct PanelKernels {

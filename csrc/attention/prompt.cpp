@@ -70,17 +70,17 @@ class Worker {
         sights_(sights),
         width_(kernels.width),
         group_(p.heads / p.key_heads),
-        key_stride_(padded(p.channels)),
         value_stride_(padded(p.value_channels)),
-        row_stride_(std::max(key_stride_, value_stride_)),
+        row_stride_(std::max(padded(p.channels), value_stride_)),
         sinks_(p.heads, -std::numeric_limits<float>::infinity()),
         bounds_(2 * panel_count * width_),
         masks_(panel_count * width_),
         panels_(panel_count) {
     const int64_t panel_lines = p.channels + p.value_channels + 2;
-    keys_ = own_floats.hold<float>(kBlockKeys * (key_stride_ + value_stride_) +
+    const int64_t key_floats = ceil_div(p.channels, kSlabChannels) * kSlabFloats;
+    keys_ = own_floats.hold<float>(key_floats + kBlockKeys * value_stride_ +
                                    width_ * (row_stride_ + kBlockKeys + 1 + panel_count * panel_lines));
-    values_ = keys_ + kBlockKeys * key_stride_;
+    values_ = keys_ + key_floats;
     rows_ = values_ + kBlockKeys * value_stride_;
     scores_ = rows_ + width_ * row_stride_;
     for (int64_t i = 0; i < panel_count; ++i) {
@@ -114,14 +114,14 @@ class Worker {
     }
     for (int64_t begin = seen.begin, end; begin < seen.end; begin = end) {
       end = std::min(round_up(begin + 1, kBlockKeys), seen.end);
-      widen(p_.keys, {begin, end}, p_.channels, keys_, key_stride_);
-      widen(p_.values, {begin, end}, p_.value_channels, values_, value_stride_);
+      read_block({begin, end});
       for (int64_t i = 0; i < used_panels_; ++i) {
         const QueryPanel& panel = panels_[i];
         const int64_t first = std::max(begin, panel.of_any.begin), count = std::min(end, panel.of_any.end) - first;
         if (count <= 0) continue;
-        const float *keys = keys_ + (first - begin) * key_stride_, *values = values_ + (first - begin) * value_stride_;
-        kernels_.add_block(panel, {first, count, keys, values, key_stride_, value_stride_}, scores_, guarded);
+        const float *keys = keys_ + (first - begin) * kSlabChannels,
+                    *values = values_ + (first - begin) * value_stride_;
+        kernels_.add_block(panel, {first, count, keys, values, value_stride_}, scores_, guarded);
       }
     }
     bool is_finite = true;
@@ -129,9 +129,17 @@ class Worker {
     return is_finite;
   }
 
-  void widen(const Strided& from, KeyRange range, int64_t channels, float* to, int64_t stride) const {
-    from.widen({from.at(sequence_, key_head_, range.begin), from.type, from.strides[2], from.strides[3]},
-               {to, Type::f32, stride}, {range.end - range.begin, channels});
+  void read_block(KeyRange range) const {
+    const auto widen = [&](const Strided& from, int64_t channel, int64_t channels, float* to, int64_t stride) {
+      char* first = from.at(sequence_, key_head_, range.begin) + channel * from.strides[3] * size_of(from.type);
+      from.widen({first, from.type, from.strides[2], from.strides[3]}, {to, Type::f32, stride},
+                 {range.end - range.begin, channels});
+    };
+    for (int64_t channel = 0; channel < p_.channels; channel += kSlabChannels) {
+      widen(p_.keys, channel, std::min(kSlabChannels, p_.channels - channel), keys_ + channel * kBlockKeys,
+            kSlabChannels);
+    }
+    widen(p_.values, 0, p_.value_channels, values_, value_stride_);
   }
 
   // body(lane, token, head, count) for each run of a panel's rows that belong to one token. Gives the number of rows.
@@ -185,7 +193,7 @@ class Worker {
   const PanelKernels& kernels_;
   const PackKernels& packing_;
   const Sight* const sights_;
-  const int64_t width_, group_, key_stride_, value_stride_, row_stride_;
+  const int64_t width_, group_, value_stride_, row_stride_;
   std::vector<float> sinks_;
   std::vector<int32_t> bounds_;
   std::vector<const char*> masks_;
