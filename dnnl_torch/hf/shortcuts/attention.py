@@ -7,14 +7,16 @@ masks, its checkpoints and all that it does on another device.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations import sdpa_attention
 
 from ...backends.cpu import attention_gains
@@ -61,7 +63,8 @@ def attention_globals(facts: Facts, forward: FunctionType) -> dict[str, object]:
 def present_objection(facts: Facts, forward: Callable[..., object]) -> str | None:
     """Why a module with the view would not use our kernel, as its type and its settings are now."""
     inner, module = inspect.unwrap(forward), facts.module
-    name = (attention_implementation(module.config) if hasattr(module, "config") else None) or "eager"
+    config = getattr(module, "config", None)
+    name = (attention_implementation(config) or "eager") if isinstance(config, PreTrainedConfig) else "sdpa"
     if name == "eager" and _eager_with_sinks(facts, inner) is None:
         return "its attention is 'eager', which also gives the weights"
     if name != "eager" and not _is_stock_sdpa(inner.__globals__[_REGISTRY].get(name)):
@@ -110,19 +113,15 @@ def _is_stock_sdpa(function: object) -> bool:
     )
 
 
-def _attend(shortcut: Shortcut, own: Attention, /, *arguments: object, **options: object) -> object:
+def _attend(shortcut: Shortcut, own: Attention, /, *arguments: Any, **options: Any) -> object:
     rest = dict(options)
-    match (*arguments, rest.pop("attention_mask")) if "attention_mask" in rest else arguments:
-        case nn.Module() as module, Tensor(is_cpu=True) as q, Tensor() as keys, Tensor() as values, (
-            Tensor() | None
-        ) as mask:
-            try:
-                if _is_plain_prompt(module, q, keys, values, mask, rest):
-                    result = shortcut(module, q, keys, values, mask, rest)
-                    if result is not None:
-                        return result, None
-            except (InvalidArguments, Unimplemented):
-                pass
+    operands = (*arguments, rest.pop("attention_mask")) if "attention_mask" in rest else arguments
+    if len(operands) == 5 and getattr(operands[1], "is_cpu", False):
+        module, q, keys, values, mask = operands
+        if _is_plain_prompt(module, q, keys, values, mask, rest):
+            with contextlib.suppress(InvalidArguments, Unimplemented):
+                if (result := shortcut(module, q, keys, values, mask, rest)) is not None:
+                    return result, None
     return own(*arguments, **options)
 
 
