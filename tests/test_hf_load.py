@@ -226,8 +226,7 @@ def test_offloaded_fp8_weights_are_decoded(tmp_path):
     assert torch.equal(logits(model, tokens), logits(in_memory, tokens))
     hf.save(model, tmp_path / "again")
     assert_same_tensors(hf.load(tmp_path / "again"), in_memory)
-    with pytest.raises(dt.Unimplemented, match=r"layers\.1\.mlp\.experts\.gate_up_proj is offloaded"):
-        with_offloaded("model.layers.1")
+    assert torch.equal(logits(with_offloaded("model.layers.1"), tokens), logits(in_memory, tokens))
 
 
 def test_a_device_map_counts_experts_at_their_quantized_size(tmp_path):

@@ -171,17 +171,6 @@ def test_groups_of_compressed_tensors_in_shards_under_a_multimodal_prefix(tmp_pa
     assert_keeps_the_values(model, expected, tmp_path)
 
 
-def test_an_offloaded_linear_layer_is_dequantized(tmp_path):
-    pytest.importorskip("accelerate")
-    expected, tokens = write(small(), tmp_path, FORMATS["AWQ"]), some_tokens()
-    layer = [f"model.layers.0.{name}" for name in ("mlp", "input_layernorm", "post_attention_layernorm")]
-    places = dict.fromkeys((*layer, "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
-    places["model.layers.0.self_attn"] = "disk"
-    model = hf.load(tmp_path, device_map=places, offload_folder=tmp_path / "offloaded")
-    assert packed_names(model) == EXPERTS
-    torch.testing.assert_close(logits(model, tokens), logits(expected, tokens), atol=1e-3, rtol=1e-3)
-
-
 def change(key, function):
     return lambda tensors: tensors.update({key: function(tensors[key]).contiguous()})
 

@@ -49,6 +49,14 @@ def tied_groups(model: nn.Module) -> list[list[Projection]]:
     return list(groups.values())
 
 
+def declared_groups(model: PreTrainedModel) -> list[list[Projection]]:
+    """`tied_groups` by what the model declares. A load ties weights late, and offloading unties them."""
+    groups = defaultdict(list)
+    for projection in dense_projections(model):
+        groups[model.all_tied_weights_keys.get(projection.path, projection.path)].append(projection)
+    return list(groups.values())
+
+
 def quantizable(model: PreTrainedModel) -> list[list[Projection]]:
     """The tied groups that hold a linear layer's weight, and in which every module can work with a Packed."""
     groups = _working_with_packed(model, tied_groups(model))
@@ -57,10 +65,7 @@ def quantizable(model: PreTrainedModel) -> list[list[Projection]]:
 
 def packable(model: PreTrainedModel) -> list[list[Projection]]:
     """The same for a model that is being loaded, whose weights are not tied yet. Lone embeddings count too."""
-    groups = defaultdict(list)
-    for projection in dense_projections(model):
-        groups[model.all_tied_weights_keys.get(projection.path, projection.path)].append(projection)
-    return _working_with_packed(model, list(groups.values()))
+    return _working_with_packed(model, declared_groups(model))
 
 
 def _working_with_packed(model: PreTrainedModel, groups: list[list[Projection]]) -> list[list[Projection]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,8 +18,9 @@ from ..layout.packed import Packed
 from .accounting import require_shape
 from .dense import packable
 from .internals import Entry, Load, Requested, Rules, WeightTransform
+from .offloading import device_of
 from .projections import Projection, layers_of
-from .quantizer import Quantizer, device_of
+from .quantizer import Quantizer
 from .quantizing import LoadingQuantizer, QuantizationConfig
 from .readers import FORMATS
 from .readers.reader import Parts, Reader, Settings, Weight
@@ -105,7 +106,7 @@ class _ForeignQuantizer(Quantizer):
             for path, keys in layer.items()
         }
 
-    def read_weights(self, load: Load) -> dict[Projection, Packed]:
+    def read_weights(self, load: Load) -> Iterator[tuple[Projection, Packed]]:
         projections = {projection.path: projection for projection in all_projections(load.model)}
         weights = self._reader.find(load.entries)
         layers = self._kept_layers(weights, load.entries, load.rules)
@@ -114,16 +115,13 @@ class _ForeignQuantizer(Quantizer):
             for key, weight in weights.items()
             if load.rules.route(key).target in load.rules.targets
         }
-        kept: dict[Projection, Packed] = {}
         mixed = []
         for layer in tqdm(layers, desc="Reading quantized weights", unit="layer", disable=not layers):
-            first = projections[next(iter(layer))]
-            if first.role != "experts" and load.is_offloaded(first.path):
-                continue
             if (stacks := self._stack(load, layer, sources)) is None:
-                mixed.append(first.path.rpartition(".")[0])
+                mixed.append(next(iter(layer)).rpartition(".")[0])
                 continue
-            kept |= {projections[path]: _packed(load, projections[path], rows) for path, rows in stacks.items()}
+            for path in list(stacks):
+                yield projections[path], _packed(load, projections[path], stacks.pop(path))
             for key in (key for keys in layer.values() for key in keys):
                 del sources[key]
         if mixed:
@@ -134,7 +132,6 @@ class _ForeignQuantizer(Quantizer):
             )
         for key, source in sources.items():
             load.supply(key, functools.partial(source.values, load.dtype_of(load.rules.route(key).target)))
-        return kept
 
     def _kept_layers(self, weights: Mapping[str, Weight], entries: Mapping[str, Entry], rules: Rules) -> list[Layer]:
         """A module stays quantized only if all of it is."""

@@ -160,6 +160,7 @@ class Load:
         self.quantizer: HfQuantizer | None = settings.hf_quantizer
         self.dtype: torch.dtype = settings.dtype
         self.ignores_mismatches: bool = settings.ignore_mismatched_sizes
+        self.offload_folder: str | None = settings.disk_offload_folder
         self._tensors: dict[str, _Slice | Tensor | _Decoded] = dict(tensors)
         self._stored, self._settings, self._offloaded = tensors, settings, offloaded
         self._filled: set[str] = set()
@@ -176,11 +177,6 @@ class Load:
     def device(self, name: str) -> torch.device | str | int:
         """Where the device map puts one of the model's tensors, which may be "disk"."""
         return get_device(self._settings.device_map, name)
-
-    def is_offloaded(self, name: str) -> bool:
-        """accelerate runs nothing on the CPU if the device map also names an accelerator."""
-        places = {str(place) for place in (self._settings.device_map or {}).values()}
-        return str(self.device(name)) in (("cpu", "disk") if places - {"cpu", "disk"} else ("disk",))
 
     def dtype_of(self, name: str) -> torch.dtype:
         """The type that one of the model's tensors will be given. A model's class may ask to keep some in f32."""

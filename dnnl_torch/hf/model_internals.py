@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
 from transformers.utils import output_capturing
 
@@ -27,6 +29,18 @@ class Unread(NamedTuple):
 
     def __getitem__(self, index: types.EllipsisType) -> Tensor:  # type: ignore[override]
         return self.entry.read()[index]
+
+
+class DeviceHook(Protocol):
+    """What accelerate attaches to each module of a model that is spread over devices."""
+
+    execution_device: torch.device | str | int
+    offload: bool
+    weights_map: Mapping[str, Tensor]
+
+
+def device_hook(module: nn.Module) -> DeviceHook | None:
+    return vars(module).get("_hf_hook")
 
 
 def patch_memory_footprint() -> None:

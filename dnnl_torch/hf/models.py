@@ -58,6 +58,8 @@ def _needs_quantizing(projection: Projection, scheme: str) -> bool:
             raise InvalidArguments(f"quantize: {projection.path} is already {present}; start from the original weights")
         return False
     if weights.is_meta:
-        raise InvalidArguments(f"quantize: {projection.path} is offloaded or on the meta device; expected its values")
+        raise InvalidArguments(
+            f"quantize: {projection.path} is offloaded or on the meta device; load the model with QuantizationConfig"
+        )
     quantization.check_weights(weights, f"quantize: {projection.path}")
     return True

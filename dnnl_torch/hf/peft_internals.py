@@ -14,6 +14,7 @@ from ..core.errors import Unimplemented
 from ..layout.packed import Packed
 from .adapters import dequantize, joined, keyword_for
 from .experts import Factors
+from .offloading import was_taken_over
 from .projections import layers_of
 
 
@@ -95,6 +96,8 @@ def _refusing_by_name(own: Callable[..., None]) -> Callable[..., None]:
         if not isinstance(getattr(base, _weight_name(self), None), Packed):
             return own(self, *args, **kwargs)
         weight = f"{type(base).__name__}.{_weight_name(self)}"
+        if was_taken_over(base):  # transformers' load_adapter would leave the adapter unread, and not say so.
+            raise Unimplemented(f"{weight} is quantized and offloaded, so it takes no adapter; keep it in memory")
         if isinstance(self, ParamWrapper) and not layers_of(base):
             raise Unimplemented(
                 f"target_parameters names {weight}, which is quantized; name its layer in target_modules"

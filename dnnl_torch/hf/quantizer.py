@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,9 +15,10 @@ from ..core.errors import InvalidArguments, Unimplemented
 from ..formats.stored import TABLES
 from ..layout.packed import Packed
 from ..ops.reorder import reorder
-from .dense import tied_groups
+from .dense import declared_groups, tied_groups
 from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held
 from .model_internals import save_as_published
+from .offloading import DISK, device_of, is_offloaded, on_disk, take_over
 from .projections import Projection, layers_of, projections_of
 from .storage import CODES, FORMAT, METHOD, SCALES, Config, all_projections, split
 
@@ -45,16 +46,17 @@ class Quantizer(HfQuantizer):
             for projection, key in _quantized_keys(entries, rules).items()
         }
 
-    def read_weights(self, load: Load) -> dict[Projection, Packed]:
-        """Take the quantized tensors out of `load`, and make weights [G, K, N] or [K, N] of them."""
-        return {
-            projection: self.quantization_config.read(load, key, projection, device_of(load, projection.path))
-            for projection, key in _quantized_keys(load.entries, load.rules).items()
-        }
+    def read_weights(self, load: Load) -> Iterator[tuple[Projection, Packed]]:
+        """Take the quantized tensors out of `load`, and make weights [G, K, N] or [K, N] of them, one at a time."""
+        for projection, key in _quantized_keys(load.entries, load.rules).items():
+            yield projection, self.quantization_config.read(load, key, projection, device_of(load, projection.path))
 
     def fill_weights(self, load: Load) -> None:
         """The modules hold only the codes until the load ends, because accelerate cannot dispatch a `Packed`."""
-        self._pending = self.read_weights(load)
+        self._pending = {
+            each: on_disk(weights, each.path, load.offload_folder) if load.device(each.path) == DISK else weights
+            for each, weights in self.read_weights(load)
+        }
         for projection, weights in self._pending.items():
             # Tying a head pads its bias to the number of rows that it sees.
             has_rows = projection.role == "head" and weights.buffer.numel() == weights.numel()
@@ -95,11 +97,14 @@ class Quantizer(HfQuantizer):
         pending = self._pending
         self._pending = {}
         ties = {projection: group for group in tied_groups(model) for projection in group}
+        offloaded = (group for group in (*layers_of(model), *declared_groups(model)) if any(map(is_offloaded, group)))
+        holders = {each: [each] if each.role == "experts" else group for group in offloaded for each in group}
         for projection, weights in pending.items():
-            codes = getattr(projection.module, projection.name)
-            if codes.is_meta and not weights.is_meta:
-                raise _offloaded(projection.path)
-            projection.freeze(weights.to(codes.device), ties.get(projection, ()))
+            if projection in holders:
+                take_over(holders[projection], weights)
+            else:
+                codes = getattr(projection.module, projection.name)
+                projection.freeze(weights.to(codes.device), ties.get(projection, ()))
         if (config := Config.of(model)) is not None:
             Quantizer(config).adopt(model)
         else:
@@ -152,16 +157,6 @@ def _quantized_keys(entries: Mapping[str, Entry], rules: Rules) -> dict[Projecti
     keys = [key for key, entry in entries.items() if entry.dtype == torch.uint8 or key + SCALES in entries]
     by_path = {rules.route(key).target: key for key in keys}
     return {each: by_path[each.path] for each in all_projections(rules.model) if each.path in by_path}
-
-
-def device_of(load: Load, path: str) -> torch.device:
-    if (device := load.device(path)) == "disk":
-        raise _offloaded(path)
-    return torch.device(device)
-
-
-def _offloaded(path: str) -> Unimplemented:
-    return Unimplemented(f"{path} is offloaded; quantized weights need a device_map that keeps them in memory")
 
 
 def _recognise_stored(module: torch.nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,11 +16,12 @@ from ..formats.schemes import SCHEMES, scheme_name
 from ..layout.packed import Packed
 from ..ops import quantize as quantization
 from .accounting import FLOATS, require_shape
-from .dense import packable
+from .dense import head_scheme, packable
 from .internals import Entry, Load, Rules, WeightTransform
 from .models import quantize
+from .offloading import DISK, device_of, is_offloaded, offloaded_values, on_disk, take_over
 from .projections import Projection, projections_of
-from .quantizer import Quantizer, device_of
+from .quantizer import Quantizer
 from .stacking import combine
 from .storage import DESCRIBED_VERSION, METHOD, Config
 
@@ -45,6 +46,8 @@ class LoadingQuantizer(Quantizer):
             )
         super().__init__(Config(DESCRIBED_VERSION))
         self._scheme, self._dense = requested.scheme, requested.dense
+        self._on_disk: set[str] = set()
+        self._offload_folder: str | None = None
 
     def update_weight_conversions(
         self, transforms: list[WeightTransform], model: PreTrainedModel | None = None
@@ -59,7 +62,7 @@ class LoadingQuantizer(Quantizer):
             for each, scheme in self._schemes(rules.model).items()
         }
 
-    def read_weights(self, load: Load) -> dict[Projection, Packed]:
+    def read_weights(self, load: Load) -> Iterator[tuple[Projection, Packed]]:
         schemes, sources = self._schemes(load.model), defaultdict(list)
         projections = {projection.path: projection for projection in schemes}
         for key, entry in load.entries.items():
@@ -67,13 +70,15 @@ class LoadingQuantizer(Quantizer):
             projection = projections.get(route.target)
             if projection and entry.dtype in FLOATS and (projection.role == "experts" or route.moves_whole_rows):
                 sources[route.target].append(key)
-        quantized: dict[Projection, Packed] = {}
+        self._on_disk = {
+            each.path for group in packable(load.model) for each in group if load.device(each.path) == DISK
+        }
+        self._offload_folder = load.offload_folder
         for keys in tqdm(sources.values(), desc=f"Quantizing to {self._scheme}", unit="weight"):
-            quantized |= {
-                projections[path]: _quantized(projections[path], weights, schemes[projections[path]])
+            yield from [
+                (projections[path], _quantized(projections[path], weights, schemes[projections[path]]))
                 for path, weights in _read(load, keys).items()
-            }
-        return quantized
+            ]
 
     def _schemes(self, model: PreTrainedModel) -> dict[Projection, str]:
         """The head waits until the load has tied it."""
@@ -87,7 +92,20 @@ class LoadingQuantizer(Quantizer):
         return super()._read_headers([file for file in files if file.endswith(".safetensors")])
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
-        return quantize(super()._process_model_after_weight_loading(model), self._scheme, self._dense)
+        super()._process_model_after_weight_loading(model)
+        if self._dense:
+            self._quantize_offloaded(model, self._dense)
+        return quantize(model, self._scheme, self._dense)
+
+    def _quantize_offloaded(self, model: PreTrainedModel, dense: str) -> None:
+        """Those that waited for the load to end, and that `quantize` cannot reach."""
+        for group in packable(model):
+            first = next(filter(is_offloaded, group), None)
+            if first is not None and any(isinstance(each.module, torch.nn.Linear) for each in group):
+                scheme = head_scheme(dense) if first.role == "head" else dense
+                weights = _quantized(first, offloaded_values(first), scheme)
+                is_on_disk = first.path in self._on_disk
+                take_over(group, on_disk(weights, first.path, self._offload_folder) if is_on_disk else weights)
 
 
 def _read(load: Load, keys: Sequence[str]) -> dict[str, Tensor]:
