@@ -269,6 +269,23 @@ def test_a_quantized_head_is_trained_and_saved(options, tmp_path):
     assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path), model)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_tokens_of_a_quantized_embedding_and_head_are_trained(tied, tmp_path):
+    bases, tokens = pair(scheme="int4", dense="int8", tie_word_embeddings=tied), some_tokens()
+    rows = tokens[0, :3].unique().tolist()
+    options = {"target_modules": ["q_proj"], "trainable_token_indices": rows if tied else {"lm_head": rows}}
+    ours, eager = adapted(copy.deepcopy(bases), **options)
+    for model in (ours, eager):
+        model(tokens, labels=tokens).loss.backward()
+        torch.optim.SGD([each for name, each in model.named_parameters() if "tokens_delta" in name], 1).step()
+    assert isinstance(ours.get_output_embeddings().token_adapter.base_layer.weight, dt.Packed)
+    assert_same_logits(ours, eager)
+    ours.save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(bases[0], tmp_path), eager)
+    hf.save(ours.merge_and_unload(), tmp_path / "merged")
+    assert_same_logits(hf.load(tmp_path / "merged"), eager)
+
+
 def test_a_model_that_merging_left_in_floats_is_saved_as_one(tmp_path):
     [model] = adapted(pair(scheme="int4")[:1])
     hf.save(merged := model.merge_and_unload(), tmp_path)

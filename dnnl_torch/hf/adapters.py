@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -49,6 +50,19 @@ def joined(adapters: Sequence[Factors]) -> Factors:
         return adapters[0]
     a = torch.cat([each.a for each in adapters], 2)
     return Factors(a, torch.cat([each.b * each.scale for each in adapters], 1), 1.0)
+
+
+@contextlib.contextmanager
+def in_floats(layer: nn.Module) -> Iterator[None]:
+    """Meanwhile a linear layer or an embedding has its values in place of a quantized weight."""
+    if not isinstance(weight := layer.weight, Packed):
+        yield
+        return
+    dequantize(layer, "weight")
+    try:
+        yield
+    finally:
+        layer.weight = weight
 
 
 def dequantize(module: nn.Module, parameter: str) -> None:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from peft import LoraConfig
 from peft.tuners.lora.layer import Embedding, Linear, LoraLayer, ParamWrapper
+from peft.tuners.trainable_tokens.layer import TrainableTokensLayer
 from peft.utils import ModulesToSaveWrapper, save_and_load
 from torch import Tensor, nn
 
 from ..core.errors import Unimplemented
 from ..layout.packed import Packed
-from .adapters import dequantize, joined, keyword_for
+from .adapters import dequantize, in_floats, joined, keyword_for
 from .experts import Factors
 from .offloading import was_taken_over
 from .projections import layers_of
@@ -26,6 +27,9 @@ def patch() -> None:
     for kind in (Embedding, Linear, ParamWrapper):
         kind.merge = _merging_in_floats(kind.merge)
         kind.update_layer = _refusing_by_name(kind.update_layer)
+    TrainableTokensLayer.update_layer = _reading_floats(TrainableTokensLayer.update_layer)
+    TrainableTokensLayer.get_merged_weights = _reading_floats(TrainableTokensLayer.get_merged_weights)
+    TrainableTokensLayer.merge = _merging_in_floats(TrainableTokensLayer.merge, "trainable_tokens_delta")
     ModulesToSaveWrapper.update = _copying_in_floats(ModulesToSaveWrapper.update)
     save_and_load.has_valid_embedding_base_layer = _unless_quantized(save_and_load.has_valid_embedding_base_layer)
 
@@ -57,14 +61,28 @@ def _weight_name(layer: LoraLayer) -> str:
     return layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
 
 
-def _merging_in_floats(own: Callable[..., None]) -> Callable[..., None]:
+def _merging_in_floats(own: Callable[..., None], by_adapter: str = "r") -> Callable[..., None]:
+    """`by_adapter` is an attribute of the layer that has a key for each of its adapters."""
+
     @functools.wraps(own)
     def merge(self: LoraLayer, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        if any(name in self.r for name in (self.active_adapters if adapter_names is None else adapter_names)):
+        names = self.active_adapters if adapter_names is None else adapter_names
+        if any(name in getattr(self, by_adapter) for name in names):
             dequantize(self.get_base_layer(), _weight_name(self))
         own(self, safe_merge, adapter_names)
 
     return merge
+
+
+def _reading_floats(own: Callable[..., object]) -> Callable[..., object]:
+    """Trainable tokens replace rows in a copy of the whole weight, which PEFT makes at every call anyway."""
+
+    @functools.wraps(own)
+    def method(self: TrainableTokensLayer, *args: object, **kwargs: object) -> object:
+        with in_floats(self.get_base_layer()):
+            return own(self, *args, **kwargs)
+
+    return method
 
 
 def _copying_in_floats(own: Callable[..., None]) -> Callable[..., None]:
