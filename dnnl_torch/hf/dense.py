@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..formats.schemes import SCHEMES
+from .other_libraries import holder_of
 from .projections import Projection
 from .wrappers import is_from_peft
 
@@ -28,12 +29,16 @@ def head_scheme(dense: str) -> str:
 
 
 def dense_projections(model: nn.Module) -> list[Projection]:
-    """Of every linear layer and embedding. An embedding is quantized only by being tied, so it counts as a head."""
+    """Of every linear layer and embedding, unless another library has quantized it.
+
+    An embedding is quantized only by being tied, so it counts as a head.
+    """
     heads = {part.get_output_embeddings() for part in model.modules() if isinstance(part, PreTrainedModel)}
     return [
         Projection(module, "weight", f"{path}.weight", "dense" if _is_inner(module, heads) else "head")
         for path, module in model.named_modules()
         if isinstance(module, nn.Linear | nn.Embedding) and "weight" in dict(module.named_parameters(recurse=False))
+        if not holder_of(module.weight)
     ]
 
 

@@ -10,6 +10,7 @@ from ..formats.schemes import scheme_name
 from ..layout.packed import Packed, form_of, is_scaled
 from ..ops import quantize as quantization
 from .dense import head_scheme, quantizable
+from .other_libraries import leaves_experts, share
 from .projections import Projection, layers_of
 from .quantizer import Quantizer
 from .storage import METHOD, Config
@@ -19,7 +20,7 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
     """Quantize and freeze the experts of a transformers model, in place, and return it. They then run on `moe`.
 
     `dense` is a scheme for the other linear layers. Routers stay as they are, the output head keeps at least 8 bits,
-    and an embedding that is tied to it shares its `Packed`.
+    and an embedding that is tied to it shares its `Packed`. Layers that bitsandbytes or torchao hold stay theirs.
 
     Every layer is checked before any is changed, and each is freed before the next is begun.
     """
@@ -29,7 +30,9 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
     layers, groups = layers_of(model), quantizable(model) if dense else []
     if not (layers or groups):
         raise InvalidArguments(f"quantize: {type(model).__name__} has no experts that experts_implementation serves")
-    if not isinstance(other := getattr(model, "hf_quantizer", None), Quantizer | None):
+    other = getattr(model, "hf_quantizer", None)
+    is_shared = not isinstance(other, Quantizer | None)
+    if is_shared and not leaves_experts(other):
         raise InvalidArguments(f"quantize: the model is already quantized by {type(other).__name__}")
     layers = [[projection for projection in layer if _needs_quantizing(projection, name)] for layer in layers]
     schemes = {"dense": dense, "head": head_scheme(dense)} if dense else {}
@@ -46,7 +49,10 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
         first.freeze(quantization.quantize(first.get(), schemes[first.role]), tied)
     config = Config.of(model)
     assert config is not None
-    Quantizer(config).adopt(model)
+    if is_shared:
+        share(other, Quantizer(config))
+    else:
+        Quantizer(config).adopt(model)
     return model
 
 

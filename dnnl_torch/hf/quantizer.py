@@ -16,9 +16,10 @@ from ..formats.stored import TABLES
 from ..layout.packed import Packed
 from ..ops.reorder import reorder
 from .dense import declared_groups, tied_groups
-from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held
+from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held, saves_only_an_adapter
 from .model_internals import save_as_published
 from .offloading import DISK, device_of, is_offloaded, on_disk, take_over
+from .other_libraries import refuse_mixture
 from .projections import Projection, layers_of, projections_of
 from .storage import CODES, FORMAT, METHOD, SCALES, Config, all_projections, split
 
@@ -124,6 +125,8 @@ class Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if not saves_only_an_adapter(model):
+            refuse_mixture(model)
         state, config = model.state_dict(), self.quantization_config
         for layer in (*layers_of(model), *tied_groups(model)):
             if any(isinstance(projection.get(), Packed) for projection in layer):

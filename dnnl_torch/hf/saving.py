@@ -18,6 +18,7 @@ from .dense import dense_projections
 from .folders import CONFIG, WEIGHT_FILE, current_files, replacing
 from .internals import offload_files, saves_only_an_adapter
 from .loading import MIXED_TYPES, model_class, rehearse
+from .other_libraries import refuse_mixture
 from .projections import projections_of
 from .quantizer import Quantizer
 from .storage import Config
@@ -80,6 +81,7 @@ def _check_model(model: PreTrainedModel) -> None:
     name = type(model).__name__.removeprefix("FSDP")
     if model_class(name) is None or model.is_remote_code():
         raise InvalidArguments(f"save: {name} is not a class of transformers, which load needs; use save_pretrained")
+    refuse_mixture(model)
     if not isinstance(other := getattr(model, "hf_quantizer", None), Quantizer | None):
         raise InvalidArguments(f"save: the model is quantized by {type(other).__name__}; use save_pretrained")
 
