@@ -170,8 +170,8 @@ class _ForeignQuantizer(Quantizer):
     def _stack(self, load: Load, layer: Layer, sources: Mapping[str, _Source]) -> dict[str, Rows] | None:
         stacks: dict[str, Rows] = {}
         for path, keys in layer.items():
-            matrices, device = {key: sources[key].rows() for key in keys}, device_of(load, path)
-            if (stacked := stack(load.rules, matrices, sources[keys[0]].parts.k_first, device)) is None:
+            k_first, device = sources[keys[0]].parts.k_first, device_of(load, path)
+            if (stacked := stack(load.rules, keys, lambda key: sources[key].rows(), k_first, device)) is None:
                 return None
             stacks |= stacked
         return stacks

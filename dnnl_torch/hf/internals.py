@@ -79,6 +79,15 @@ class Route(NamedTuple):
         return self._transpose is not None or all(isinstance(each, _ROW_OPERATIONS) for each in operations)
 
     @property
+    def stacked_patterns(self) -> list[str]:
+        """The rule's patterns, if it only stacks each one's tensors and then joins their rows, as is usual."""
+        if self.converter is None:
+            return []
+        steps = [(type(each), getattr(each, "dim", None)) for each in self.converter.operations]
+        usual = [(core_model_loading.MergeModulelist, 0), (core_model_loading.Concatenate, 1)]
+        return self.converter.source_patterns if steps == usual[: len(self.converter.source_patterns)] else []
+
+    @property
     def may_transpose(self) -> bool:
         return self._transpose is not None
 
@@ -113,9 +122,13 @@ class Rules:
             self._routes[key] = Route(target, self._by_pattern.get(pattern), pattern)
         return self._routes[key]
 
+    def in_order(self, keys: Collection[str]) -> list[str]:
+        """By the experts' numbers."""
+        return sorted(keys, key=core_model_loading.dot_natural_key)
+
     def combine(self, sources: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Stack and join tensors whose keys share a target. A transposition is left to the caller."""
-        keys = sorted(sources, key=core_model_loading.dot_natural_key)
+        """Stack and join tensors whose keys share a target and are `in_order`. The caller does any transposition."""
+        keys = list(sources)
         route = self.route(keys[0])
         if route.converter is None or route._transpose is not None:
             return {route.target: sources[keys[0]]}

@@ -88,9 +88,11 @@ class Quantizer(HfQuantizer):
     ) -> None:
         if getattr(model.config, "distributed_config", None):
             raise Unimplemented("quantized experts cannot be sharded as they load; leave distributed_config out")
-        entries = self._read_headers(checkpoint_files or ())
+        for file in (files := self._with_headers(checkpoint_files or ())):
+            self._check_header(file)
         model.set_experts_implementation(METHOD)
         if device_map is not None:
+            entries = {key: entry for file in files for key, entry in _read_header(file).items()}
             planned = self.planned_bytes(entries, rules := Rules(model))
             self._element_sizes = {path: size / rules.targets[path].numel() for path, size in planned.items()}
 
@@ -137,23 +139,28 @@ class Quantizer(HfQuantizer):
                         state |= {projection.path + end: tensor for end, tensor in config.write(projection).items()}
         return state, {METHOD: self._description()}
 
-    def _read_headers(self, files: Sequence[str]) -> dict[str, Entry]:
-        return {key: entry for file in files for key, entry in self._read_header(file).items()}
+    def _with_headers(self, files: Sequence[str]) -> list[str]:
+        """Those that must be safetensors."""
+        return list(files)
 
-    def _read_header(self, file: str) -> dict[str, Entry]:
+    def _check_header(self, file: str) -> None:
         """Tensors of two schemes can be alike in shape and type, so each of our files repeats the configuration."""
         try:
             with safe_open(file, "pt") as opened:
-                described, keys = (opened.metadata() or {}).get(METHOD), opened.keys()
-                entries = {key: Entry.of(opened.get_slice(key)) for key in keys}
+                described = (opened.metadata() or {}).get(METHOD)
         except SafetensorError as error:
             raise InvalidArguments(f"{file} is truncated or damaged ({error})") from None
         if described not in (None, self._description()):
             raise InvalidArguments(f"{file} holds {described:.200}, and config.json says {self._description()}")
-        return entries
 
     def _description(self) -> str:
         return json.dumps(self.quantization_config.to_dict(), sort_keys=True)
+
+
+def _read_header(file: str) -> dict[str, Entry]:
+    with safe_open(file, "pt") as opened:
+        keys = opened.keys()
+        return {key: Entry.of(opened.get_slice(key)) for key in keys}
 
 
 def _quantized_keys(entries: Mapping[str, Entry], rules: Rules) -> dict[Projection, str]:

@@ -22,7 +22,7 @@ from .models import quantize
 from .offloading import DISK, device_of, is_offloaded, offloaded_values, on_disk, take_over
 from .projections import Projection, projections_of
 from .quantizer import Quantizer
-from .stacking import combine
+from .stacking import Sources
 from .storage import DESCRIBED_VERSION, METHOD, Config
 
 
@@ -88,8 +88,8 @@ class LoadingQuantizer(Quantizer):
             schemes |= dict.fromkeys(lone, self._dense)
         return schemes
 
-    def _read_headers(self, files: Sequence[str]) -> dict[str, Entry]:
-        return super()._read_headers([file for file in files if file.endswith(".safetensors")])
+    def _with_headers(self, files: Sequence[str]) -> list[str]:
+        return [file for file in files if file.endswith(".safetensors")]
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
         super()._process_model_after_weight_loading(model)
@@ -112,7 +112,8 @@ def _read(load: Load, keys: Sequence[str]) -> dict[str, Tensor]:
     """The model's weights that these tensors make up, as transformers would load them."""
     route = load.rules.route(keys[0])
     device, dtype = device_of(load, route.target), load.dtype_of(route.target)
-    combined = combine(load.rules, {key: load.take(key).read().to(device, dtype) for key in keys})
+    entries = {key: load.take(key) for key in keys}
+    combined = Sources.of(load.rules, keys).combine(lambda key: entries[key].read().to(dtype), device)
     return {
         path: weights.mT if route.transposes(weights.shape, load.rules.targets[path].shape) else weights
         for path, weights in combined.items()

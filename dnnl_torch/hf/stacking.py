@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,24 +16,40 @@ from .internals import Rules
 from .readers.rows import CODES, Rows
 
 
-def stack(rules: Rules, matrices: Mapping[str, Rows], k_first: bool, device: torch.device) -> dict[str, Rows] | None:
+class _MixedFormats(Exception):
+    pass
+
+
+def stack(
+    rules: Rules, keys: Collection[str], read: Callable[[str], Rows], k_first: bool, device: torch.device
+) -> dict[str, Rows] | None:
     """Put each table through the model's rule for the float weights. One rule may fill several projections.
 
     None means that one `Packed` cannot hold them: they differ in format, or a gate and an up in the order of K.
     """
-    if len({rows.layout._replace(inputs=0) for rows in matrices.values()}) > 1:
-        return None
-    layout = next(iter(matrices.values())).layout
+    matrices: dict[str, Rows] = {}  # Without their codes, which are stacked as they are read.
 
     def turned(table: Tensor) -> Tensor:
         return table.mT if k_first else table
 
-    stacked: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    def codes_of(key: str) -> Tensor:
+        rows = matrices[key] = read(key)
+        if rows.layout._replace(inputs=0) != next(iter(matrices.values())).layout._replace(inputs=0):
+            raise _MixedFormats
+        return turned(rows.tables.pop(CODES))
+
+    def table_of(name: str, key: str) -> Tensor:
+        return turned(_table(matrices[key], name))
+
+    sources = Sources.of(rules, keys)
+    try:
+        stacked = {path: {CODES: turned(codes)} for path, codes in sources.combine(codes_of, device).items()}
+    except _MixedFormats:
+        return None
     for name in dict.fromkeys(name for rows in matrices.values() for name in rows.tables):
-        place = device if name == CODES else torch.device("cpu")
-        tables = {key: turned(_table(rows, name).to(place)) for key, rows in matrices.items()}
-        for path, table in combine(rules, tables).items():
+        for path, table in sources.combine(functools.partial(table_of, name), torch.device("cpu")).items():
             stacked[path][name] = turned(table)
+    layout = matrices[sources.keys[0]].layout
     for tables in stacked.values():
         if (orders := tables.get("permutation")) is not None:
             tables["permutation"] = orders[..., :1, :]
@@ -49,11 +67,47 @@ def _table(rows: Rows, name: str) -> Tensor:
     return rows.tables[name]
 
 
-def combine(rules: Rules, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    try:
-        return rules.combine(tensors)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        path = rules.route(next(iter(tensors))).target
-        raise InvalidArguments(f"the checkpoint's tensors for {path} do not fit together: {error}") from error
+class Sources(NamedTuple):
+    """The tensors of a checkpoint that one of the model's rules puts together."""
+
+    rules: Rules
+    keys: list[str]
+    by_expert: list[tuple[str, ...]]  # The keys whose rows each expert has in turn. Empty if the rule does more.
+
+    @staticmethod
+    def of(rules: Rules, keys: Collection[str]) -> Sources:
+        in_order, by_pattern = rules.in_order(keys), defaultdict(list)
+        for key in in_order:
+            by_pattern[rules.route(key).pattern].append(key)
+        parts = [by_pattern[pattern] for pattern in rules.route(in_order[0]).stacked_patterns]
+        is_regular = len(set(map(len, parts))) == 1
+        return Sources(rules, in_order, list(zip(*parts, strict=True)) if is_regular else [])
+
+    def combine(self, read: Callable[[str], Tensor], device: torch.device) -> dict[str, Tensor]:
+        """The model's tensors, by their paths. A key may be read twice."""
+        path = self.rules.route(self.keys[0]).target
+        if self.by_expert and (whole := self._copy_into_place(read, device)) is not None:
+            return {path: whole}
+        tensors = {key: read(key).to(device) for key in self.keys}
+        try:
+            return self.rules.combine(tensors)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise InvalidArguments(f"the checkpoint's tensors for {path} do not fit together: {error}") from error
+
+    def _copy_into_place(self, read: Callable[[str], Tensor], device: torch.device) -> Tensor | None:
+        """What the rule gives, if the tensors are all alike.
+
+        The rule itself needs them all at once and copies them twice. That takes longer, and the allocator keeps much
+        of the memory afterwards.
+        """
+        keys = [key for expert in self.by_expert for key in expert]
+        first = read(keys[0])
+        whole = torch.empty(len(keys), *first.shape, dtype=first.dtype, device=device)
+        for key, place in zip(keys, whole, strict=True):
+            tensor = first if key is keys[0] else read(key)
+            if (tensor.shape, tensor.dtype) != (first.shape, first.dtype):
+                return None
+            place.copy_(tensor)
+        return whole.view(len(self.by_expert), -1, *first.shape[1:])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ...core.types import S8, U4
+from ...ops.reorder import reorder
 from .reader import Parts
 from .rows import CODES, Layout, Rows
 
@@ -24,7 +27,7 @@ def sorted_by_group(rows: Rows, parts: Parts, name: str) -> Rows:
     """With act-order, the tensor `name` gives each input's group. Sorting the inputs by it makes the groups blocks."""
     inputs, bits = rows.layout.inputs, rows.layout.codes.bits
     groups = parts.read(name, [inputs], (torch.int32, torch.int64))
-    in_blocks = torch.arange(inputs, dtype=groups.dtype, device=groups.device) // (rows.layout.depth or inputs)
+    in_blocks = _in_blocks(inputs, rows.layout.depth or inputs, groups.dtype, groups.device)
     if torch.equal(groups, in_blocks):
         return rows
     if len(bad := groups[(groups < 0) | (groups > in_blocks[-1])]):
@@ -36,11 +39,17 @@ def sorted_by_group(rows: Rows, parts: Parts, name: str) -> Rows:
     return rows._replace(tables=rows.tables | tables)
 
 
-def _reordered(codes: Tensor, bits: int, order: Tensor) -> Tensor:
-    def gathered(places: Tensor) -> Tensor:
-        return codes.gather(1, places.expand(len(codes), -1))
+@functools.lru_cache(8)
+def _in_blocks(inputs: int, depth: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Each input's group when there is no act-order."""
+    return torch.arange(inputs, dtype=dtype, device=device) // depth
 
+
+def _reordered(codes: Tensor, bits: int, order: Tensor) -> Tensor:
+    """Transposing twice and moving whole rows is several times as fast as gathering bytes."""
+    by_input = reorder(codes.T, "ab")
     if bits == 8:
-        return gathered(order)
-    even, odd = (gathered(places // 2) >> (places % 2 * 4).to(torch.uint8) for places in (order[::2], order[1::2]))
-    return (even & 15) | (odd << 4)
+        return reorder(by_input.index_select(0, order).T, "ab")
+    nibbles = torch.stack((by_input & 15, by_input >> 4), 1).flatten(0, 1)
+    even, odd = nibbles.index_select(0, order).unflatten(0, (-1, 2)).unbind(1)
+    return reorder(even.add(odd, alpha=16).T, "ab")
