@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from ..layout.packed import Packed
 from .accounting import require_shape
 from .dense import packable
 from .internals import Entry, Load, Requested, Rules, WeightTransform
+from .model_internals import with_linear_experts
 from .offloading import device_of
 from .projections import Projection, layers_of
 from .quantizer import Quantizer
@@ -91,11 +92,19 @@ class _ForeignQuantizer(Quantizer):
     def __init__(self, reader: Reader, dequantize: bool, given: Mapping[str, Entry] | None = None) -> None:
         super().__init__(Config(DESCRIBED_VERSION))
         self._reader, self._dequantize, self._given = reader, dequantize, given
+        self._has_plain_experts = False
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, *args: Any, **options: Any) -> None:
+        experts = [layer[0].module for layer in layers_of(model)]
+        self._has_plain_experts = bool(experts) and all(
+            each.has_gate and each.is_concatenated and not each.is_transposed for each in experts
+        )
+        super()._process_model_before_weight_loading(model, *args, **options)
 
     def update_weight_conversions(
         self, transforms: list[WeightTransform], model: PreTrainedModel | None = None
     ) -> list[WeightTransform]:
-        return transforms
+        return with_linear_experts(transforms) if self._has_plain_experts else transforms
 
     def planned_bytes(self, entries: Mapping[str, Entry], rules: Rules) -> dict[str, int]:
         entries = self._given or entries

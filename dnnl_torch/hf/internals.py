@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
+from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading, modeling_utils
 from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming, WeightTransform
 from transformers.integrations.accelerate import get_device
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -103,8 +103,7 @@ class Route(NamedTuple):
 class Rules:
     """A model's rules for renaming, stacking and joining the tensors of its published checkpoints."""
 
-    def __init__(self, model: PreTrainedModel, transforms: list[WeightTransform] | None = None) -> None:
-        transforms = conversion_mapping.get_model_conversion_mapping(model) if transforms is None else transforms
+    def __init__(self, model: PreTrainedModel, transforms: list[WeightTransform]) -> None:
         self.model = model
         self.targets: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]

@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel, conversion_mapping, modeling_utils
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, WeightTransform
 from transformers.utils import output_capturing
 
 from ..layout.packed import Packed
@@ -29,6 +30,27 @@ class Unread(NamedTuple):
 
     def __getitem__(self, index: types.EllipsisType) -> Tensor:  # type: ignore[override]
         return self.entry.read()[index]
+
+
+def published_transforms(model: PreTrainedModel) -> list[WeightTransform]:
+    """The model's own rules for its float checkpoints."""
+    return conversion_mapping.get_model_conversion_mapping(model)
+
+
+def with_linear_experts(transforms: list[WeightTransform]) -> list[WeightTransform]:
+    """With rules for experts that are each a `gate_proj`, an `up_proj` and a `down_proj`, unless there are some.
+
+    Tools that quantize linear layers split any model's experts in this way, whatever its float checkpoint has.
+    """
+    patterns = [pattern for each in transforms if isinstance(each, WeightConverter) for pattern in each.source_patterns]
+    if any("*" in pattern and "down_proj" in pattern for pattern in patterns):
+        return transforms
+    gate, up, down = (f".experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        *transforms,
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter([down], ".experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
 
 
 class DeviceHook(Protocol):

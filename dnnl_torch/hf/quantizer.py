@@ -17,7 +17,7 @@ from ..layout.packed import Packed
 from ..ops.reorder import reorder
 from .dense import declared_groups, tied_groups
 from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held, saves_only_an_adapter
-from .model_internals import save_as_published
+from .model_internals import published_transforms, save_as_published
 from .offloading import DISK, device_of, is_offloaded, on_disk, take_over
 from .other_libraries import refuse_mixture
 from .projections import Projection, layers_of, projections_of
@@ -93,7 +93,8 @@ class Quantizer(HfQuantizer):
         model.set_experts_implementation(METHOD)
         if device_map is not None:
             entries = {key: entry for file in files for key, entry in _read_header(file).items()}
-            planned = self.planned_bytes(entries, rules := Rules(model))
+            rules = Rules(model, self.update_weight_conversions(published_transforms(model)))
+            planned = self.planned_bytes(entries, rules)
             self._element_sizes = {path: size / rules.targets[path].numel() for path, size in planned.items()}
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
@@ -112,6 +113,7 @@ class Quantizer(HfQuantizer):
             Quantizer(config).adopt(model)
         else:
             self.remove_quantization_config(model)
+            save_as_published(model)
         return model
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
