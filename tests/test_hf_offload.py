@@ -92,6 +92,7 @@ def test_weights_visit_another_device_for_each_call(make, place, device, tmp_pat
     (source, options), tokens = make(tmp_path / "source"), some_tokens(device)
     main = 0 if device.type == "cuda" else "meta"
     places = dict.fromkeys(PARTS, place) | {"model.norm": main}
+    options["use_kernels"] = False  # Newer transformers would look for the meta device's kernels.
     model = hf.load(source, device_map=places, offload_folder=tmp_path / "disk", **options)
     before, seen = packed(model), []
     for name in before:
