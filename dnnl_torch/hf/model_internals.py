@@ -62,7 +62,9 @@ class DeviceHook(Protocol):
 
 
 def device_hook(module: nn.Module) -> DeviceHook | None:
-    return vars(module).get("_hf_hook")
+    """None also if the module has another kind of accelerate's hooks."""
+    hook = vars(module).get("_hf_hook")
+    return hook if hasattr(hook, "offload") else None
 
 
 def patch_memory_footprint() -> None:
