@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ...ops.matmul import matmul
 from ...ops.route import route
+from .guards import is_ordinary
 
 
 class Router(nn.Module):
@@ -35,12 +37,20 @@ Routed = tuple[Tensor, Tensor, Tensor]
 """Logits, routing weights and expert ids. transformers records the first for the auxiliary loss."""
 
 
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """PyTorch's 16-bit products are slow on most CPUs, and scalar on RISC-V."""
+    is_narrow = hidden.dtype is weight.dtype and weight.itemsize == 2
+    if hidden.is_cpu and is_narrow and is_ordinary(weight):
+        return matmul(hidden, weight.mT, bias)
+    return linear(hidden, weight, bias)
+
+
 def _logits(router: Router, hidden: Tensor) -> Tensor:
-    return linear(hidden.reshape(-1, router.hidden_dim), router.weight)
+    return _product(hidden.reshape(-1, router.hidden_dim), router.weight)
 
 
 def _wide_logits(router: Router, hidden: Tensor) -> Tensor:
-    return linear(hidden.reshape(-1, router.hidden_dim).float(), router.weight.float())
+    return _product(hidden.reshape(-1, router.hidden_dim).float(), router.weight.float())
 
 
 def _softmax(logits: Tensor, top_k: int, *, normalize: bool = True) -> Routed:
@@ -83,11 +93,11 @@ def _mixtral(router: Router, hidden: Tensor) -> Routed:
 
 def _gpt_oss(router: Router, hidden: Tensor) -> Routed | None:
     """A softmax of the best logits equals the best of the softmax, scaled to sum to one."""
-    return _softmax(linear(hidden, router.weight, router.bias), router.top_k) if hidden.ndim == 2 else None
+    return _softmax(_product(hidden, router.weight, router.bias), router.top_k) if hidden.ndim == 2 else None
 
 
 def _aria(router: Router, hidden: Tensor) -> Routed:
-    return _softmax(linear(hidden, router.weight), router.top_k)
+    return _softmax(_product(hidden, router.weight), router.top_k)
 
 
 def _hunyuan(router: Router, hidden: Tensor) -> Routed:
@@ -96,7 +106,7 @@ def _hunyuan(router: Router, hidden: Tensor) -> Routed:
 
 
 def _granite(router: Router, hidden: Tensor) -> Routed:
-    logits = linear(hidden, router.weight).float()
+    logits = _product(hidden, router.weight).float()
     ids, weights = route(logits, router.top_k)
     return logits, weights.to(hidden.dtype), ids
 
@@ -106,7 +116,7 @@ def _granite_ids_first(router: Router, hidden: Tensor) -> Routed:
 
 
 def _jamba(router: Router, hidden: Tensor) -> Routed:
-    logits = linear(hidden, router.weight)
+    logits = _product(hidden, router.weight)
     ids, weights = route(logits, router.top_k, normalize=False)
     return logits, weights.to(hidden.dtype), ids
 
