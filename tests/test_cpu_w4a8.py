@@ -43,7 +43,7 @@ def test_blocks_of_any_magnitude_stay_in_bounds(family, sizes, k, n):
     assert_same_sums(result, rounded(src), values, sizes)
 
 
-@pytest.mark.parametrize(("sizes", "k", "n"), [(ROWS, 256, 29), ([1, 3, 13], 512 + 160, 70)], ids=["whole", "partial"])
+@pytest.mark.parametrize(("sizes", "k", "n"), [(ROWS, 256, 29), ([1, 3, 13], 768, 70), ([1, 3, 13], 8192 + 512, 3)])
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_K"])
 def test_the_4_bit_types_of_gguf_are_multiplied_as_integers(family, name, sizes, k, n):
     """A row whose blocks all reach 127 loses nothing. Some of Q4_K's scales are zero, which leaves only the offset."""
@@ -51,8 +51,9 @@ def test_the_4_bit_types_of_gguf_are_multiplied_as_integers(family, name, sizes,
     src = small(sum(sizes), k).index_fill(1, torch.arange(5, k, 32), 127)
     with recorded() as tasks:
         result = dt.grouped_gemm(guarded(src), weights, ends(sizes))
-    assert {task.reader for task in tasks} == {f"{CASES[name].reader} as {'f32' if family == 'portable' else 's8'}"}
-    assert {task.method for task in tasks} == {"dot_stream", "strip_tiles"}
+    widened = f"{CASES[name].reader} as {'f32' if family == 'portable' else 's8'}"
+    streamed = f"{name} as s8" if family.startswith("avx") else widened
+    assert {task[:2] for task in tasks} == {("dot_stream", streamed), ("strip_tiles", widened)}
     assert_same_sums(result, src, values, sizes)
 
 

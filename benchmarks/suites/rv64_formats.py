@@ -16,7 +16,7 @@ from .rv64_products import ALL_CYCLES, MACHINES, checked
 
 DEVICES = ("cpu",)
 MACHINE = MACHINES["VLEN 256"]
-SHAPES = {"one row": (1, 1024, 1024), "128 rows": (128, 512, 96)}  # M, K and N. At 512 tokens an expert has 128 rows.
+SHAPES = {"one row": (1, 1024, 1024), "128 rows": (128, 512, 256)}  # M, K and N. At 512 tokens an expert has 128 rows.
 RATIO = "over the scheme's"
 GOALS = [
     Goal(f"{shape}, cycles over {scheme}'s", f"^{shape}, against {scheme}:", RATIO, 1.3, 1, reduce=max, at_most=True)

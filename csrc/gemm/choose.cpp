@@ -16,17 +16,21 @@ constexpr int64_t kMostIntegerDepth = 1 << 15;
 
 bool is_byte(Type type) { return type == Type::s8 || type == Type::u8; }
 
-// The row of kFormats that describes the operand, if its elements are dense and K cuts no block.
-Format format_of(const Operand& operand, int64_t k) {
-  if (operand.second_scales.data || operand.float_offsets.data) return Format::other;
-  const auto is = [&](const Array& table, std::optional<Type> type) {
+// The row that describes the operand, if its elements are dense and K cuts no block.
+template <size_t Count>
+Format format_among(const FormatDefinition (&rows)[Count], const Operand& operand, int64_t k) {
+  const auto is = [&](const Array& table, std::optional<Type> type, int64_t block) {
     if (!table.data) return !type;
-    const bool by_block = table.step == 1 && table.block == kScaleBlock && table.line_block == 1;
-    return table.type == type && by_block && operand.along_k && k % kScaleBlock == 0;
+    const bool by_block = (table.step ? table.step == 1 && table.block == block : k == block) && table.line_block == 1;
+    return table.type == type && by_block && operand.along_k && k % block == 0;
   };
-  for (const FormatDefinition& row : kFormats) {
-    const bool has_codes = operand.values.type == row.codes && operand.values.step == 1;
-    if (has_codes && is(operand.scales, row.scales) && is(operand.zero_points, row.zero_points)) return row.format;
+  for (const FormatDefinition& row : rows) {
+    if (operand.values.type == row.codes && operand.values.step == 1 && is(operand.scales, row.scales, kScaleBlock) &&
+        is(operand.zero_points, row.zero_points, kScaleBlock) &&
+        is(operand.float_offsets, row.float_offsets, kScaleBlock) &&
+        is(operand.second_scales, row.second_level, kSuperBlock) &&
+        is(operand.offset_scales, row.second_level, kSuperBlock))
+      return row.format;
   }
   return Format::other;
 }
@@ -47,7 +51,7 @@ Format general_format_of(const Operand& weights, int64_t k) {
 
 // Only activations are read as s8_blocks.
 Format weights_format(const Operand& weights, int64_t k) {
-  const Format format = format_of(weights, k);
+  const Format format = format_among(kFormats, weights, k);
   return format == Format::other || format == Format::s8_blocks ? general_format_of(weights, k) : format;
 }
 
@@ -63,6 +67,9 @@ const StreamKernel* find_stream(const std::vector<StreamKernel>& table, const Op
 
 const char* name_of(Format format) {
   for (const FormatDefinition& row : kFormats) {
+    if (row.format == format) return row.name;
+  }
+  for (const FormatDefinition& row : kGgufFormats) {
     if (row.format == format) return row.name;
   }
   const GeneralFormat* general = general_format(format);
@@ -93,11 +100,14 @@ Choice Chooser::choose(const Operand& x, const Operand& weights, int64_t rows, i
   const Format format = weights_format(weights, k);
   const Method streaming = weights.along_k ? Method::dot_stream : Method::axpy_stream;
 
-  if (format_of(x, k) == Format::s8_blocks && Packer::shared_block(weights) == kScaleBlock) {
+  if (format_among(kFormats, x, k) == Format::s8_blocks && Packer::shared_block(weights) == kScaleBlock) {
     for (const TileSet& tiles : w4a8_.tiles) {
       if (tiles.weights != format) continue;
-      const StreamKernel* stream = find_stream(w4a8_.streams, weights, format, Type::s8, rows);
-      return {stream ? streaming : Method::strip_tiles, format, &tiles, stream};
+      for (const Format each : {format_among(kGgufFormats, weights, k), format}) {
+        const StreamKernel* stream = find_stream(w4a8_.streams, weights, each, Type::s8, rows);
+        if (stream) return {streaming, each, &tiles, stream};
+      }
+      return {Method::strip_tiles, format, &tiles};
     }
   }
 

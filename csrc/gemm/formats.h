@@ -11,9 +11,13 @@ namespace dt {
 // In a format with tables, so many neighbouring elements of a line share a scale and a zero point: they are a block.
 inline constexpr int64_t kScaleBlock = 32;
 
+// The elements that share an entry of the second level, in Format::q4_k.
+inline constexpr int64_t kSuperBlock = 256;
+
 // clang-format off
 enum class Format {
   f32, bf16, f16, s8, s8_blocks, int4, mxfp4,                                       // In kFormats.
+  q4_0, q4_k,                                                                       // In kGgufFormats.
   scaled_u4, offset_u4, scaled_f4, scaled_s8, centered_s8, offset_s8, scaled_e4m3,  // In kGeneralFormats.
   other
 };
@@ -23,7 +27,7 @@ struct FormatDefinition {
   Format format;
   const char* name;
   Type codes;
-  std::optional<Type> scales = {}, zero_points = {};
+  std::optional<Type> scales = {}, zero_points = {}, float_offsets = {}, second_level = {};
 };
 
 inline constexpr FormatDefinition kFormats[] = {
@@ -34,6 +38,12 @@ inline constexpr FormatDefinition kFormats[] = {
     {Format::s8_blocks, "s8_blocks", Type::s8, Type::f32},
     {Format::int4, "int4", Type::u4, Type::bf16, Type::u8},
     {Format::mxfp4, "mxfp4", Type::f4, Type::e8m0},
+};
+
+// Each is also one of kGeneralFormats. An ISA may have a w4a8 stream for it, which reads its tables where they lie.
+inline constexpr FormatDefinition kGgufFormats[] = {
+    {Format::q4_0, "Q4_0", Type::u4, Type::f16, Type::u8},
+    {Format::q4_k, "Q4_K", Type::u4, Type::s8, {}, Type::s8, Type::f16},
 };
 
 // What a format has besides scales.

@@ -36,12 +36,13 @@ struct Lines {
   }
 };
 
-// Lines along K of an operand in one of kFormats, each with its line of every table that the format has.
+// Lines along K of an operand, each with its line of every table that its format has.
 struct FormattedLines {
-  Lines codes, scales, zero_points, offsets = {};
+  Lines codes, scales, zero_points, offsets = {}, second_scales = {}, offset_scales = {};
 
   DT_INLINE FormattedLines from(int64_t i) const {
-    return {codes.from(i), scales.from(i), zero_points.from(i), offsets.from(i)};
+    return {codes.from(i),   scales.from(i),        zero_points.from(i),
+            offsets.from(i), second_scales.from(i), offset_scales.from(i)};
   }
 };
 

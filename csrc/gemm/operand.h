@@ -83,12 +83,13 @@ struct Operand {
     return Lines{values.at(0, element), values.bytes(values.line_stride), indices}.from(line);
   }
 
-  // The same with their tables, for an operand in one of kFormats.
+  // The same with their tables, for an operand whose tables are read where they lie.
   FormattedLines formatted(int64_t line, int64_t element) const {
     const auto entries = [&](const Array& table) {
-      return table.data ? Operand{table}.gathered(indices).lines(line, element / kScaleBlock) : Lines{};
+      return table.data ? Operand{table}.gathered(indices).lines(line, element / table.block) : Lines{};
     };
-    return {lines(line, element), entries(scales), entries(zero_points)};
+    return {lines(line, element),   entries(scales),        entries(zero_points),
+            entries(float_offsets), entries(second_scales), entries(offset_scales)};
   }
 
   // Removes scales that are the same all along K, which can be applied to the sums. They come back as one line.

@@ -9,19 +9,20 @@ namespace dt::DT_ISA {
 inline constexpr int kCodeWords = kScaleBlock / sizeof(Word), kScaleWord = kCodeWords, kTotalWord = kCodeWords + 1;
 inline constexpr int kBlockWords = kCodeWords + 2;
 
-// The tables of u4 weights, with an entry for each block. Those of Format::int4 are read where they lie. GGUF's Q4_0
-// and Q4_K are in general formats, whose tables the driver has widened.
-template <Format Which>
+// The tables of u4 weights, with an entry for each block. In a general format the driver has widened them.
+template <Format Which, class ScaleEntry = float, class ShiftEntry = float>
 struct BlockTables {
+  using Scale = ScaleEntry;
+  using Shifter = ShiftEntry;
   static constexpr Format kFormat = Which;
-  static constexpr bool kAreWidened = Which != Format::int4, kHasOffsets = Which == Format::offset_u4;
-  using Scale = std::conditional_t<kAreWidened, float, BF16>;
-  using Shifter = std::conditional_t<kAreWidened, float, uint8_t>;
+  static constexpr bool kAreWidened = is_general(Which), kHasSecondLevel = Which == Format::q4_k;
+  static constexpr bool kHasOffsets = Which == Format::offset_u4 || Which == Format::q4_k;
 
   static DT_INLINE const Lines& shifts(const FormattedLines& of) { return kHasOffsets ? of.offsets : of.zero_points; }
 };
 
-using W4A8Formats = TypeList<BlockTables<Format::int4>, BlockTables<Format::scaled_u4>, BlockTables<Format::offset_u4>>;
+using W4A8Formats =
+    TypeList<BlockTables<Format::int4, BF16, uint8_t>, BlockTables<Format::scaled_u4>, BlockTables<Format::offset_u4>>;
 
 // What a block adds, before the row's scale. `products` is the sum of its codes times the row's bytes, and `total` that
 // of those bytes. A shift that stands for a zero point comes before the scale, so that the two cancel exactly.

@@ -80,8 +80,12 @@ struct NibblesAsBytes {
     });
     const auto* shift_entries = entries_of<typename Tables::Shifter>(Tables::shifts(s.weights), column, at);
     const auto* scale_entries = entries_of<typename Tables::Scale>(s.weights.scales, column, at);
-    const F32s shifts = in_lane_order(load<F32s>(shift_entries, n)),
-               scales = in_lane_order(load<F32s>(scale_entries, n));
+    F32s shifts = load<F32s>(shift_entries, n), scales = load<F32s>(scale_entries, n);
+    if constexpr (Tables::kHasSecondLevel) {
+      shifts *= second_level(s.weights.offset_scales, column, at, n);
+      scales *= second_level(s.weights.second_scales, column, at, n);
+    }
+    shifts = in_lane_order(shifts), scales = in_lane_order(scales);
     unroll<Rows>([&](int row) DT_LAMBDA {
       const F32s block = scaled_block<Tables::kHasOffsets>(Sums::finish(sums[row]), x(row, kTotalWord), scales,
                                                            Tables::kHasOffsets ? shifts : -shifts);
@@ -91,6 +95,18 @@ struct NibblesAsBytes {
   }
 
  private:
+  // For each of n blocks from the at-th on, the entry of its super-block, which has eight.
+  template <class Count>
+  static DT_INLINE F32s second_level(const Lines& table, int64_t column, int64_t at, [[maybe_unused]] Count n) {
+    const auto* halves = entries_of<int16_t>(table, column, at * kScaleBlock / kSuperBlock);
+    const __m128i first = _mm_set1_epi16(halves[0]);
+#if DT_AVX512
+    return _mm512_cvtph_ps(_mm256_set_m128i(_mm_set1_epi16(halves[kIsAll<Count>]), first));
+#else
+    return _mm256_cvtph_ps(first);
+#endif
+  }
+
   // Takes a value for each block to the lanes in which load_words() leaves those blocks.
   template <class V>
   static DT_INLINE V in_lane_order(V a) {
@@ -197,11 +213,19 @@ StreamKernel stream_for(int64_t most_rows) {
   return kernel;
 }
 
-template <class Sums, class Tables, class... Shapes>
-void add_kernels_with(W4A8Kernels& to, TypeList<Shapes...>) {
+template <class Sums, class Tables>
+void add_streams(W4A8Kernels& to) {
   // A tile takes over once the rows fill most of a vector.
   to.streams.insert(to.streams.end(), {stream_for<Sums, Tables, 1>(1), stream_for<Sums, Tables, 2>(2),
                                        stream_for<Sums, Tables, 4>(kLanes / 2)});
+}
+
+// Widening the tables would add half to a stream's time. So of the general formats, only GGUF's own types have one.
+template <class Sums, class Tables, class... Shapes>
+void add_kernels_with(W4A8Kernels& to, TypeList<Shapes...>) {
+  if constexpr (Tables::kFormat == Format::int4) add_streams<Sums, Tables>(to);
+  if constexpr (Tables::kFormat == Format::scaled_u4) add_streams<Sums, BlockTables<Format::q4_0, F16, uint8_t>>(to);
+  if constexpr (Tables::kFormat == Format::offset_u4) add_streams<Sums, BlockTables<Format::q4_k, int8_t, int8_t>>(to);
   std::vector<Tile> shapes;
   (add_tiles<Sums, Tables::kHasOffsets>(shapes, Shapes{}), ...);
   to.tiles.push_back(w4a8_tiles<StripCodes, Tables>(std::move(shapes), pack_panel));
