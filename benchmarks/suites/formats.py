@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 
 SETTINGS = {"cpu": Setting("Granite", (1, 512), 1.3), "cuda": Setting("Qwen3-30B", (1, 16, 4096), 1.15)}
 GOALS = [
-    Goal(f"{device}, tokens = {tokens}, the least", f"^{device}, tokens = {tokens}, .* {scheme}:", f"x {scheme}",
+    Goal(f"{device}, tokens = {tokens}, over {scheme}", f"^{device}, tokens = {tokens}, .* {scheme}:", f"x {scheme}",
          1 / setting.most_time, 1, reduce=min)
     for device, setting in SETTINGS.items()
     for tokens in setting.tokens
@@ -58,7 +58,7 @@ def contest(layer: Layer, name: str, scheme: str) -> Contest:
     chosen = dt.explain(dt.moe, hidden, *ours, ids, shares)
     readers = sorted({kernel.variant.partition(",")[0] for kernel in chosen.kernels} - {""})
     return Contest(
-        {name: passes(ours), scheme: passes(baseline)},
+        {"ours": passes(ours), scheme: passes(baseline)},
         expected,
         _formats.TOLERANCE,
         (scheme,),

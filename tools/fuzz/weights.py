@@ -1,4 +1,4 @@
-"""Random weights: plain in any strides, quantized by a scheme, or with any of the tables that published formats have."""
+"""Random weights: plain in any strides, quantized by a scheme, or with any of the published formats' tables."""
 
 from __future__ import annotations
 
