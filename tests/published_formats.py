@@ -43,6 +43,8 @@ CASES = {
     "offsets by column": Case("offset u4", "u4", None, {"scales": F32, "float_offsets": F16}),
     "fp8": Case("scaled e4m3", "f8_e4m3", None, {"scales": F32}),
     "fp8 in blocks": Case("scaled e4m3", "f8_e4m3", (128, 16), {"scales": F32}),
+    "bytes in eights": Case("centered s8", "s8", (8, 1), GROUPS),
+    "fp8 in eights": Case("scaled e4m3", "f8_e4m3", (8, 1), {"scales": F32}),
     "Q4_0": Case("scaled u4", "u4", (32, 1), GROUPS),
     "s8 with zero points": Case("centered s8", "s8", (32, 1), GROUPS | {"permutation": torch.int32}),
     "blocks of 48": Case("other", "u4", (48, 1), K_QUANT, (96, 1)),

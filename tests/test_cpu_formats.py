@@ -96,8 +96,8 @@ def test_a_permutation_out_of_range_stays_in_bounds(family, transposed):
     weights = weights.mT if transposed else weights
     src = small(2, weights.shape[1])
     with dt.using("ref"):
-        expected = dt.grouped_gemm(src, weights, ends([2]))
-    assert_exact(dt.grouped_gemm(src, weights, ends([2])), expected)
+        values = dt.reorder(weights, out_dtype=F32)
+    assert_exact(dt.grouped_gemm(src, weights, ends([2])), true_product(src, values, [2]))
 
 
 def test_blocks_that_do_not_nest_are_declined_by_name(family):

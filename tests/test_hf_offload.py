@@ -83,6 +83,14 @@ def test_weights_on_the_disk_keep_their_codes_and_are_saved(make, offloaded, tmp
     assert_same_tensors(hf.load(tmp_path / "again"), expected)
 
 
+@pytest.mark.parametrize("make", [published, quantizing_tied])
+def test_a_map_may_offload_a_part_of_what_it_has_placed(make, tmp_path):
+    (source, options), tokens, experts = make(tmp_path / "source"), some_tokens(), f"{LAYER}.mlp.experts"
+    model = hf.load(source, device_map={"": "cpu", experts: "disk"}, offload_folder=tmp_path / "disk", **options)
+    assert names_on_disk(model, tmp_path / "disk") == {f"{experts}.gate_up_proj", f"{experts}.down_proj"}
+    assert torch.equal(model(tokens).logits, hf.load(source, **options)(tokens).logits)
+
+
 @pytest.mark.parametrize("place", ["cpu", "disk"])
 @pytest.mark.parametrize("make", SOURCES)
 def test_weights_visit_another_device_for_each_call(make, place, device, tmp_path):

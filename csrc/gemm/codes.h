@@ -39,7 +39,12 @@ DT_INLINE V centered_in_place(Words words, V zero_points) {
 // Neighbouring bytes that fill so many vectors, each a group of so many of RVV's registers.
 template <int Vectors, int Group = 1>
 struct ByteRun {
-  static constexpr int kVectors = Vectors, kGroup = Group;
+  static constexpr int kVectors = Vectors, kGroup = Group, kBlocks = 1;
+};
+
+// The last resort: one vector, whose lanes may all lie in different blocks.
+struct AnyByteRun {
+  static constexpr int kVectors = 1, kGroup = 2, kBlocks = 1 << 16;
 };
 
 // visit(i, values) for the i-th vector of a run's n * Vectors bytes. Past those the values are zeros.

@@ -82,6 +82,7 @@ void add_dots(Table& table, std::integer_sequence<int, Rows, Taller...>) {
 template <class Code, Format Which, class... Runs>
 void add_byte_dots(Table& table, TypeList<Runs...>) {
   (add_dots<ByteBlocks<Code, Which, Runs>>(table, StreamRows{}), ...);
+  add_dots<ByteBlocks<Code, Which, AnyByteRun>>(table, StreamRows{});
 }
 
 template <class Product, class T>

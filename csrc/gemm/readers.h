@@ -135,23 +135,26 @@ struct F32InGroups : F32Product {
   using Vector = Floats<L>;
 };
 
-// Bytes in one of kGeneralFormats, turned into f32. A step takes so many vectors of neighbours, which must lie within
-// one block. They thus share their entries, and x stays in its own order.
+// Bytes in one of kGeneralFormats, turned into f32. A step takes a run of neighbours, so x stays in its own order. A
+// run that lies within one block needs only one entry of each table.
 template <class Code, Format Which, class Run>
 struct ByteBlocks {
   using Product = F32InGroups<Run::kGroup>;
   using Unit = std::array<Code, Run::kVectors>;
   static constexpr Format kFormat = Which;
-  static constexpr int kElements = Run::kVectors, kParts = kElements, kBlocks = 1;
+  static constexpr int kElements = Run::kVectors, kParts = kElements, kBlocks = Run::kBlocks;
   static constexpr bool kSharesScaling = kParts > 1;  // Whether one row's products are added up before it.
   static constexpr Shift kShift = general_format(Which)->shift;
 
   template <class V, int Rows, class Count, class X, class Sum>
   static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
-    const auto entry = [&](const Lines& table)
-                           DT_LAMBDA { return line_of(table, column)[at * kElements >> s.block_bits]; };
-    const float scale = entry(s.weights.scales) * kByteFactor<Code>;
-    [[maybe_unused]] float shift = 0;
+    const auto entry = [&](const Lines& table) DT_LAMBDA {
+      if constexpr (kBlocks == 1) return line_of(table, column)[at * kElements >> s.block_bits];
+      if constexpr (kBlocks > 1) return load_shared<V>(line_of(table, column), at, s.block_bits, n);
+    };
+    auto scale = entry(s.weights.scales);
+    [[maybe_unused]] auto shift = scale;
+    if constexpr (kByteFactor<Code> != 1) scale *= kByteFactor<Code>;  // Only ISAs whose vectors have operators do so.
     if constexpr (kShift == Shift::zero_points) shift = entry(s.weights.zero_points);
     if constexpr (kShift == Shift::offsets) shift = entry(s.weights.offsets);
     [[maybe_unused]] V unscaled = splat<V>(0), total = unscaled;

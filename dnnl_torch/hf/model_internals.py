@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -62,9 +62,13 @@ class DeviceHook(Protocol):
 
 
 def device_hook(module: nn.Module) -> DeviceHook | None:
-    """None also if the module has another kind of accelerate's hooks."""
-    hook = vars(module).get("_hf_hook")
-    return hook if hasattr(hook, "offload") else None
+    """A module gets a chain of hooks if the device map also names one that holds it. The last is the module's own."""
+    waiting = [vars(module).get("_hf_hook")]
+    while waiting:
+        if hasattr(hook := waiting.pop(), "offload"):
+            return cast(DeviceHook, hook)
+        waiting += getattr(hook, "hooks", ())
+    return None
 
 
 def patch_memory_footprint() -> None:

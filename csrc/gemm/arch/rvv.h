@@ -11,7 +11,7 @@ constexpr int tile_group(int registers) { return registers; }
 inline constexpr bool kAnyStripStride = false;
 inline constexpr int kStreamSums = 4, kMostUnscaledRows = 1;
 using StreamRows = std::integer_sequence<int, 1, 2, 4>;
-using ByteRuns = TypeList<ByteRun<1, 4>, ByteRun<1, 2>, ByteRun<1, 1>>;
+using ByteRuns = TypeList<ByteRun<1, 4>, ByteRun<1, 2>>;
 using DotProducts = TypeList<>;
 using AxpyProducts = TypeList<>;
 

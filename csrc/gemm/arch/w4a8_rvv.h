@@ -205,6 +205,39 @@ inline void pack_panel(const FormattedLines& x, int64_t lines, int64_t blocks, i
   }
 }
 
+// Adds one block to the sums of six lines, the first of which has its even codes at `codes`. As in tile_rvv.h, each
+// step loads for the next. What the last one loads is still within the strip and the block's part of the panel.
+template <class Sums>
+DT_INLINE void add_block_by_hand(const int8_t* codes, const int8_t* bytes, Sums& sums) {
+  const int8_t *upper = codes + sizeof(StripLine), *lower = codes + 4 * sizeof(StripLine);
+  const int8_t* const stop = upper + kScaleBlock / 2;
+  int64_t c0, c1, c2, c3, c4, c5, width;
+  // clang-format off
+#define DT_EACH_LINE(work, now, next)                                                                 \
+  work(0, now, next "-%[apart](%[upper])") work(1, now, next "(%[upper])") work(2, now, next "+%[apart](%[upper])") \
+  work(3, now, next "-%[apart](%[lower])") work(4, now, next "(%[lower])") work(5, now, next "+%[apart](%[lower])")
+#define DT_LOAD(i, now, address) "lb %[c" #i "], " address "\n"
+#define DT_ADD_AND_LOAD(i, now, address) "vwmacc.vx %[sum" #i "], %[c" #i "], " now "\n" DT_LOAD(i, now, address)
+#define DT_BYTES(to) "vle8.v " to ", (%[bytes])\n add %[bytes], %[bytes], %[width]\n"
+  asm("vsetvli %[width], zero, e8, m1, ta, ma\n"
+      DT_BYTES("v0") DT_EACH_LINE(DT_LOAD, "", "0")
+      "1:\n"
+      DT_BYTES("v1") DT_EACH_LINE(DT_ADD_AND_LOAD, "v0", "%[odd]")
+      DT_BYTES("v0") DT_EACH_LINE(DT_ADD_AND_LOAD, "v1", "1")
+      "addi %[upper], %[upper], 1\n addi %[lower], %[lower], 1\n bltu %[upper], %[stop], 1b\n"
+      : [sum0] "+vr"(sums[0]), [sum1] "+vr"(sums[1]), [sum2] "+vr"(sums[2]), [sum3] "+vr"(sums[3]),
+        [sum4] "+vr"(sums[4]), [sum5] "+vr"(sums[5]), [upper] "+&r"(upper), [lower] "+&r"(lower),
+        [bytes] "+&r"(bytes), [width] "=&r"(width), [c0] "=&r"(c0), [c1] "=&r"(c1), [c2] "=&r"(c2), [c3] "=&r"(c3),
+        [c4] "=&r"(c4), [c5] "=&r"(c5)
+      : [stop] "r"(stop), [apart] "i"(sizeof(StripLine)), [odd] "i"(sizeof(StripLine::codes[0]))
+      : "vl", "vtype", "memory", "v0", "v1");
+#undef DT_BYTES
+#undef DT_ADD_AND_LOAD
+#undef DT_LOAD
+#undef DT_EACH_LINE
+  // clang-format on
+}
+
 // The registers hold one block's 16-bit sums, and so the floats stay in the first-level cache.
 template <bool HasOffsets, int Height, int L>
 void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t depth, Word* sums, int64_t stride,
@@ -216,7 +249,7 @@ void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t dept
   if (fresh) unroll<Height>([&](int line) DT_LAMBDA { store(place(line), splat<V>(0)); });
   for (int64_t block = 0; block < depth / kBlockWords; ++block, panel += kBlockWords * width) {
     const auto* bytes = reinterpret_cast<const int8_t*>(panel);
-    const auto next_bytes = [&]() DT_LAMBDA {
+    [[maybe_unused]] const auto next_bytes = [&]() DT_LAMBDA {
       const int8_t* first = std::exchange(bytes, bytes + width);
       if constexpr (L == 2) return __riscv_vle8_v_i8mf2(first, width);
       if constexpr (L == 4) return __riscv_vle8_v_i8m1(first, width);
@@ -226,16 +259,20 @@ void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t dept
       if constexpr (L == 4) return __riscv_vmv_v_x_i16m2(0, width);
     };
     with_loaded<Height>(zeros, [&](auto&& exact) DT_LAMBDA {
-      // A turn takes no more codes than there are scalar registers for, since compilers load them all first.
-      constexpr int kPairs = kStripLines / 2 / Height;
+      if constexpr (kIsScheduledByHand<Height, L>) {
+        add_block_by_hand(lines->codes[0][block], bytes, exact);
+      } else {
+        // A turn takes no more codes than there are scalar registers for, since compilers load them all first.
+        constexpr int kPairs = kStripLines / 2 / Height;
 #pragma GCC unroll 1
-      for (int64_t pair = 0; pair < kScaleBlock / 2; pair += kPairs) {
-        unroll<2 * kPairs>([&](int k) DT_LAMBDA {
-          const auto x = next_bytes();
-          unroll<Height>([&](int line) DT_LAMBDA {
-            exact[line] = __riscv_vwmacc(exact[line], lines[line].codes[k % 2][block][pair + k / 2], x, width);
+        for (int64_t pair = 0; pair < kScaleBlock / 2; pair += kPairs) {
+          unroll<2 * kPairs>([&](int k) DT_LAMBDA {
+            const auto x = next_bytes();
+            unroll<Height>([&](int line) DT_LAMBDA {
+              exact[line] = __riscv_vwmacc(exact[line], lines[line].codes[k % 2][block][pair + k / 2], x, width);
+            });
           });
-        });
+        }
       }
       const V scales = load<V>(reinterpret_cast<const float*>(panel) + kScaleWord * width);
       const V totals = load<V>(reinterpret_cast<const float*>(panel) + kTotalWord * width);
