@@ -21,7 +21,7 @@ def python_blocks(page):
 
 
 def runnable(page):
-    downloads = re.search(r'from_pretrained\(\s*"[\w.-]+/', "".join(python_blocks(page)))
+    downloads = re.search(r'(from_pretrained\(\s*|name = )"[\w.-]+/', "".join(python_blocks(page)))
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow, pytest.mark.granite] if downloads else [])
 
 
