@@ -96,11 +96,13 @@ def tables(rows: list[Row]) -> str:
 
 
 def _judged(goal: Goal, rows: list[Row]) -> Figures:
+    """A row may lack the column because the peer declined it, as oneDNN does bf16 on some CPUs."""
     values = [float(cells[goal.column]) for row in rows if goal.column in (cells := row.cells())]
-    line: Figures = {"goal": goal.name, "rows": len(rows), "measured": goal.reduce(values) if values else ""}
+    count = len(rows) if len(values) == len(rows) else f"{len(values)} of {len(rows)}"
+    line: Figures = {"goal": goal.name, "rows": count, "measured": goal.reduce(values) if values else ""}
     line |= {"need": f"{'<=' if goal.at_most else '>='} {goal.need:.3g}", "aim": f"{goal.aim:.3g}" if goal.aim else ""}
-    if len(values) < len(rows):
-        return line | {"verdict": f"{len(rows) - len(values)} FAILED"}
+    if failed := sum(bool(row.error) or not values for row in rows):
+        return line | {"verdict": f"{failed} FAILED"}
     figure = float(line["measured"])
     if not goal.is_met(figure, goal.need):
         return line | {"verdict": "MISSED"}

@@ -63,6 +63,9 @@ def main():
         prompt = tokenizer("The whale", return_tensors="pt").to(model.device)
         generated = model.generate(**prompt, max_new_tokens=24, do_sample=False)
         print(f"with the adapter in {options.output}: {tokenizer.decode(generated[0])}")
+    # Under torchrun, a process that exits straight after a collective can abort in gloo's thread.
+    trainer.accelerator.wait_for_everyone()
+    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":

@@ -45,6 +45,8 @@ def test_the_summary_judges_each_goal_by_its_own_rows():
         Goal("least", "^few", "x peer", 1, 2, reduce=min): ("2.00", "aim met"),
         Goal("most", "^few", "x peer", 7, reduce=max, at_most=True): ("8.00", "MISSED"),
         Goal("beside a record", "^few: a", report.OVER_RECORDED, 0.93): ("0.800", "MISSED"),
+        Goal("a column that one row lacks", "^few", report.OVER_RECORDED, 0.5): ("0.800", "met"),
+        Goal("a column that all lack", "^few", "x nobody", 1): ("", "2 FAILED"),
         Goal("with a failure", "^many|^broken", "x peer", 0.1): ("0.500", "1 FAILED"),
     }
     lines = report.summary(rows, {"s": [*goals, Goal("not run", "^none", "x peer", 1)]}).splitlines()[4:]
