@@ -75,7 +75,8 @@ void add_dots(Table& table, std::integer_sequence<int, Rows, Taller...>) {
   } else if constexpr (kIsGeneral) {
     kernel.least_block = kernel.run_elements / Reader::kBlocks;
   }
-  table.push_back(kernel);
+  const auto is_slower = [&](const StreamKernel& other) { return other.least_block < kernel.least_block; };
+  table.insert(std::find_if(table.begin(), table.end(), is_slower), kernel);
   if constexpr (!kIsLast) add_dots<Reader>(table, std::integer_sequence<int, Taller...>{});
 }
 
@@ -107,7 +108,6 @@ Table table_of(TypeList<Plain...>, TypeList<Readers...>, TypeList<Products...>) 
   add_byte_dots<int8_t, Format::offset_s8>(table, ByteRuns{});
   add_byte_dots<E4M3, Format::scaled_e4m3>(table, ByteRuns{});
   (add_axpy<Products, typename Products::Element>(table, plain_format(Products::kElement)), ...);
-  std::stable_sort(table.begin(), table.end(), [](auto& a, auto& b) { return a.least_block > b.least_block; });
   return table;
 }
 
