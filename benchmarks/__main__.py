@@ -85,6 +85,7 @@ def show(paths: list[Path]) -> int:
         recorded_on, rows = report.load(paths)
     except ValueError as error:
         sys.exit(f"--show: {error}")
+    report.flag_falls(rows)
     print(heading(recorded_on), report.tables(rows) + report.summary(rows, runner.goals(rows)), sep="\n", end="")
     return 0
 
@@ -113,6 +114,7 @@ def main(argv: list[str] | None = None) -> int:
             if options.json:
                 report.save(options.json, machine(device), rows)
         progress.show("")
+        report.flag_falls(rows)
         print(report.tables([row for row in rows if row.suite == suite]), end="", flush=True)
     print(report.summary(rows, runner.goals(rows)), end="")
     return int(any(row.error for row in rows) or len(chosen) < len(options.suites))

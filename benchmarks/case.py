@@ -25,7 +25,9 @@ class Contest:
     flops: float = 0  # Given these, the table shows our rates.
     bytes: float = 0
     figures: Figures = field(default_factory=dict)  # More columns for this row.
+    derive: Callable[[dict[str, float]], Figures] | None = None  # More still, from each candidate's seconds.
     clock: Literal["graph", "events", "wall"] = "graph"  # On a GPU. The CPU has only the wall clock.
+    eager: bool = True  # Whether the graph clock is joined by wall time with no graph.
     evict: bool = False  # On the CPU, empty the caches before each call. A GPU's graph and event clocks always do.
     threads: int | None = None
     rounds: int = 3
@@ -40,6 +42,8 @@ class Case:
     build: Callable[[], Contest | Figures]
     group: str = ""  # Rows of one group share a table and its geometric means.
     warm_up: bool = True  # Whether --warm-up should build and run it.
+    batch: str = ""  # Cases that name the same one share costly operands, so one process warms them all up.
+    swept: bool = False  # Whether a time that falls within the group, as `flops` and `bytes` grow, is flagged.
 
     @property
     def title(self) -> str:

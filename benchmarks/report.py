@@ -6,7 +6,7 @@ import json
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .case import Figures, Goal
@@ -15,6 +15,12 @@ RECORDED = "recorded best peer"
 """Ends the name of a figure that holds another library's ratio to the second candidate, from an earlier run."""
 
 OVER_RECORDED = "x that peer"
+OVER_LESS_WORK = "over less work"
+"""A swept row's time over the longest in its group that had no more work."""
+
+STEEPEST_FALL = 0.95
+"""Less than this is flagged. More may be noise."""
+
 FORMAT = 1
 
 Machine = dict[str, str | int]
@@ -31,10 +37,15 @@ class Row:
     bytes: float = 0
     figures: Figures = field(default_factory=dict)
     error: str = ""
+    swept: bool = False
 
     @property
     def title(self) -> str:
         return f"{self.group}: {self.name}" if self.group else self.name
+
+    @property
+    def our_seconds(self) -> float:
+        return next(iter(self.seconds.values()), 0.0)
 
     @property
     def recorded(self) -> float | None:
@@ -52,7 +63,7 @@ class Row:
     def cells(self) -> Figures:
         if self.error:
             return {"error": self.error}
-        ours = next(iter(self.seconds.values()), None)
+        ours = self.our_seconds
         rates = {"GFLOP/s": self.flops, "GB/s": self.bytes}
         return {
             **{f"{name} us": seconds * 1e6 for name, seconds in self.seconds.items()},
@@ -62,6 +73,23 @@ class Row:
             **self.figures,
             **({OVER_RECORDED: next(iter(self.ratios.values())) / self.recorded} if self.recorded else {}),
         }
+
+
+def in_brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:100]
+
+
+def flag_falls(rows: list[Row]) -> None:
+    """Give each swept row the figure OVER_LESS_WORK, and a flag that names the row that it fell from."""
+    swept = [row for row in rows if row.swept and row.seconds]
+    for row in swept:
+        group = [other for other in swept if (other.suite, other.group) == (row.suite, row.group)]
+        lighter = [other for other in group if other.flops <= row.flops and other.bytes <= row.bytes]
+        slowest = max(lighter, key=lambda other: other.our_seconds)
+        row.figures[OVER_LESS_WORK] = ratio = row.our_seconds / slowest.our_seconds
+        row.figures.pop("flag", None)
+        if ratio < STEEPEST_FALL:
+            row.figures["flag"] = f"FALLS from {slowest.name}"
 
 
 def _text(value: float | str) -> str:
@@ -97,7 +125,8 @@ def tables(rows: list[Row]) -> str:
 
 def _judged(goal: Goal, rows: list[Row]) -> Figures:
     """A row may lack the column because the peer declined it, as oneDNN does bf16 on some CPUs."""
-    values = [float(cells[goal.column]) for row in rows if goal.column in (cells := row.cells())]
+    measured = [(float(cells[goal.column]), row.title) for row in rows if goal.column in (cells := row.cells())]
+    values = [value for value, _ in measured]
     count = len(rows) if len(values) == len(rows) else f"{len(values)} of {len(rows)}"
     line: Figures = {"goal": goal.name, "rows": count, "measured": goal.reduce(values) if values else ""}
     line |= {"need": f"{'<=' if goal.at_most else '>='} {goal.need:.3g}", "aim": f"{goal.aim:.3g}" if goal.aim else ""}
@@ -105,8 +134,10 @@ def _judged(goal: Goal, rows: list[Row]) -> Figures:
         return line | {"verdict": f"{failed} FAILED"}
     figure = float(line["measured"])
     if not goal.is_met(figure, goal.need):
-        return line | {"verdict": "MISSED"}
-    return line | {"verdict": "aim met" if goal.aim and goal.is_met(figure, goal.aim) else "met"}
+        line["verdict"] = "MISSED"
+    else:
+        line["verdict"] = "aim met" if goal.aim and goal.is_met(figure, goal.aim) else "met"
+    return line | ({"at": dict(measured)[figure]} if goal.reduce in (min, max) else {})
 
 
 def summary(rows: list[Row], goals: Mapping[str, Sequence[Goal]]) -> str:
@@ -121,7 +152,7 @@ def summary(rows: list[Row], goals: Mapping[str, Sequence[Goal]]) -> str:
 
 
 def save(path: Path, machine: Machine, rows: list[Row]) -> None:
-    path.write_text(json.dumps({"version": FORMAT, "machine": machine, "rows": list(map(asdict, rows))}, indent=1))
+    path.write_text(json.dumps({"version": FORMAT, "machine": machine, "rows": list(map(vars, rows))}))
 
 
 def load(paths: Sequence[Path]) -> tuple[Machine, list[Row]]:

@@ -18,7 +18,7 @@ import torch
 
 from . import suites, timing
 from .case import Case, Contest, Figures, Goal
-from .report import Row
+from .report import Row, in_brief
 
 
 def suite_names(emulated: bool = True) -> list[str]:
@@ -52,7 +52,7 @@ class Selection:
 
 def run(suite: str, case: Case, device: torch.device) -> Row:
     """A case that fails gives a row that says why."""
-    row = Row(suite, case.group, case.name)
+    row = Row(suite, case.group, case.name, swept=case.swept)
     threads = torch.get_num_threads()
     try:
         torch.manual_seed(0)
@@ -64,31 +64,43 @@ def run(suite: str, case: Case, device: torch.device) -> Row:
         timing.check(built)
         row.seconds, row.eager_seconds = timing.measure(built, device)
         row.flops, row.bytes, row.figures = built.flops, built.bytes, built.figures
+        if built.derive:
+            row.figures |= built.derive(row.seconds)
     except Exception as error:
         traceback.print_exc()
-        row.error = f"{type(error).__name__}: {error}".splitlines()[0][:100]
+        row.error = in_brief(error)
     finally:
         torch.set_num_threads(threads)
     return row
 
 
-def _warm(selection: Selection, names: Sequence[str], taken: Any) -> None:
-    """Take cases until none is left. A timed run reports any fault, and has all the memory to itself."""
-    torch.set_num_threads(1)
-    cases: list[Case] = []
+def batches(selection: Selection, names: Sequence[str]) -> list[list[Case]]:
+    """What --warm-up runs, in the same order in every process."""
+    found: dict[tuple[str, str], list[Case]] = {}
     for suite in names:
         with contextlib.suppress(Exception):
-            cases += [case for case in selection.cases(suite) if case.warm_up]
-    random.Random(0).shuffle(cases)  # Neighbours share kernels, which two processes would then both compile.
+            for case in selection.cases(suite):
+                if case.warm_up:
+                    found.setdefault((suite, case.batch or case.title), []).append(case)
+    shuffled = list(found.values())
+    random.Random(0).shuffle(shuffled)  # Neighbours share kernels, which two processes would then both compile.
+    return sorted(shuffled, key=len, reverse=True)  # Short ones fill the gaps at the end.
+
+
+def _warm(selection: Selection, names: Sequence[str], taken: Any) -> None:
+    """Take batches until none is left. A timed run reports any fault, and has all the memory to itself."""
+    torch.set_num_threads(1)
+    work = batches(selection, names)
     while True:
         with taken.get_lock():
             index = taken.value
             taken.value += 1
-        if index >= len(cases):
+        if index >= len(work):
             return
-        with contextlib.suppress(Exception):
-            _call_once(cases[index].build())
-        torch.cuda.empty_cache()
+        for case in work[index]:
+            with contextlib.suppress(Exception):
+                _call_once(case.build())
+            torch.cuda.empty_cache()
 
 
 def _call_once(built: Contest | Figures) -> None:

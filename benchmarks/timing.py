@@ -139,6 +139,6 @@ def measure(contest: Contest, device: torch.device) -> tuple[dict[str, float], d
     while time.perf_counter() < settled:
         _medians(samplers, 1, contest.repeats)
     seconds = _medians(samplers, contest.rounds, contest.repeats)
-    if contest.clock == "events":
+    if contest.clock == "events" or not contest.eager:
         return seconds, {}
     return seconds, _medians({name: _wall_sampler(call, device) for name, call in calls.items()}, 1, 3)

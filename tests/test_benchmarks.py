@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import chart, models, report, runner, timing
+from benchmarks import chart, models, peers, report, runner, timing
 from benchmarks.case import Case, Contest, Goal
+from benchmarks.suites import _humming, gpu_schemes
+from benchmarks.suites._schemes import Point
 
 CPU = torch.device("cpu")
 
@@ -51,6 +53,52 @@ def test_the_summary_judges_each_goal_by_its_own_rows():
     }
     lines = report.summary(rows, {"s": [*goals, Goal("not run", "^none", "x peer", 1)]}).splitlines()[4:]
     assert [tuple(cell.strip() for cell in line.split("|")[4::3]) for line in lines] == list(goals.values())
+
+
+def test_a_time_that_falls_as_work_grows_is_flagged():
+    work_and_times = {
+        "a": (1, 1, 5.0),
+        "b": (2, 3, 10.0),
+        "noise": (3, 3, 9.7),
+        "c": (4, 3, 8.0),
+        "sparse": (5, 2, 6.0),
+    }
+    rows = [
+        report.Row("s", "g", name, {"ours": time}, flops=flops, bytes=size, swept=True)
+        for name, (flops, size, time) in work_and_times.items()
+    ]
+    rows += [report.Row("s", group, "d", {"ours": 1.0}, flops=9, bytes=9, swept=group != "g") for group in "gh"]
+    report.flag_falls(rows)
+    assert {row.name: row.figures["flag"] for row in rows if "flag" in row.figures} == {"c": "FALLS from b"}
+    goal = Goal("fall", "", report.OVER_LESS_WORK, report.STEEPEST_FALL, reduce=min)
+    assert re.search(r"0.800 .* MISSED +\| g: c", report.summary(rows, {"s": [goal]}))
+
+
+@pytest.mark.parametrize(("tokens", "scale"), [(256, 1), (4096, 1.1)])
+def test_only_long_rows_are_scaled_by_our_bf16(tokens, scale):
+    recorded, bf16 = (peers.figures(scheme, "Mixtral", tokens) for scheme in ("int4", "bf16"))
+    seconds = {"ours": recorded["Humming"] / 2e6, "bf16": 1.1 * bf16[peers.OURS] / 1e6}
+    best, named = (gpu_schemes.beside_recorded(Point("Mixtral", "int4", tokens), p, seconds) for p in (None, "Marlin"))
+    assert (best["peer"], best["x peer"], best["x peer, scaled"]) == ("Humming", *map(pytest.approx, (2, 2 * scale)))
+    assert named["x peer"] == pytest.approx(2 * recorded["Marlin"] / recorded["Humming"])
+
+
+def test_a_failure_of_humming_leaves_our_columns(monkeypatch):
+    def broken(*arguments):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(_humming, "is_installed", lambda: True)
+    monkeypatch.setattr(_humming, "Product", broken)
+    (case,) = runner.Selection(CPU, re.compile("Mixtral int4: 1$"), tiny=True).cases("gpu_humming")
+    row = runner.run("gpu_humming", case, CPU)
+    assert not row.error and row.seconds["ours"] and row.figures["indexed"] == "RuntimeError: no compiler"
+
+
+def test_one_process_warms_up_the_cases_that_share_weights():
+    batches = runner.batches(runner.Selection(CPU, re.compile("^Mixtral .*4: (1|16)$"), tiny=True), ["gpu_schemes"])
+    assert sorted([case.title for case in batch] for batch in batches) == [
+        [f"Mixtral {scheme}: {tokens}" for tokens in (1, 16)] for scheme in ("int4", "mxfp4", "nvfp4")
+    ]
 
 
 def test_saved_runs_merge_and_the_later_wins(tmp_path):
@@ -131,6 +179,7 @@ def test_a_case_of_every_group_and_goal_runs_at_a_tiny_size(suite, monkeypatch):
     rows = [runner.run(suite, case, CPU) for case in cases.values()]
     assert [row.error for row in rows if row.error] == []
     assert rows and all(row.cells() for row in rows)
+    report.flag_falls(rows)
     assert "FAILED" not in report.summary(rows, {suite: goals})
 
 

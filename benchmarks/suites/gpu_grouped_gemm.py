@@ -11,9 +11,9 @@ from torch.nn import functional
 import dnnl_torch as dt
 from dnnl_torch import post
 
-from .. import report
+from .. import peers, report
 from ..case import Case, Contest, Goal
-from ._products import MANY_TOKENS, RECORDED, Product, against_torch, flops, forward, per_expert, products
+from ._products import MANY_TOKENS, Product, against_torch, flops, forward, per_expert, products
 
 DEVICES = ("cuda",)
 GOALS = [
@@ -29,8 +29,8 @@ GOALS = [
 
 
 def bf16(product: Product) -> Contest:
-    contest = forward(product)
-    contest.figures[f"x torch, {report.RECORDED}"] = RECORDED[product.model, product.projection][product.tokens]
+    contest, rates = forward(product), peers.figures("product", f"{product.model} {product.projection}", product.tokens)
+    contest.figures[f"x torch, {report.RECORDED}"] = rates["best peer"] / rates["torch"]
     return contest
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import dnnl_torch as dt
 
-from .. import report
+from .. import peers, report
 from ..case import Case, Contest, Goal
 from ._layers import Layer
 
@@ -21,8 +21,13 @@ GOALS = [
     Goal("forward, over vLLM's fused adapters", "^forward", report.OVER_RECORDED, 1.12, 1.25),
     Goal("its worst row", "^forward", report.OVER_RECORDED, 1, 1.1, reduce=min),
 ]
-VLLM = {1: 32.3 / 53.9, 16: 269 / 318, 64: 398 / 462, 256: 424 / 518, 1024: 487 / 628, 4096: 681 / 1200}
-"""By tokens of Qwen3-30B, the speed of vLLM 0.36's fused adapters over our frozen layer's, recorded on an H100."""
+ADAPTED = "bf16 with adapters of rank 16"
+
+
+def _vllm_over_frozen(layer: Layer) -> float:
+    """The speed of vLLM's fused adapters over our frozen layer's, in the recorded run."""
+    row = layer.name, layer.tokens
+    return peers.figures("bf16", *row)[peers.OURS] / peers.figures(ADAPTED, *row)["vLLM Triton"]
 
 
 def _factors_as_in_peft(weights: Tensor) -> list[Tensor]:
@@ -53,13 +58,13 @@ def _contest(layer: Layer, scheme: str | None, trained: bool) -> Contest:
 
     adapters = {"gate_up_lora": (*factors[:2], SCALE), "down_lora": (*factors[2:], SCALE)}
     candidates = {"adapted": partial(step, weights, factors, **adapters), "frozen": partial(step, weights, ())}
-    figures = {} if trained else {f"x frozen, {report.RECORDED}": VLLM[layer.tokens]}
+    figures = {} if trained else {f"x frozen, {report.RECORDED}": _vllm_over_frozen(layer)}
     return Contest(candidates, merged, 4e-2, ("frozen",), figures=figures)
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
-    for tokens in VLLM:
-        layer = Layer("Qwen3-30B", tokens, device, tiny)
+    for name, tokens in peers.rows(ADAPTED):
+        layer = Layer(name, tokens, device, tiny)
         yield Case(str(layer), partial(_contest, layer, None, False), "forward")
     for name in ("Qwen3-30B", "OLMoE", "gpt-oss-20b"):
         for scheme in (None, "int4"):

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from .. import report
+from .. import peers, report
 from ..case import Case, Contest, Goal
 from ..models import GRANITE_HISTOGRAMS, MODELS
 from ._layers import Layer, forward, training
@@ -25,31 +25,21 @@ GOALS = [
     Goal("other shapes and real routing: the worst row", "^other|^real", "x transformers", 1, reduce=min),
 ]
 
-# The best other library's speed over transformers' default, recorded on an H100: vLLM 0.24 up to 256 tokens, and
-# OpenAI's triton_kernels above.
-FORWARD = {
-    "Qwen3-30B": {1: 105 / 41, 16: 375 / 277, 256: 612 / 445, 4096: 2037 / 760, 16384: 7202 / 2141},
-    "OLMoE": {1: 113 / 50, 16: 344 / 246, 4096: 2209 / 792},
-    "Mixtral": {1: 377 / 252, 16: 1168 / 936, 4096: 6869 / 4253},
-    "Granite": {1: 83 / 26, 16: 121 / 56, 4096: 993 / 249},
-}
-# The same for a forward and a backward pass, then the fewest MiB that any library kept between the two.
-TRAINING = {
-    ("Qwen3-30B", 4096): (5524 / 3373, 112),
-    ("Qwen3-30B", 16384): (18654 / 7753, 449),
-    ("OLMoE", 4096): (5834 / 4020, 144),
-    ("Mixtral", 4096): (19640 / 15019, 480),
-    ("Granite", 4096): (4476 / 2573, 72),
-}
 RECORDED = f"x transformers, {report.RECORDED}"
 
 
+def _recorded_speed_up(table: str, layer: Layer) -> float:
+    times = peers.figures(table, layer.name, layer.tokens)
+    return times["transformers"] / times["best peer"]
+
+
 def forward_beside_peer(layer: Layer) -> Contest:
-    return dataclasses.replace(forward(layer), figures={RECORDED: FORWARD[layer.name][layer.tokens]})
+    return dataclasses.replace(forward(layer), figures={RECORDED: _recorded_speed_up("forward", layer)})
 
 
 def training_beside_peer(layer: Layer) -> Contest:
-    contest, (ratio, kept) = training(layer), TRAINING[layer.name, layer.tokens]
+    contest, ratio = training(layer), _recorded_speed_up("training", layer)
+    kept = peers.figures("kept", layer.name, layer.tokens)["best peer"]
     contest.figures = {RECORDED: ratio, **contest.figures, KEPT: float(contest.figures["ours MiB kept"]) / kept}
     return contest
 
@@ -66,12 +56,13 @@ def without_graph(layer: Layer) -> Contest:
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
     trained = {"training": training_beside_peer, "trained in a graph": training_in_graph}
     for name in MODELS:
-        for tokens in FORWARD.get(name, (1, 16, 4096)):
+        recorded = [tokens for shape, tokens in peers.rows("forward") if shape == name]
+        for tokens in recorded or (1, 16, 4096):
             layer = Layer(name, tokens, device, tiny)
-            if name in FORWARD:
+            if recorded:
                 groups = {"forward": forward_beside_peer}
                 groups |= {"one token with no graph": without_graph} if tokens == 1 else {}
-                groups |= trained if (name, tokens) in TRAINING else {}
+                groups |= trained if (name, tokens) in peers.rows("training") else {}
             else:
                 groups = {"other shapes": forward} | ({"other shapes, trained": training} if tokens == 4096 else {})
             for group, build in groups.items():

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
+from .. import report
 from ..case import Case, Contest, Goal
 from . import _layers, _products
 
 DEVICES = ("cuda",)
 TOKENS = sorted({2**power for power in range(17)} | {3 * 2**power for power in range(11)})
 SHAPES = (("Qwen3-30B", "up"), ("Mixtral", "down"))
-
-
-def steepest_fall(times: list[float]) -> float:
-    """The least ratio of a time to any at fewer tokens."""
-    return min(time / peak for time, peak in zip(times, itertools.accumulate(times, max), strict=True))
-
-
 GOALS = [
     goal
     for name, projection in SHAPES
     for group, peer in ((f"{name} layer", "transformers"), (f"{name} {projection}", "torch"))
     for goal in (
-        Goal(f"{group}: the steepest fall in time", f"^{group}:", "ours us", 0.95, reduce=steepest_fall),
+        Goal(
+            f"{group}: the steepest fall in time", f"^{group}:", report.OVER_LESS_WORK, report.STEEPEST_FALL, reduce=min
+        ),
         Goal(f"{group}: the worst row, over {peer}", f"^{group}:", f"x {peer}", 1, reduce=min),
     )
 ]
@@ -48,4 +43,4 @@ def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
                 ),
             }
             for group, build in builds.items():
-                yield Case(str(tokens), partial(briefly, build, tokens), group, warm_up=tokens <= 4096)
+                yield Case(str(tokens), partial(briefly, build, tokens), group, warm_up=tokens <= 4096, swept=True)
