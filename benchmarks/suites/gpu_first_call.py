@@ -18,7 +18,10 @@ from .. import models
 from ..case import Case, Figures, Goal
 
 DEVICES = ("cuda",)
-GOALS = [Goal("the slowest first call, seconds", "", "seconds", 30, 10, reduce=max, at_most=True)]
+GOALS = [
+    Goal("the slowest first forward pass, seconds", "forward$", "seconds", 6, 3, reduce=max, at_most=True),
+    Goal("with its backward pass", "backward$", "seconds", 12, 6, at_most=True),
+]
 MODEL = models.MODELS["Qwen3-30B"]
 CALLS = {"1, forward": (1, False), "4096, forward": (4096, False), "4096, forward and backward": (4096, True)}
 
@@ -41,7 +44,7 @@ def _seconds(model: models.Model, tokens: int, trained: bool, device: torch.devi
 
 @cache
 def _all_at_once(device: torch.device, tiny: bool) -> dict[str, Future[float]]:
-    """Compiling takes one core, so the processes do not slow each other."""
+    """Each compiles on about three cores. With fewer than ten they slow each other, so choose one with -k."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(CALLS), context) as pool:
         return {

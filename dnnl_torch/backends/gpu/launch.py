@@ -1,10 +1,11 @@
-"""Cheap launches of Triton kernels. Every private Triton call of the host code is here.
+"""Cheap launches of Triton kernels. The host code's private Triton calls are here and in compiler_threads.py.
 
 Importing this imports Triton, so back ends do it inside `plan`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -13,12 +14,15 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import JITFunction
+from triton import JITFunction, knobs
+from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...core import torch_internals
 from ...core.spec import Spec
 from ...core.types import DataType
+from .compiler_threads import load_compiler
+from .rehearsal import is_rehearsing
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -89,23 +93,42 @@ class Launch:
         **bound: object,
     ) -> None:
         self._kernel, self._device, self._retype = kernel, device, retype
-        self._bound = {"enable_fp_fusion": True} | bound  # Triton 3.10 turns the default off.
+        self._bound = {
+            "enable_fp_fusion": True,  # Triton 3.10 turns the default off.
+            "sanitize_overflow": knobs.runtime.debug,  # Otherwise Triton writes these checks only to delete them.
+            **bound,
+        }
         self._grid = (*grid, 1, 1)[:3]
         self._compiled: _Compiled | None = None
 
     def __call__(self, *leading: object) -> None:
-        if self._compiled is None or torch_internals.current_device() != self._device.index:
+        if is_rehearsing():
+            self._prepare(leading)
+        elif self._compiled is None or torch_internals.current_device() != self._device.index:
             self._through_triton(leading)
         else:
             _, run, function, metadata, trailing = self._compiled
             stream = torch_internals.current_stream(self._device.index)
             run(*self._grid, stream, function, metadata, None, None, None, *leading, *trailing)
 
+    def _retyped(self, leading: tuple[object, ...]) -> tuple[object, ...]:
+        return (self._retype(leading[0]), *leading[1:]) if self._retype else leading
+
+    def _prepare(self, leading: tuple[object, ...]) -> None:
+        """Take the kernel if Triton has it, and else have it start to compile. A real call meets any failure again."""
+        if self._compiled is not None or 0 in self._grid or self._device.type != "cuda":
+            return
+        with torch.cuda.device(self._device), contextlib.suppress(Exception):
+            load_compiler()
+            compiled = self._kernel.run(*self._retyped(leading), grid=self._grid, warmup=True, **self._bound)
+            if isinstance(compiled, CompiledKernel):
+                compiled._init_handles()
+                self._keep(compiled, len(leading))
+
     def _through_triton(self, leading: tuple[object, ...]) -> None:
         if 0 in self._grid:
             return
-        if self._retype:
-            leading = (self._retype(leading[0]), *leading[1:])
+        leading = self._retyped(leading)
         if self._device.type != "cuda":
             with np.errstate(all="ignore"):  # The interpreter computes masked lanes too.
                 self._kernel[self._grid](*leading, **self._bound)
@@ -115,10 +138,12 @@ class Launch:
                 return self(*leading)
             compiled = self._kernel[self._grid](*leading, **self._bound)
         if compiled is not None:  # The interpreter compiles nothing.
-            parameters = self._kernel.params[len(leading) :]
-            trailing = [self._bound.get(parameter.name, parameter.default) for parameter in parameters]
-            addresses = [_addresses(value) for value in trailing]
-            self._compiled = _Compiled(compiled, compiled.run, compiled.function, compiled.packed_metadata, addresses)
+            self._keep(compiled, len(leading))
+
+    def _keep(self, compiled: CompiledKernel, leading_count: int) -> None:
+        parameters = self._kernel.params[leading_count:]
+        trailing = [_addresses(self._bound.get(parameter.name, parameter.default)) for parameter in parameters]
+        self._compiled = _Compiled(compiled, compiled.run, compiled.function, compiled.packed_metadata, trailing)
 
 
 class TmaDescriptors:
