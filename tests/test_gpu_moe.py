@@ -109,12 +109,17 @@ def test_quantized_experts(scheme, tokens):
 @pytest.mark.parametrize("product", ["triton:tiled", pytest.param("triton:gluon", marks=on_hopper)])
 def test_explain_names_the_kernels_that_run_and_using_pins_the_products(product, monkeypatch):
     from dnnl_torch.backends.gpu.launch import Launch
+    from dnnl_torch.backends.gpu.rehearsal import is_rehearsing
 
     leaves, ids = layer(70, 2, 2, 64, 64)
     launched, launch = [], Launch.__call__
-    monkeypatch.setattr(
-        Launch, "__call__", lambda self, *args: launched.append(self._kernel.__name__) or launch(self, *args)
-    )
+
+    def noted(self, *arguments):
+        if not is_rehearsing():
+            launched.append(self._kernel.__name__)
+        launch(self, *arguments)
+
+    monkeypatch.setattr(Launch, "__call__", noted)
     with dt.using(product):
         assert ours(leaves, ids, call=kernels) == {
             "routing": "by_comparison",

@@ -13,6 +13,7 @@ from ....core import cache
 from ....core.dispatch import Implementation, Program, choose
 from ....core.errors import Reason, Unimplemented
 from ....core.request import Kernel, restriction, table
+from ..rehearsal import is_rehearsing
 from . import arithmetic, dynamic
 from .hopper import GLUON
 from .product import GemmKernel, Multiply, Product, Tensors
@@ -94,11 +95,12 @@ def _with_fallback(p: Product) -> Multiply:
     from triton import TritonError
 
     chosen: Multiply
+    planned = functools.cache(lambda: _multiply(GLUON, p))
 
     def first_call(t: Tensors) -> None:
         nonlocal chosen
         try:
-            (multiply := _multiply(GLUON, p))(t)
+            (multiply := planned())(t)
         except torch.OutOfMemoryError:  # A RuntimeError, as the compiler's own failures are.
             raise
         except (TritonError, ImportError, RuntimeError) as error:
@@ -107,6 +109,9 @@ def _with_fallback(p: Product) -> Multiply:
             cause = _compile_failures[_variant(p)] = _root_cause(error)
             cache.clear()
             warnings.warn(f"dnnl_torch does without its Gluon kernel: {cause}", RuntimeWarning, stacklevel=2)
+        else:
+            if is_rehearsing():  # Only a real call shows whether it has compiled.
+                return
         chosen = multiply
 
     chosen = first_call

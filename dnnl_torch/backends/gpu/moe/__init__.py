@@ -2,10 +2,11 @@
 
 from ....core.dispatch import Implementation
 from ..gemm.choose import NAMES
+from ..rehearsal import rehearsed
 from . import backward, forward, unsorted
 
 FORWARD = (
-    Implementation("triton:unsorted", unsorted.objections, unsorted.plan, parts=("triton:vector",)),
-    Implementation("triton:sorted", forward.objections, forward.plan, parts=NAMES),
+    Implementation("triton:unsorted", unsorted.objections, rehearsed(unsorted.plan), parts=("triton:vector",)),
+    Implementation("triton:sorted", forward.objections, rehearsed(forward.plan), parts=NAMES),
 )
-BACKWARD = (Implementation("triton:sorted", backward.objections, backward.plan, parts=NAMES),)
+BACKWARD = (Implementation("triton:sorted", backward.objections, rehearsed(backward.plan), parts=NAMES),)
