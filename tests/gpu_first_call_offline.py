@@ -1,6 +1,7 @@
 """moe's first calls on a make-believe H100: Triton's real compiler, and a driver that only notes the launches."""
 
 import contextlib
+import itertools
 import json
 import threading
 import warnings
@@ -9,6 +10,7 @@ from unittest import mock
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.experimental.gluon._runtime import GluonASTSource
 
 import dnnl_torch as dt
@@ -22,8 +24,8 @@ TARGET, GPU = GPUS["sm_90"]
 
 class Driver:
     def __init__(self):
-        self.launches, self.built_ahead, self.loading_threads = [], [], set()
-        self.overtaken, self.overlapped = threading.Event(), False
+        self.launches, self.loading_threads = [], set()
+        self.launchers = {"ahead": set(), "used": set()}
         properties = {"max_shared_mem": GPU.shared_memory}
         self.utils = SimpleNamespace(
             get_device_properties=lambda _: properties, load_binary=self.load_binary, unload_module=lambda _: None
@@ -43,12 +45,8 @@ class Driver:
         return object(), name, 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
-        if threading.current_thread() is not threading.main_thread():
-            self.built_ahead.append(metadata.name)
-            if len(self.built_ahead) > 1:
-                self.overtaken.set()
-            elif not self.overtaken.is_set():
-                self.overlapped = self.overtaken.wait(timeout=60)  # The first is held up until another gets here.
+        when = "used" if threading.current_thread() is threading.main_thread() else "ahead"
+        self.launchers[when].add((source.name, len(metadata.tensordesc_meta or ())))
         return lambda x, y, z, stream, function, *arguments: self.launches.append(function)
 
 
@@ -70,15 +68,30 @@ def driven_by(driver):
         yield
 
 
+@contextlib.contextmanager
+def holding_up_the_first_assembly():
+    """Yields a list that says whether a second kernel got as far in the meantime."""
+    arrivals, overtaken, outcome, assemble = itertools.count(), threading.Event(), [], CUDABackend.make_cubin
+
+    def make_cubin(*arguments):
+        if next(arrivals):
+            overtaken.set()
+        else:
+            outcome.append(overtaken.wait(timeout=60))
+        return assemble(*arguments)
+
+    with mock.patch.object(CUDABackend, "make_cubin", make_cubin):
+        yield outcome
+
+
 def call(driver, tokens):
-    driver.launches, driver.built_ahead = [], []
+    driver.launches = []
     hidden, gate_up, down = (torch.empty(shape).half() for shape in ((tokens, 64), (4, 64, 256), (4, 128, 64)))
     filters, run = list(warnings.filters), triton.JITFunction.run
     with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=run) as through_triton:
         dt.moe(hidden, gate_up, down, torch.zeros(tokens, 2, dtype=torch.long), torch.empty(tokens, 2))
     return {
         "launches": driver.launches,
-        "built ahead": sorted(driver.built_ahead),
         "through Triton": through_triton.call_count,
         "filters kept": warnings.filters == filters,
     }
@@ -86,18 +99,20 @@ def call(driver, tokens):
 
 def main():
     report = {}
+    triton.knobs.compilation.always_compile = True  # The disk may hold these kernels.
     with driven_by(driver := Driver()):
-        report["first"] = call(driver, 21)
+        with holding_up_the_first_assembly() as report["overlapped"]:
+            report["first"] = call(driver, 21)
+        report["launchers ahead"] = driver.launchers["ahead"] == driver.launchers["used"]
         report["again"], report["other count"] = call(driver, 21), call(driver, 23)
         with (
             mock.patch.object(GluonASTSource, "make_ir", side_effect=RuntimeError("renamed")),
-            mock.patch.object(triton.knobs.compilation, "always_compile", True),  # The disk may hold these kernels.
             warnings.catch_warnings(record=True) as warned,
         ):
             warnings.simplefilter("always")
             report["without Gluon"] = call(driver, 201)
     report["warnings"] = sorted({str(each.message) for each in warned if each.category is RuntimeWarning})
-    report["loading threads"], report["overlapped"] = sorted(driver.loading_threads), driver.overlapped
+    report["loading threads"] = sorted(driver.loading_threads)
     print(json.dumps(report))
 
 

@@ -13,11 +13,11 @@ def test_the_first_calls():
     first, again, other_count = (report[name] for name in ("first", "again", "other count"))
     assert first["launches"] == again["launches"] == other_count["launches"]
     assert first["launches"][0] == "by_comparison" and first["launches"][-1] == "combine"
-    assert report["overlapped"] and set(first["built ahead"]) == set(first["launches"])
+    assert report["overlapped"] == [True] and report["launchers ahead"]
     assert first["filters kept"] and report["loading threads"] == ["MainThread"]
 
     assert again["through Triton"] == 0
-    assert other_count["through Triton"] == len(first["launches"]) and not other_count["built ahead"]
+    assert other_count["through Triton"] == len(first["launches"])
 
     assert report["warnings"] == ["dnnl_torch does without its Gluon kernel: renamed"]
     products = [name for name in report["without Gluon"]["launches"] if name in ("tiled", "persistent")]

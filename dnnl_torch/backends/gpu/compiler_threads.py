@@ -12,9 +12,10 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any
 
-from triton.compiler import CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import driver
 from triton.runtime._async_compile import AsyncCompileMode, active_mode
 from triton.runtime.cache import triton_key
@@ -54,15 +55,22 @@ class _FrontEndsInTurn:
         self._pool = pool
 
     def submit(self, job: Job) -> Future[CompiledKernel]:
-        passed = threading.Event()
-        future = self._pool.submit(_compile, job, passed.set)
-        future.add_done_callback(lambda _: passed.set())
+        source, passed = inspect.getclosurevars(job).nonlocals["src"], threading.Event()
+        self._pool.submit(_build_launcher, source)
+        future = self._pool.submit(_compile, job, source, passed.set)
+        future.add_done_callback(lambda _: passed.set())  # It may fail, or come from the disk's cache.
         passed.wait()
         return future
 
 
-def _compile(job: Job, after_front_end: Callable[[], None]) -> CompiledKernel:
-    source = inspect.getclosurevars(job).nonlocals["src"]
+def _build_launcher(source: ASTSource) -> None:
+    """Into the disk's cache. Of a kernel's metadata, its text depends only on which descriptors are the hardware's."""
+    descriptors: list[object] = [{} for kind in source.signature.values() if str(kind).startswith("tensordesc")]
+    with contextlib.suppress(AttributeError):  # The rest is read once it has been built.
+        driver.active.launcher_cls(source, SimpleNamespace(tensordesc_meta=descriptors))
+
+
+def _compile(job: Job, source: ASTSource, after_front_end: Callable[[], None]) -> CompiledKernel:
     front_end = source.make_ir
 
     def make_ir(*arguments: Any) -> object:
@@ -72,9 +80,6 @@ def _compile(job: Job, after_front_end: Callable[[], None]) -> CompiledKernel:
 
     source.make_ir = make_ir
     try:
-        compiled = job()
+        return job()
     finally:
         del source.make_ir
-    after_front_end()  # A kernel from the disk's cache skips it.
-    driver.active.launcher_cls(compiled.src, compiled.metadata)  # It is built into that cache.
-    return compiled
