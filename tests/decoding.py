@@ -1,5 +1,6 @@
 """Tiny optimized models beside stock ones, and CUDA graphs for a machine that has no GPU."""
 
+import contextlib
 import copy
 import ctypes
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.tiny_models import VOCABULARY, tiny_pair
 
 from dnnl_torch import hf  # isort: skip
-from dnnl_torch.hf.decode import graphs, slots  # isort: skip
+from dnnl_torch.hf.decode import graphs, segments, slots  # isort: skip
 from dnnl_torch.hf.decode.calls import CACHE  # isort: skip
 
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 64}
@@ -130,12 +131,19 @@ def _address(tensor):
 
 
 def _record(step, device):
-    with _Recording() as recording:
-        result = step()
-    while recording.overwritten:  # A capture computes nothing.
-        torch.Tensor.copy_(*recording.overwritten.pop())
+    overwritten = []
+
+    @contextlib.contextmanager
+    def recording():
+        with _Recording() as mode:
+            yield mode.replay
+        overwritten.extend(mode.overwritten)
+
+    replay, result = segments.record(step, device, recording)
+    while overwritten:  # A capture computes nothing.
+        torch.Tensor.copy_(*overwritten.pop())
     result.fill_(torch.nan)
-    return graphs.Graph(recording.replay, result, 0)
+    return graphs.Graph(replay, result, 0)
 
 
 @dataclass

@@ -122,7 +122,7 @@ class Way(NamedTuple):
 
 
 @torch.no_grad()
-def _error(model: PreTrainedModel, prompt: Tensor) -> float:
+def decoding_error(model: PreTrainedModel, prompt: Tensor) -> float:
     """Of a few decoded tokens' logits, against the same tokens' in a prompt. The median, as rounding tips routers."""
     expected = model(prompt, logits_to_keep=3).logits.float()
     cache = model(prompt[:, :-3], logits_to_keep=1)[CACHE]
@@ -153,7 +153,7 @@ def generating(bench: Bench, way: Way) -> Figures:
     model = bench.optimized(way.family, way.experts, way.dense)
     rate = _generating.rate(model, prompt, count)
     figures: Figures = {"tokens/s": rate, "ms a step": 1e3 * way.batch / rate, "its graph": _graph_milliseconds(model)}
-    figures["error"] = _error(model, prompt)
+    figures["error"] = decoding_error(model, prompt)
     return figures | ({"transformers tokens/s": default, "speed-up": rate / default} if default else {})
 
 

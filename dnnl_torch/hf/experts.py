@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from ..ops.grouped_gemm import grouped_gemm
 from ..ops.moe import moe
 from ..problems.lora import MAX_RANK
 from .gates import Experts, apply_gate, recognise
+from .host import link, streaming
+from .host.crossing import chosen_crossing, cross
+from .host.placement import is_kept
 from .internals import apply_post_expert_norm
 
 _OPTIONS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
@@ -26,6 +30,8 @@ _NEWER_OPTIONS = [
     for name, parameter in inspect.signature(use_experts_implementation).parameters.items()
     if name not in (*_OPTIONS, "experts_class", "experts_interface")
 ]
+
+_Lora: TypeAlias = tuple[Tensor, Tensor, float] | None
 
 
 class Factors(NamedTuple):
@@ -53,13 +59,44 @@ def experts_forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
-    gate_up_lora: tuple[Tensor, Tensor, float] | None = None,
-    down_lora: tuple[Tensor, Tensor, float] | None = None,
+    gate_up_lora: _Lora = None,
+    down_lora: _Lora = None,
 ) -> Tensor:
     for name, default in _NEWER_OPTIONS:
         if (value := getattr(module, name, default)) != default:
             raise Unimplemented(f"{type(module).__name__} has {name}={value!r}, which this dnnl_torch does not know")
-    projections, hidden = _projections(module), hidden_states
+    run = _from_host if is_kept(module) and link.is_remote(hidden_states.device) else _run
+    return run(module, hidden_states, top_k_index, top_k_weights, _projections(module), gate_up_lora, down_lora)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _from_host(
+    module: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, projections: _Projections, *adapters: _Lora
+) -> Tensor:
+    """The experts compute in their own type on either side, as the GPU's autocast does not reach the host."""
+
+    def on_copies(
+        copies: Mapping[str, Tensor], hidden: Tensor, ids: Tensor, weights: Tensor, *adapters: _Lora
+    ) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return _run(module, hidden, ids, weights, _projections(module, copies), *adapters)
+
+    crossing = chosen_crossing()
+    if crossing is None and streaming.pays(module, ids.numel(), hidden.device):
+        return streaming.stream(module, on_copies, [hidden, ids, weights, *adapters])
+    return (crossing or cross)(functools.partial(_run, module), [hidden, ids, weights], [projections, *adapters])
+
+
+def _run(
+    module: Experts,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    projections: _Projections,
+    gate_up_lora: _Lora,
+    down_lora: _Lora,
+) -> Tensor:
+    hidden = hidden_states
     if hidden.dtype != projections.down.dtype and not torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(projections.down.dtype)  # As transformers' default does.
     if gate_up_lora or down_lora:
@@ -69,7 +106,7 @@ def experts_forward(
     return result if result.dtype == hidden_states.dtype else result.to(hidden_states.dtype)
 
 
-def _readable(lora: tuple[Tensor, Tensor, float] | None, hidden: Tensor) -> Factors | None:
+def _readable(lora: _Lora, hidden: Tensor) -> Factors | None:
     """`moe` reads factors in f32 or in hidden's type, and PEFT may hold them in any."""
     if lora is None:
         return None
@@ -77,15 +114,17 @@ def _readable(lora: tuple[Tensor, Tensor, float] | None, hidden: Tensor) -> Fact
     return Factors(a, b, lora[2])
 
 
-def _projections(module: Experts) -> _Projections:
-    gate_up = module.gate_up_proj if module.has_gate else module.up_proj
-    down = module.down_proj
+def _projections(module: Experts, copies: Mapping[str, Tensor] | None = None) -> _Projections:
+    """`copies` stand in for the module's tensors of the same names."""
+    held = module if copies is None else cast(Experts, SimpleNamespace(**copies))
+    gate_up = held.gate_up_proj if module.has_gate else held.up_proj
+    down = held.down_proj
     if not module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
     if not module.has_bias:
         return _Projections(gate_up, down)
-    gate_up_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
-    return _Projections(gate_up, down, gate_up_bias, module.down_proj_bias)
+    gate_up_bias = held.gate_up_proj_bias if module.has_gate else held.up_proj_bias
+    return _Projections(gate_up, down, gate_up_bias, held.down_proj_bias)
 
 
 def _layer(module: Experts, projections: _Projections, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -148,13 +187,15 @@ def _product(rows: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None
     return result + grouped_gemm(thin, lora.b.to(thin.dtype), offsets)
 
 
-def bind_experts(module: Experts, dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """`experts_forward` without gradients, for tokens of one type, and for as long as the module stays as it is."""
+def bind_experts(
+    module: Experts, dtype: torch.dtype, device: torch.device
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """`experts_forward` without gradients, for tokens of one type and device, while the module stays as it is."""
     projections = _projections(module)
     activation = recognise(module, projections.down.shape[1])
     is_plain = all(getattr(module, name, default) == default for name, default in _NEWER_OPTIONS)
     is_plain &= projections.down.dtype == dtype and not getattr(module, "has_post_expert_norm", False)
-    if activation is None or not is_plain:
+    if activation is None or not is_plain or (is_kept(module) and link.is_remote(device)):
         return functools.partial(experts_forward, module)
     gate_up, down, gate_up_bias, down_bias, *_ = projections
     interleaved = module.has_gate and not module.is_concatenated

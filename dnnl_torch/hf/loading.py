@@ -16,12 +16,14 @@ from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from ..core.errors import InvalidArguments
+from . import splitting
 from .accounting import FLOATS, check_layers, check_whole, refuse_raw_codes
 from .folders import CONFIG, GENERATION_CONFIG, current_files
 from .foreign import request_reader
 from .gguf.architectures import describe
 from .gguf.file import read_shards, shard_names
 from .gguf.tensors import model_tensors
+from .host.placement import keep_on_host
 from .internals import Load, Report
 from .model_internals import Unread
 from .quantizer import METHOD, Quantizer
@@ -35,8 +37,24 @@ _FETCHING = ("cache_dir", "force_download", "local_files_only", "proxies", "revi
 _IS_REHEARSAL = ContextVar("is_rehearsal", default=False)
 
 
-def load(source: str | os.PathLike[str], **options: object) -> PreTrainedModel:
-    """The model in a folder, in a .gguf file or on the Hub. `options` go to `from_pretrained`."""
+def load(
+    source: str | os.PathLike[str], *, experts_device: str | torch.device | None = None, **options: object
+) -> PreTrainedModel:
+    """The model in a folder, in a .gguf file or on the Hub. `options` go to `from_pretrained`.
+
+    With `experts_device="cpu"` the routed experts stay in the host's memory. The rest goes to the one device that
+    `device_map` names, or else to the current GPU if there is one.
+    """
+    if experts_device is None:
+        return _load(source, options)
+    device = splitting.main_device(experts_device, options)
+    with splitting.on_host():
+        model = _load(source, {name: value for name, value in options.items() if name != "device_map"})
+    keep_on_host(model)
+    return model.to(device)
+
+
+def _load(source: str | os.PathLike[str], options: dict[str, object]) -> PreTrainedModel:
     path, gguf_file = Path(source).expanduser(), options.pop("gguf_file", None)
     is_on_hub = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.exists()
     if path.suffix == ".gguf" and not (gguf_file or path.is_dir()):
@@ -109,6 +127,7 @@ def fill(load: Load) -> None:
     """Load the tensors of a model that asked for our experts, whoever reads their format."""
     if _IS_REHEARSAL.get():
         load.onto_meta()
+    splitting.check(load)
     quantizer = load.quantizer
     is_ours = isinstance(quantizer, Quantizer)
     if isinstance(quantizer, Quantizer):

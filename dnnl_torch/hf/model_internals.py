@@ -92,3 +92,19 @@ def may_want_attention_weights() -> bool:
     """False only within a model's `forward` that is not collecting them."""
     collected = output_capturing._active_collector.get()
     return collected is None or any("attentions" in name for name in collected)
+
+
+class _Identity:
+    """Equal only to another for the very same object, which it keeps from being freed and its id used again."""
+
+    def __init__(self, held: object) -> None:
+        self._held = held
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._held is self._held
+
+
+def forward_pass() -> object:
+    """A value that equals only those from the same call of a model's `forward`. None outside one."""
+    collected = output_capturing._active_collector.get()
+    return None if collected is None else _Identity(collected)

@@ -10,6 +10,7 @@ from ..formats.schemes import scheme_name
 from ..layout.packed import Packed, form_of, is_scaled
 from ..ops import quantize as quantization
 from .dense import head_scheme, quantizable
+from .host.placement import pin_new_weights
 from .other_libraries import leaves_experts, share
 from .projections import Projection, layers_of
 from .quantizer import Quantizer
@@ -47,6 +48,7 @@ def quantize(model: PreTrainedModel, scheme: str, dense: str | None = None) -> P
             projection.freeze(weights)
     for first, *tied in tqdm(groups, desc=f"Quantizing dense layers to {dense}", unit="layer", disable=not groups):
         first.freeze(quantization.quantize(first.get(), schemes[first.role]), tied)
+    pin_new_weights(model, model.device)
     config = Config.of(model)
     assert config is not None
     if is_shared:

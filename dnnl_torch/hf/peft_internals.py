@@ -15,8 +15,10 @@ from ..core.errors import Unimplemented
 from ..layout.packed import Packed
 from .adapters import dequantize, in_floats, joined, keyword_for
 from .experts import Factors
+from .host.placement import conversion_for
 from .offloading import was_taken_over
 from .projections import layers_of
+from .torch_internals import Conversion, patch_conversions
 
 
 def patch() -> None:
@@ -24,6 +26,7 @@ def patch() -> None:
     if not hasattr(ParamWrapper, "get_delta_factors"):  # Older releases may lay the factors out in another way.
         return
     ParamWrapper.forward = _passing_factors(ParamWrapper.forward)
+    patch_conversions(ParamWrapper, _converting_like_the_base)
     for kind in (Embedding, Linear, ParamWrapper):
         kind.merge = _merging_in_floats(kind.merge)
         kind.update_layer = _refusing_by_name(kind.update_layer)
@@ -32,6 +35,11 @@ def patch() -> None:
     TrainableTokensLayer.merge = _merging_in_floats(TrainableTokensLayer.merge, "trainable_tokens_delta")
     ModulesToSaveWrapper.update = _copying_in_floats(ModulesToSaveWrapper.update)
     save_and_load.has_valid_embedding_base_layer = _unless_quantized(save_and_load.has_valid_embedding_base_layer)
+
+
+def _converting_like_the_base(wrapper: ParamWrapper, convert: Conversion) -> Conversion:
+    """An adapter stays on the host with its experts."""
+    return conversion_for(wrapper.get_base_layer(), convert)
 
 
 def _factors(wrapper: ParamWrapper, adapter: str) -> Factors:

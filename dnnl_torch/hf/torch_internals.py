@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Pool: TypeAlias = "torch.cuda._POOL_HANDLE"
 DispatchMode: TypeAlias = TorchDispatchMode
+Conversion: TypeAlias = Callable[[Tensor], Tensor]
 Hooks: TypeAlias = Mapping[int, Callable[..., object]]
 
 # The native functions behind torch.nn.functional's activations. Those in the `torch` namespace are public.
@@ -103,3 +105,24 @@ def abandon_pool(device_index: int, pool: tuple[int, int]) -> None:
 
 def copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(destinations, sources)
+
+
+def backward_pass() -> int | None:
+    """The number of the backward pass that this thread is working on."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def patch_conversions(kind: type[nn.Module], choose: Callable[[nn.Module, Conversion], Conversion]) -> None:
+    """Have `choose` say what `to`, `cuda` and their like do to the tensors of each module of this class."""
+    own = kind._apply
+    if getattr(own, "_dnnl_choose", None) is choose:
+        return
+
+    @functools.wraps(own)
+    def _apply(self: nn.Module, fn: Conversion, recurse: bool = True) -> nn.Module:
+        converted: nn.Module = own(self, choose(self, fn), recurse)  # type: ignore[no-untyped-call]
+        return converted
+
+    vars(_apply).update(_dnnl_choose=choose)
+    kind._apply = _apply  # type: ignore[method-assign, assignment]

@@ -13,6 +13,9 @@ from transformers import PreTrainedModel
 from ...core.request import current_request
 from ...core.torch_internals import current_stream, has_interceptor, in_autocast
 from ...runtime.operator import allows_tf32
+from ..host import link
+from ..host.crossing import cross, crossing_by
+from ..host.placement import is_kept
 from ..internals import patch_forward
 from ..torch_internals import has_function_mode
 from . import graphs, tape
@@ -77,15 +80,21 @@ class State:
             self.why_no_graph = self.step.why_no_graph
         except Declined as reason:
             self.why_not_fused, self.why_no_graph = self.why_not_fused or str(reason), str(reason)
+        self.has_host_experts = link.is_remote(self.device) and any(map(is_kept, model.modules()))
         self.slots = Slots(keeps_idle=not self.why_no_graph)
         self.snapshot = Snapshot(model, on_loss)
         self._sample = torch.empty(0, dtype=torch.float32, device=self.device)
 
     def describe(self) -> list[str]:
+        replays = "replays the step" + (", between the host's layers of experts" if self.has_host_experts else "")
         return [
             f"decode step: not fused, as {self.why_not_fused}" if self.why_not_fused else "decode step: fused",
-            f"CUDA graph: none, as {self.why_no_graph}" if self.why_no_graph else "CUDA graph: replays the step",
+            f"CUDA graph: none, as {self.why_no_graph}" if self.why_no_graph else f"CUDA graph: {replays}",
         ]
+
+    @property
+    def has_tapes(self) -> bool:
+        return self.step is not None and (self.step.is_taped or self.has_host_experts)
 
     def context(self, call: Call) -> Hashable:
         """What else decides which kernels a step runs, and where."""
@@ -136,13 +145,14 @@ class State:
         if slot.graph is None:
             run = step.bind(model, slot, call)
             if step.is_taped:
-                slot.graph = tape.record(run)
+                slot.graph = graphs.Graph(*tape.record(run), nbytes=0)
                 return slot.graph.result.clone()
             if slot.has_run and not self.why_no_graph:
                 slot.graph = graphs.capture_if_alone(run, self.device)
                 self.slots.trim()
             if slot.graph is None:
-                logits, slot.has_run = run(), True
+                with crossing_by(cross):  # As a graph will, whatever the size of the batch.
+                    logits, slot.has_run = run(), True
                 return logits
         slot.graph.replay()
         return slot.graph.result.clone()
@@ -201,7 +211,7 @@ class Decoder:
         call = None if _is_observed() else read_call(args, kwargs, model.config)
         if call is None:
             self._changes = 0
-            if (state := self.state) and state.step and state.step.is_taped and not state.snapshot.is_current():
+            if (state := self.state) and state.has_tapes and not state.snapshot.is_current():
                 self.state = None  # Its tapes would keep replaced weights alive.
             return None
         state = self.state

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..torch_internals import Pool, abandon_pool, forget_blas_workspaces
+from . import segments
 from .stock import Declined
 
 _QUIET_SECONDS = 2.0
@@ -62,28 +63,29 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Graph:
 
     `torch.cuda.graph` would collect garbage, which takes longer than all the rest, and not recover from a failure.
     """
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    pool = torch.cuda.graph_pool_handle()
     with torch.cuda.device(device), _without_collection(), _own_blas_workspace():
         torch.cuda.empty_cache()  # Only this returns the memory of earlier graphs, and it cannot run during a capture.
         before = torch.cuda.memory_reserved()
         with torch.cuda.stream(_capture_stream(device)):
             try:
-                result = _record(graph, pool, step)
+                replay, result = segments.record(step, device, functools.partial(_recording, pool))
             except RuntimeError as error:
                 raise Declined(f"capture failed: {str(error).partition(chr(10))[0]}") from error
-        return Graph(graph.replay, result, max(torch.cuda.memory_reserved() - before, 0))
+        return Graph(replay, result, max(torch.cuda.memory_reserved() - before, 0))
 
 
-def _record(graph: torch.cuda.CUDAGraph, pool: Pool, step: Callable[[], Tensor]) -> Tensor:
-    _begin(graph, pool)
+@contextlib.contextmanager
+def _recording(pool: Pool) -> Iterator[Callable[[], None]]:
+    """Graphs that share a pool may pass tensors on to each other, if they are replayed in the same order."""
+    _begin(graph := torch.cuda.CUDAGraph(), pool)
     try:
-        result = step()
+        yield graph.replay
     except BaseException:
         with contextlib.suppress(RuntimeError):  # The step's own error says more.
             _end(graph, pool)
         raise
     _end(graph, pool)
-    return result
 
 
 def _begin(graph: torch.cuda.CUDAGraph, pool: Pool) -> None:

@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 
 from ...core.records import leaves
 from ...core.torch_internals import Overload
+from ..host.crossing import Layer, cross
 from ..torch_internals import DispatchMode
 from .calls import ATTENDING, CACHE, Call
 from .slots import Buffers, Slot
@@ -94,10 +95,21 @@ class Rehearsal(DispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
+        self._is_on_host = False
+
+    def cross(self, layer: Layer, tokens: Sequence[Tensor], operands: Sequence[object]) -> Tensor:
+        """Experts on the host run between two graphs, so they may do anything."""
+        self._is_on_host = True
+        try:
+            return cross(layer, tokens, operands)
+        finally:
+            self._is_on_host = False
 
     def __torch_dispatch__(
         self, func: Overload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
+        if self._is_on_host:
+            return func(*args, **kwargs or {})
         if torch.is_inference_mode_enabled():  # There composite operators, such as the one for `bool`, arrive whole.
             with self:
                 if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:

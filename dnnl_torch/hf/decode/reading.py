@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...core.types import FLOAT_DTYPES
-from ...layout.packed import Packed
 from ..experts import bind_experts
 from ..shortcuts import own_class
 from .families import FAMILIES, Part
 from .fused import Attention, Dense, FusedStep, Layer, Mlp, Norm, Projection, Sparse
 from .stock import Declined
+from .tape import alias
 
 
 def read_step(model: PreTrainedModel) -> FusedStep:
@@ -22,11 +22,6 @@ def read_step(model: PreTrainedModel) -> FusedStep:
         return _Reader(model).step()
     except AttributeError as error:
         raise Declined(f"the model is not laid out as its family was: {error}") from error
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """The same memory, without keeping the parameter alive. A `Packed` is frozen, and slow to detach."""
-    return tensor if isinstance(tensor, Packed) else tensor.detach()
 
 
 class _Reader:
@@ -57,7 +52,7 @@ class _Reader:
         tensor: Tensor = getattr(module, name)
         if tensor.dtype != self.dtype:
             raise Declined(f"{type(module).__name__}.{name} is in {tensor.dtype}, and the embedding in {self.dtype}")
-        return _alias(tensor)
+        return alias(tensor)
 
     def norm(self, parent: nn.Module, name: str) -> Norm:
         module = self.child(parent, name, "RMSNorm")
@@ -110,7 +105,7 @@ class _Reader:
             k_norm=k_norm.weight if k_norm else None,
             eps=q_norm.eps if q_norm else 1e-6,
             window=family.window(self.config, index),
-            sinks=_alias(module.sinks) if family.has_sinks else None,
+            sinks=alias(module.sinks) if family.has_sinks else None,
             has_half_tables=family.has_half_tables,
             clip=module.config.clip_qkv if family.clips_qkv else None,
         )
@@ -127,10 +122,10 @@ class _Reader:
         router, experts = self.child(block, family.router, family.router_class), self.child(block, "experts", "Experts")
         return Sparse(
             norm=norm,
-            router=Projection([_alias(router.weight).mT], [None]) if family.has_f32_router else self.projection(router),
+            router=Projection([alias(router.weight).mT], [None]) if family.has_f32_router else self.projection(router),
             has_f32_router=family.has_f32_router,
             routing=family.routing(router),
-            experts=bind_experts(experts, self.dtype),
+            experts=bind_experts(experts, self.dtype, self.embedding.weight.device),
             shared=self.mlp(block, family.shared) if family.shared else None,
             shared_gate=self.linears(block, family.shared_gate) if family.shared_gate else None,
         )

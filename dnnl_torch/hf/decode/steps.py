@@ -15,6 +15,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
+from ..host.crossing import crossing_by
 from ..internals import attention_implementation, takes_static_cache, unpatched_forward
 from . import graphs
 from .calls import ATTENDING, CACHE, Call
@@ -88,8 +89,9 @@ class Own:
         return functools.partial(self._rehearse, run) if self.output_type is ModelOutput else lambda: run().logits
 
     def _rehearse(self, run: Callable[[], ModelOutput]) -> Tensor:
+        rehearsal = Rehearsal(self._device)
         try:
-            with Rehearsal(self._device):
+            with rehearsal, crossing_by(rehearsal.cross):
                 output = run()
         except (TypeError, ValueError, RuntimeError, AttributeError) as error:
             # If the call itself is at fault, the model raises this again when it is given the caller's cache.

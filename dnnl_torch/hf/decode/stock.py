@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...layout.packed import Packed
+from ..host.placement import is_kept
 from ..internals import attention_implementation, implementation_of, records_outputs
 from ..quantizer import METHOD
 from ..shortcuts import own_class
@@ -41,7 +42,7 @@ def check_stock(model: PreTrainedModel) -> torch.device:
     """Raises `Declined`, or gives the one device that the model is on."""
     if any(global_forward_hooks()):
         raise Declined("a hook is set for all modules")
-    devices, classes = set(), set()
+    devices, classes, on_host = set(), set(), _modules_on_host(model)
     for name, module in model.named_modules():
         if module.training:
             raise Declined(f"{name or 'the model'} is in training mode")
@@ -55,7 +56,10 @@ def check_stock(model: PreTrainedModel) -> torch.device:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if type(tensor) not in _TENSOR_TYPES:
                 raise Declined(f"{name} holds a {type(tensor).__name__}")
-            devices.add(tensor.device)
+            if module not in on_host:
+                devices.add(tensor.device)
+            elif not tensor.is_cpu:
+                raise Declined(f"{name} belongs on the host, and has a tensor on {tensor.device}")
         if isinstance(module, PreTrainedModel):
             _check_config(module.config)
     if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
@@ -68,6 +72,18 @@ def check_experts(model: PreTrainedModel) -> None:
     for module in model.modules():
         if hasattr(module, "has_gate") and (implementation := implementation_of(module)) != METHOD:
             raise Declined(f"the experts' implementation is {implementation!r}")
+
+
+def _modules_on_host(model: PreTrainedModel) -> set[nn.Module]:
+    """Experts that the host keeps, with their parts and their adapters."""
+    found: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        is_adapter = is_from_peft(module) and _is_plain_lora(module)
+        if is_kept(module.get_base_layer() if is_adapter else module):  # type: ignore[operator]
+            if is_adapter and len(module.active_adapters) > 1:  # type: ignore[arg-type]
+                raise Declined(f"{name} joins several adapters on the host, which a graph would not repeat")
+            found.update(module.modules())
+    return found
 
 
 def _is_plain_lora(module: nn.Module) -> bool:

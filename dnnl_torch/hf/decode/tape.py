@@ -15,8 +15,7 @@ from torch import Tensor
 
 from ...core.launches import logging_launches
 from ...core.records import leaves
-from ...layout.packed import tensors_of
-from .graphs import Graph
+from ...layout.packed import Packed, tensors_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,8 +23,11 @@ R = TypeVar("R")
 _tape: ContextVar[list[Callable[[], None]] | None] = ContextVar("dnnl_torch_tape", default=None)
 
 
-def record(step: Callable[[], Tensor]) -> Graph:
-    """Unlike a capture, this also computes the step. The tape keeps its weights and its intermediates alive."""
+def record(step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+    """What replays the step, and where it leaves the result.
+
+    Unlike a capture, this also computes the step. The tape keeps its weights and its intermediates alive.
+    """
     tape: list[Callable[[], None]] = []
     token = _tape.set(tape)
     try:
@@ -37,7 +39,12 @@ def record(step: Callable[[], Tensor]) -> Graph:
         for entry in tape:
             entry()
 
-    return Graph(replay, result, 0)
+    return replay, result
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory, without keeping the parameter alive. A `Packed` is frozen, and slow to detach."""
+    return tensor if isinstance(tensor, Packed) else tensor.detach()
 
 
 def repeated(function: Callable[P, R]) -> Callable[P, R]:
