@@ -212,6 +212,8 @@ def test_copies_and_pickles_stream_their_own_experts(device, traffic, monkeypatc
         assert_placed(other.to(device), device, traffic)
         assert_close(logits(other, tokens), logits(whole, tokens))
         assert layers_uploaded(traffic, other) == [0, 1]
+    copy.deepcopy(experts_of(model)[0], copied := {})
+    assert id(experts_of(model)[1]) not in copied
 
 
 def test_many_rows_are_streamed_if_the_device_has_room_and_kernels(device, traffic, monkeypatch, tmp_path):
@@ -278,6 +280,12 @@ def test_lora_trains_with_one_upload_of_each_layer_each_way(checkpoints, device,
     assert_same_gradients(model, whole, device)
     assert layers_uploaded(traffic, model) == ([0, 1, 2, 2, 1, 0] if way == "streamed" else [])
     assert not traffic.alive
+
+
+def test_a_compiled_block_leaves_its_graph_for_the_experts(device, traffic):
+    blocks = [each.model.layers[0].mlp for each in split_pair(device, scheme="int4")]
+    hidden = torch.randn(1, 3, 64, device=device)
+    assert_close(torch.compile(blocks[0], backend="eager")(hidden), blocks[1](hidden))
 
 
 def test_autocast_leaves_the_experts_in_their_type(device, way):

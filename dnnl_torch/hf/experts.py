@@ -65,14 +65,13 @@ def experts_forward(
     for name, default in _NEWER_OPTIONS:
         if (value := getattr(module, name, default)) != default:
             raise Unimplemented(f"{type(module).__name__} has {name}={value!r}, which this dnnl_torch does not know")
-    run = _from_host if is_kept(module) and link.is_remote(hidden_states.device) else _run
-    return run(module, hidden_states, top_k_index, top_k_weights, _projections(module), gate_up_lora, down_lora)
+    if is_kept(module) and link.is_remote(hidden_states.device):
+        return _from_host(module, hidden_states, top_k_index, top_k_weights, gate_up_lora, down_lora)
+    return _run(module, hidden_states, top_k_index, top_k_weights, _projections(module), gate_up_lora, down_lora)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _from_host(
-    module: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, projections: _Projections, *adapters: _Lora
-) -> Tensor:
+def _from_host(module: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, *adapters: _Lora) -> Tensor:
     """The experts compute in their own type on either side, as the GPU's autocast does not reach the host."""
 
     def on_copies(
@@ -84,7 +83,8 @@ def _from_host(
     crossing = chosen_crossing()
     if crossing is None and streaming.pays(module, ids.numel(), hidden.device):
         return streaming.stream(module, on_copies, [hidden, ids, weights, *adapters])
-    return (crossing or cross)(functools.partial(_run, module), [hidden, ids, weights], [projections, *adapters])
+    operands = _projections(module), *adapters
+    return (crossing or cross)(functools.partial(_run, module), [hidden, ids, weights], operands)
 
 
 def _run(

@@ -54,7 +54,7 @@ def on_host() -> Iterator[None]:
     """Around a load for `experts_device`, whatever the default device is."""
     token = _IS_SPLITTING.set(True)
     try:
-        with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        with contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
             yield
     finally:
         _IS_SPLITTING.reset(token)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +20,13 @@ _ATTRIBUTE = "_dnnl_host"
 class Residence:
     """What the experts modules of one model share. It keeps none of them alive."""
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self._layers = list(map(weakref.ref, layers))
+    def __init__(self) -> None:
+        self.layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._ahead: deque[tuple[object, link.Upload]] = deque(maxlen=1)
-        for layer in layers:
-            patch_conversions(type(layer), conversion_for)
 
-    def __getstate__(self) -> tuple[list[nn.Module]]:
-        return ([layer for reference in self._layers if (layer := reference()) is not None],)
-
-    def __setstate__(self, state: tuple[list[nn.Module]]) -> None:
-        Residence.__init__(self, *state)
+    def __reduce__(self) -> tuple[type[Residence], tuple[()]]:
+        """A copy starts empty, and gets the layers that are copied with it."""
+        return Residence, ()
 
     def keep_upload(self, owner: object, upload: link.Upload) -> None:
         self._ahead.append((owner, upload))
@@ -43,25 +39,37 @@ class Residence:
             return None
         return upload if kept_for == owner else None
 
-    def neighbour(self, module: nn.Module, step: int) -> nn.Module | None:
+
+class Place:
+    """What marks an experts module, and says which of its model's layers it is."""
+
+    def __init__(self, residence: Residence, index: int, layer: nn.Module | None) -> None:
+        self.residence, self._index = residence, index
+        if layer is not None:  # A shallow copy of the module may have outlived it.
+            residence.layers[index] = layer
+            patch_conversions(type(layer), conversion_for)
+
+    def __getstate__(self) -> tuple[Residence, int, nn.Module | None]:
+        return self.residence, self._index, self.neighbour(0)
+
+    def __setstate__(self, state: tuple[Residence, int, nn.Module | None]) -> None:
+        Place.__init__(self, *state)
+
+    def neighbour(self, step: int) -> nn.Module | None:
         """The layer `step` places after this one."""
-        for index, reference in enumerate(self._layers):
-            if reference() is module and 0 <= index + step < len(self._layers):
-                return self._layers[index + step]()
-        return None
+        return self.residence.layers.get(self._index + step)
 
 
 def keep_on_host(model: nn.Module) -> None:
-    """From now on `model.to` moves all but its experts, which must be on the CPU."""
-    layers = [layer[0].module for layer in layers_of(model)]
-    residence = Residence(layers)
-    for layer in layers:
-        vars(layer)[_ATTRIBUTE] = residence
+    """From now on `model.to` moves all but its experts."""
+    residence = Residence()
+    for index, (projection, _) in enumerate(layers_of(model)):
+        vars(projection.module)[_ATTRIBUTE] = Place(residence, index, projection.module)
 
 
-def residence_of(module: nn.Module) -> Residence:
-    residence: Residence = vars(module)[_ATTRIBUTE]
-    return residence
+def place_of(module: nn.Module) -> Place:
+    place: Place = vars(module)[_ATTRIBUTE]
+    return place
 
 
 def is_kept(module: nn.Module) -> bool:
@@ -76,8 +84,8 @@ def conversion_for(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> Ca
 def _staying(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """A tensor that is sent to a GPU takes the type that it would have there, and is pinned instead."""
     sample = convert(torch.empty(0, dtype=tensor.dtype, device="cpu"))
-    if link.is_remote(sample.device) and tensor.is_cpu:
-        return link.pinned(tensor.to(sample.dtype))
+    if link.is_remote(sample.device) and not tensor.is_meta:
+        return link.pinned(tensor.to("cpu", sample.dtype))
     return convert(tensor)
 
 

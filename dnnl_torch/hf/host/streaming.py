@@ -14,7 +14,7 @@ from ...layout.packed import stored
 from ..model_internals import forward_pass
 from ..torch_internals import backward_pass
 from . import link
-from .placement import residence_of
+from .placement import place_of
 
 # These are of the order of a PCIe 4 or 5 link, and of one core on quantized weights. Near the point where the two ways
 # take equally long, it matters little which is chosen.
@@ -70,18 +70,18 @@ class _Job(NamedTuple):
 
         An upload serves only the pass that began it: an optimizer may change the weights between two, unnoticed.
         """
-        residence, current = residence_of(self.module), _current_pass()
-        upload = residence.take_upload(current)
+        place, current = place_of(self.module), _current_pass()
+        upload = place.residence.take_upload(current)
         if upload is None or upload.device != device or not _are_same(upload.sources, self.sources):
             del upload  # Its memory may serve the next.
             upload = link.Upload(self.sources, device)
         copies = upload.result()
-        following = None if current is None else residence.neighbour(self.module, step)
+        following = None if current is None else place.neighbour(step)
         if following is None:
             upload.release_sources()
         else:
             is_same = following is self.module
-            residence.keep_upload(current, upload if is_same else link.Upload(_tensors(following), device))
+            place.residence.keep_upload(current, upload if is_same else link.Upload(_tensors(following), device))
         return copies
 
 
