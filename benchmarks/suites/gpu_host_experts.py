@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -13,8 +12,8 @@ from transformers import PreTrainedModel
 import dnnl_torch as dt
 from dnnl_torch import hf
 from dnnl_torch.hf.host.placement import keep_on_host
+from dnnl_torch.hf.host.streaming import in_scheme
 from dnnl_torch.hf.projections import layers_of, projections_of
-from dnnl_torch.layout.packed import form_of, from_stored, stored
 
 from ..case import Case, Figures, Goal
 from . import _generating
@@ -60,9 +59,7 @@ class Bench:
 
     def model(self, scheme: str) -> PreTrainedModel:
         for projection in projections_of(self._model):
-            weights = projection.get()
-            form = dataclasses.replace(form_of(weights), scheme=scheme)
-            projection.freeze(from_stored(stored(weights)._replace(form=str(form)), weights.dtype))
+            projection.freeze(in_scheme(projection.get(), scheme))
         return self._model
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,16 +11,16 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ...core.records import leaves, map_leaves
-from ...layout.packed import stored
+from ...layout.packed import Packed, form_of, from_stored, stored
 from ..model_internals import forward_pass
 from ..torch_internals import backward_pass
 from . import link
 from .placement import place_of
 
-# These are of the order of a PCIe 4 or 5 link, and of one core on quantized weights. Near the point where the two ways
-# take equally long, it matters little which is chosen.
-_LINK_BYTES_PER_SECOND = 35e9
-_THREAD_FLOPS = 50e9
+# These are of the order of a PCIe 4 or 5 link, and of one core with a few rows for each expert. Near the point where
+# the two ways take equally long, it matters little which is chosen.
+_LINK_BYTES_PER_SECOND = 40e9
+_THREAD_FLOPS = 35e9
 _MOST_OF_THE_DEVICE = 0.5
 """The share of a GPU's memory that two layers may take."""
 
@@ -82,7 +83,18 @@ class _Job(NamedTuple):
         else:
             is_same = following is self.module
             place.residence.keep_upload(current, upload if is_same else link.Upload(_tensors(following), device))
-        return copies
+        return {name: _with_float_activations(copy) for name, copy in copies.items()}
+
+
+def _with_float_activations(weights: Tensor) -> Tensor:
+    """`w4a8` is for a CPU's speed. On a GPU the same codes are faster as `int4`, which is also how GGUF's run there."""
+    return in_scheme(weights, "int4") if isinstance(weights, Packed) and form_of(weights).scheme == "w4a8" else weights
+
+
+def in_scheme(weights: Packed, scheme: str) -> Packed:
+    """The same memory, in a scheme that has the same codes and tables."""
+    form = dataclasses.replace(form_of(weights), scheme=scheme)
+    return from_stored(stored(weights)._replace(form=str(form)), weights.dtype)
 
 
 def _current_pass() -> object:
