@@ -64,20 +64,20 @@ class Bench:
 
 
 def measure(bench: Bench, scheme: str) -> Figures:
-    model, is_gpu = bench.model(scheme), bench.device.type == "cuda"
-    if is_gpu:
+    model = bench.model(scheme)
+    if bench.device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     short, long = (
         torch.randint(3, model.config.vocab_size, (1, length), device=bench.device)
         for length in ((4, 8) if bench.tiny else (SHORT, LONG))
     )
-    figures: Figures = {
+    return {
         "generating": _generating.rate(model, short, GENERATED),
         "prompt": long.numel() / min(_generating.seconds(model, long, 1) for _ in range(3)),
         "error": decoding_error(model, long),  # The host's kernels against the GPU's.
+        "peak GiB": torch.cuda.max_memory_reserved() / 2**30,
     }
-    return figures | ({"peak GiB": torch.cuda.max_memory_reserved() / 2**30} if is_gpu else {})
 
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
