@@ -11,6 +11,7 @@ from dnnl_torch.backends.cpu import isa
 from tests.products import BF16, powers_of_two, wide
 
 SCHEMES = ("int8", "w8a8", "int4", "w4a8", "mxfp4")
+HAS_AMX = "avx512" in isa.usable_families() and {"amx_tile", "amx_bf16", "amx_int8", "avx512_bf16"} <= isa.FEATURES
 F4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 

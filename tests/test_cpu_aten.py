@@ -5,7 +5,8 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch import post
-from dnnl_torch.backends.cpu import isa
+from dnnl_torch.backends.cpu import aten, isa
+from dnnl_torch.core.spec import spec_of
 from tests.products import BF16, F32, assert_exact, assert_near, ends, layer, small, true_layer, true_product, wide
 
 
@@ -21,10 +22,18 @@ from tests.products import BF16, F32, assert_exact, assert_near, ends, layer, sm
 )
 def test_only_many_plain_bf16_rows_on_amx_are_handed_over(monkeypatch, features, dtype, rows, post_ops, handed_over):
     monkeypatch.setattr(isa, "FEATURES", features)
+    monkeypatch.setattr(isa, "_CAP", "portable")
     tensors = layer(rows, 1, 2, 8, 8, dtype=dtype)
     chosen = [dt.explain(dt.grouped_gemm, tensors["hidden"], tensors["gate_up"], ends([1, 1]), post_ops=post_ops)]
     chosen += [] if post_ops else [dt.explain(dt.moe, **tensors)]
     assert {each.impl == "aten:mm" for each in chosen} == {handed_over}
+
+
+def test_nothing_is_handed_over_where_our_kernels_have_amx(monkeypatch):
+    monkeypatch.setattr(isa, "FEATURES", {"amx_bf16"})
+    monkeypatch.setattr(isa, "why_not", lambda family: "")
+    (objection,) = aten._objections(torch.device("cpu"), [spec_of(small(64, 8, dtype=BF16))], 64, 1)
+    assert "the avx512 kernels use AMX too" in objection
 
 
 @pytest.mark.parametrize("biased", [False, True])

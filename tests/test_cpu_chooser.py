@@ -7,7 +7,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch.backends.cpu import isa
-from tests.cpu_products import SCHEMES, Task, quantized, recorded, threads
+from tests.cpu_products import HAS_AMX, SCHEMES, Task, quantized, recorded, threads
 from tests.products import BF16, EMULATED, F16, F32, assert_exact, ends, laid_out, layer, name_of, small, true_product
 
 K, N, MANY = 256, 20, 26
@@ -22,7 +22,7 @@ def expected_kernels(family, weights, tag):
     integers = "s8" if has_vnni else "s16" if family.startswith("avx") else "s32"
     rows = (12 if is_avx512 else 8) if tag == "acb" else 24 if is_avx512 else 4 if EMULATED else 8
     w4a8 = f"int4 as {'f32' if family == 'portable' else 's8'}"
-    return {
+    stream, most, tiles = {
         "f32": ("f32 as f32", rows, "f32 as f32"),
         "bf16": (f"bf16 as {floats}", rows, f"bf16 as {floats}"),
         "f16": ("f16 as f32", rows, "f16 as f32"),
@@ -32,6 +32,10 @@ def expected_kernels(family, weights, tag):
         "mxfp4": (f"mxfp4 as {floats}", 8, f"mxfp4 as {floats}"),
         "w4a8": (w4a8, {"avx2": 4, "rvv": 6}.get(family, 8), w4a8),
     }[weights]
+    if is_avx512 and HAS_AMX and weights not in ("f32", "f16"):
+        element = "s8" if weights == "w8a8" else "bf16"
+        return stream, most if weights == "w4a8" else 4, f"{tiles.split()[0]} as {element} on AMX"
+    return stream, most, tiles
 
 
 def allows(kernel, task):

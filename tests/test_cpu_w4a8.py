@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import dnnl_torch as dt
-from tests.cpu_products import quantized, recorded, threads, with_parts
+from tests.cpu_products import HAS_AMX, quantized, recorded, threads, with_parts
 from tests.guarded import guarded
 from tests.products import BF16, EMULATED, F32, assert_exact, ends, layer, matmul, name_of, small, true_product, wide
 from tests.published_formats import CASES, weights_of
@@ -107,7 +107,10 @@ def test_each_product_of_a_layer_quantizes_as_its_weights_say(family, schemes, t
     expected = torch.zeros(tokens, 96, dtype=torch.float64)
     for expert in range(2):
         active = matmul(rounded(hidden), first[expert]).relu().to(dtype)
-        outputs = matmul(rounded(active) if schemes[1] == "w4a8" else wide(active), second[expert])
+        if schemes[1] == "w4a8":
+            is_decoded = family == "avx512" and HAS_AMX and tokens > 8
+            active = rounded(active).to(dtype) if is_decoded else rounded(active)
+        outputs = matmul(wide(active), second[expert])
         expected += wide(tensors["expert_weights"] * (tensors["expert_ids"] == expert)).sum(1, keepdim=True) * outputs
     rtol = 2**-8 if dtype is BF16 else 0
     is_rounded = dtype is BF16 and schemes[1] == "int4"  # AVX-512 may round its decoded weights.

@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__riscv)
 #include <sys/auxv.h>
 #include <unistd.h>
@@ -23,6 +25,13 @@ using Answers = std::vector<std::pair<const char*, bool>>;
 bool cpuid_bit(unsigned leaf, unsigned subleaf, int reg, int bit) {
   unsigned regs[4] = {};
   return __get_cpuid_count(leaf, subleaf, &regs[0], &regs[1], &regs[2], &regs[3]) && (regs[reg] >> bit & 1);
+}
+
+// Linux faults on AMX's registers until the process has asked for them. It refuses if it cannot save them, or if a
+// thread's signal stack could not hold them.
+bool may_use_tiles() {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 Answers ask_cpu() {
@@ -42,6 +51,7 @@ Answers ask_cpu() {
       {"avx512_vbmi", __builtin_cpu_supports("avx512vbmi")},
       {"avx512_vnni", __builtin_cpu_supports("avx512vnni")},
       {"avx512_bf16", __builtin_cpu_supports("avx512bf16")},
+      {"amx_tile", cpuid_bit(7, 0, edx, 24) && may_use_tiles()},
       {"amx_bf16", cpuid_bit(7, 0, edx, 22)},
       {"amx_int8", cpuid_bit(7, 0, edx, 25)},
   };

@@ -65,6 +65,40 @@ const StreamKernel* find_stream(const std::vector<StreamKernel>& table, const Op
   return nullptr;
 }
 
+const TileSet* find_tiles(const std::vector<TileSet>& sets, Type element) {
+  for (const TileSet& tiles : sets) {
+    if (tiles.element == element) return &tiles;
+  }
+  return nullptr;
+}
+
+bool are_plain_bytes(const Operand& x, const Operand& weights) {
+  return is_byte(x.values.type) && is_byte(weights.values.type) && !x.has_tables() && !weights.has_tables();
+}
+
+bool are_signed(const Operand& x, const Operand& weights) {
+  return x.values.type == Type::s8 && weights.values.type == Type::s8;
+}
+
+bool sums_could_wrap(int64_t k, Precision precision) { return k > kMostIntegerDepth && precision != Precision::exact; }
+
+bool is_plain_bf16(const Operand& operand) { return operand.values.type == Type::bf16 && !operand.has_tables(); }
+
+// bf16 holds any code of a byte or less, and any such code times a power of two.
+bool weights_fit_bf16(const Operand& weights, Precision precision) {
+  const bool is_narrow = size_of(weights.values.type) <= 1 && Packer::fuses_tables(weights);
+  const bool decodes_exactly =
+      !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data &&
+                                !weights.second_scales.data && !weights.float_offsets.data);
+  return is_narrow ? decodes_exactly || precision == Precision::bf16 : is_plain_bf16(weights);
+}
+
+// With a short K, transposing the weights costs less than transposing the sums. Only a strip can offset them.
+Method tiling(const TileSet& tiles, const Operand& weights, int64_t rows, int64_t k) {
+  const bool is_short = depth_of(k, tiles) < rows && !tiles.compensate;
+  return weights.along_k && !is_short ? Method::strip_tiles : Method::panel_tiles;
+}
+
 const char* name_of(Format format) {
   for (const FormatDefinition& row : kFormats) {
     if (row.format == format) return row.name;
@@ -90,13 +124,35 @@ KernelName Choice::name() const {
   const char* element_name = element == Type::s16   ? "s16"
                              : element == Type::s32 ? "s32"
                                                     : name_of(plain_format(element));
-  return {kMethods[static_cast<int>(method)], std::string(name_of(weights)) + " as " + element_name};
+  const std::string unit = tiles->unit ? std::string(" on ") + tiles->unit->name : "";
+  return {kMethods[static_cast<int>(method)], std::string(name_of(weights)) + " as " + element_name + unit};
 }
 
 Chooser::Chooser(int isa)
     : tiles_(kernels<TileKernels>(isa)), streams_(kernels<StreamKernels>(isa)), w4a8_(kernels<W4A8Kernels>(isa)) {}
 
 Choice Chooser::choose(const Operand& x, const Operand& weights, int64_t rows, int64_t k, Precision precision) const {
+  const Choice vectors = choose_vectors(x, weights, rows, k, precision);
+  const TileSet* tiles = matrix_tiles(x, weights, k, precision);
+  // A stream of integers beats decoding both operands, for as many rows as it takes.
+  if (!tiles || (vectors.stream && (rows < tiles->unit->least_rows || vectors.tiles->scales_blocks()))) return vectors;
+  return {tiling(*tiles, weights, rows, k), weights_format(weights, k), tiles};
+}
+
+const TileSet* Chooser::matrix_tiles(const Operand& x, const Operand& weights, int64_t k, Precision precision) const {
+  if (tiles_.matrix_products.empty()) return nullptr;
+  if (are_plain_bytes(x, weights)) {
+    const bool fit = are_signed(x, weights) && !sums_could_wrap(k, precision);
+    return fit ? find_tiles(tiles_.matrix_products, Type::s8) : nullptr;
+  }
+  // Sums cannot be scaled by blocks inside the unit. Bytes times their scales lose less in bf16 than they did as bytes.
+  const bool x_fits =
+      is_plain_bf16(x) || (precision == Precision::bf16 && format_among(kFormats, x, k) == Format::s8_blocks);
+  return x_fits && weights_fit_bf16(weights, precision) ? find_tiles(tiles_.matrix_products, Type::bf16) : nullptr;
+}
+
+Choice Chooser::choose_vectors(const Operand& x, const Operand& weights, int64_t rows, int64_t k,
+                               Precision precision) const {
   const Format format = weights_format(weights, k);
   const Method streaming = weights.along_k ? Method::dot_stream : Method::axpy_stream;
 
@@ -119,35 +175,18 @@ Choice Chooser::choose(const Operand& x, const Operand& weights, int64_t rows, i
     const StreamKernel* stream = each ? find_stream(streams_.table, weights, format, each->element, rows) : nullptr;
     if (stream) return {streaming, format, each, stream};
   }
-
-  // With a short K, transposing the weights costs less than transposing the sums. Only a strip can offset them.
-  const bool is_short = depth_of(k, tiles) < rows && !tiles.compensate;
-  return {weights.along_k && !is_short ? Method::strip_tiles : Method::panel_tiles, format, &tiles};
+  return {tiling(tiles, weights, rows, k), format, &tiles};
 }
 
 const TileSet& Chooser::choose_tiles(const Operand& x, const Operand& weights, int64_t k, Precision precision) const {
-  if (is_byte(x.values.type) && is_byte(weights.values.type) && !x.has_tables() && !weights.has_tables()) {
-    if (k > kMostIntegerDepth && precision != Precision::exact) return tiles_.floats;
-    const bool are_signed = x.values.type == Type::s8 && weights.values.type == Type::s8;
-    const TileSet* quads = dot_product(Type::s8);
-    return quads && are_signed && x.values.step == 1 && x.along_k && weights.along_k ? *quads : tiles_.integers;
+  if (are_plain_bytes(x, weights)) {
+    if (sums_could_wrap(k, precision)) return tiles_.floats;
+    const TileSet* quads = find_tiles(tiles_.dot_products, Type::s8);
+    const bool lie_well = x.values.step == 1 && x.along_k && weights.along_k;
+    return quads && are_signed(x, weights) && lie_well ? *quads : tiles_.integers;
   }
-  // bf16 holds any code of a byte or less, and any such code times a power of two.
-  const bool is_narrow = size_of(weights.values.type) <= 1 && Packer::fuses_tables(weights);
-  const bool decodes_exactly =
-      !weights.has_tables() || (weights.scales.type == Type::e8m0 && !weights.zero_points.data &&
-                                !weights.second_scales.data && !weights.float_offsets.data);
-  const bool weights_fit = is_narrow ? decodes_exactly || precision == Precision::bf16
-                                     : weights.values.type == Type::bf16 && !weights.has_tables();
-  const TileSet* pairs = dot_product(Type::bf16);
-  return pairs && x.values.type == Type::bf16 && !x.has_tables() && weights_fit ? *pairs : tiles_.floats;
-}
-
-const TileSet* Chooser::dot_product(Type element) const {
-  for (const TileSet& tiles : tiles_.dot_products) {
-    if (tiles.element == element) return &tiles;
-  }
-  return nullptr;
+  const TileSet* pairs = find_tiles(tiles_.dot_products, Type::bf16);
+  return pairs && is_plain_bf16(x) && weights_fit_bf16(weights, precision) ? *pairs : tiles_.floats;
 }
 
 void Report::add(const char* product, Operand x, Operand weights, Span rows, Span k, Precision precision) {

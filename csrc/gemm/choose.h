@@ -44,8 +44,9 @@ class Chooser {
   Choice choose(const Operand& x, const Operand& weights, int64_t rows, int64_t k, Precision precision) const;
 
  private:
+  Choice choose_vectors(const Operand& x, const Operand& weights, int64_t rows, int64_t k, Precision precision) const;
   const TileSet& choose_tiles(const Operand& x, const Operand& weights, int64_t k, Precision precision) const;
-  const TileSet* dot_product(Type element) const;
+  const TileSet* matrix_tiles(const Operand& x, const Operand& weights, int64_t k, Precision precision) const;
 
   const TileKernels& tiles_;
   const StreamKernels& streams_;

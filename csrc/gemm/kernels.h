@@ -21,7 +21,7 @@ inline constexpr int64_t kMaxDepth = 256;
 // Words between the lines of a strip. It is no power of two, so that they fall in different cache sets.
 inline constexpr int64_t kStripStride = kMaxDepth + 16;
 
-// The lines of a strip. Every tile's height divides this, and is at most half of it.
+// The lines of a strip, for tiles in vector registers.
 inline constexpr int64_t kStripLines = 24;
 
 // Rows or columns of a matrix, each of which is dense in memory.
@@ -68,6 +68,16 @@ struct Tile {
               bool fresh, Lookahead&) noexcept;
 };
 
+// Hardware that multiplies whole matrices, in registers of its own.
+struct MatrixUnit {
+  const char* name;
+  int64_t least_rows;  // With fewer, a stream is faster.
+
+  // A thread's calls of its tiles lie between these two.
+  void (*acquire)() noexcept;
+  void (*release)() noexcept;
+};
+
 // The tiles that multiply one type of elements. Integer elements give s32 sums, unless they are scaled by blocks.
 struct TileSet {
   Type element;
@@ -79,6 +89,14 @@ struct TileSet {
 
   // Whether a strip's lines may be any number of words apart. If not, they are kStripStride apart.
   bool takes_any_stride = false;
+
+  // The lines of a strip. Every tile's height divides this, and no tile passes the last line by half of it.
+  int64_t strip_lines = kStripLines;
+
+  // The words of K in a panel of weights.
+  int64_t panel_depth = kMaxDepth / 2;
+
+  const MatrixUnit* unit = nullptr;  // Null for tiles in vector registers.
 
   // Joins neighbouring lines of elements into `depth` lines of `count` words, each padded to a whole vector.
   void (*zip)(Lines from, int64_t depth, int64_t count, Word* to, int64_t to_stride) noexcept = nullptr;
@@ -143,9 +161,10 @@ using Quantize = void (*)(const float* row, int64_t count, int64_t block, void* 
 inline constexpr int64_t kEntriesPadding = 16;
 
 struct TileKernels {
-  TileSet floats;                     // f32, into which anything can be decoded.
-  TileSet integers;                   // Any bytes, widened, with exact sums.
-  std::vector<TileSet> dot_products;  // Pairs of bf16 or fours of s8, where this CPU has instructions that pay.
+  TileSet floats;                        // f32, into which anything can be decoded.
+  TileSet integers;                      // Any bytes, widened, with exact sums.
+  std::vector<TileSet> dot_products;     // Pairs of bf16 or fours of s8, where this CPU has instructions that pay.
+  std::vector<TileSet> matrix_products;  // The same, where it has a MatrixUnit.
 };
 
 // In a table of streams, the first kernel that can take a task is the best for it.

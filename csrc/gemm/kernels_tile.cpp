@@ -76,13 +76,19 @@ TileSet tile_set(TypeList<Shapes...>) {
   return tiles;
 }
 
-template <class... Dots>
-TileKernels tile_kernels(TypeList<Dots...>) {
-  TileKernels all{tile_set<F32Product>(Tiles{}), tile_set<IntegerProduct>(Tiles{}), {}};
+template <class... Dots, class... Matrices>
+TileKernels tile_kernels(TypeList<Dots...>, TypeList<Matrices...>) {
+  TileKernels all{tile_set<F32Product>(Tiles{}), tile_set<IntegerProduct>(Tiles{}), {}, {}};
   [[maybe_unused]] const auto add_if_it_pays = [&](auto dot) {
     if (dot.pays()) all.dot_products.push_back(tile_set<decltype(dot)>(Tiles{}));
   };
+  [[maybe_unused]] const auto add_if_usable = [&](auto matrix) {
+    if (!matrix.is_usable()) return;
+    all.matrix_products.push_back(matrix.tiles());
+    all.matrix_products.back().zip = zip<typename decltype(matrix)::Element>;
+  };
   (add_if_it_pays(Dots{}), ...);
+  (add_if_usable(Matrices{}), ...);
   return all;
 }
 
@@ -90,5 +96,5 @@ TileKernels tile_kernels(TypeList<Dots...>) {
 }  // namespace dt::DT_ISA
 
 namespace dt {
-DT_EXPORT_KERNELS(TileKernels, DT_ISA::tile_kernels(DT_ISA::DotProducts{}))
+DT_EXPORT_KERNELS(TileKernels, DT_ISA::tile_kernels(DT_ISA::DotProducts{}, DT_ISA::MatrixProducts{}))
 }

@@ -4,18 +4,7 @@
 //
 // It is then multiplied by the two blocks' scales, and added to a float.
 #include "base/isa.h"
-#include "gemm/w4a8.h"
-
-#if DT_AVX2 || DT_AVX512
-#include "gemm/arch/w4a8_x86.h"
-#elif DT_RVV
-#include "gemm/arch/w4a8_rvv.h"
-#else
-namespace dt::DT_ISA {
-template <class Tables>
-void add_kernels(W4A8Kernels&) {}  // Both operands are decoded to f32.
-}  // namespace dt::DT_ISA
-#endif
+#include "gemm/arch/w4a8.h"
 
 namespace dt::DT_ISA {
 

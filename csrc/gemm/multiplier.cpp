@@ -19,8 +19,8 @@ constexpr int64_t kStreamDepth = 8192, kCopiedColumns = 16;
 // The columns whose tables are widened at a time, for a stream in one of kGeneralFormats.
 constexpr int64_t kWidenedColumns = 32;
 
-// What stays in the second-level cache: words of x's panels, or the sides of a panel of weights.
-constexpr int64_t kPanelWords = 64 << 10, kPanelDepth = 128, kPanelWidth = 256;
+// What stays in the second-level cache: words of x's panels, or the width of a panel of weights.
+constexpr int64_t kPanelWords = 64 << 10, kPanelWidth = 256;
 
 thread_local struct {
   Buffer x, decoded, weights, transposed, sums, scales, permuted;
@@ -56,6 +56,21 @@ void for_each_tile(const TileSet& tiles, int64_t lines, int64_t lanes, Visit vis
   }
 }
 
+// Holds a matrix unit, if there is one, for as long as it lives.
+class UnitInUse {
+ public:
+  explicit UnitInUse(const MatrixUnit* unit) : unit_(unit) {
+    if (unit_) unit_->acquire();
+  }
+  UnitInUse(const UnitInUse&) = delete;
+  ~UnitInUse() {
+    if (unit_) unit_->release();
+  }
+
+ private:
+  const MatrixUnit* unit_;
+};
+
 // A task on its way through the kernel that was chosen for it. It has one range of columns or two.
 struct Job {
   const Packer& packer;
@@ -80,7 +95,8 @@ struct Job {
   template <class Visit>
   void for_each_piece(int64_t most_k, int64_t width, Visit visit) const {
     std::optional<Piece> waiting;
-    for_each_part(k, round_up(ceil_div(k.count, ceil_div(k.count, most_k)), kScaleBlock), [&](Span some_k) {
+    const int64_t grain = std::max(kScaleBlock, tiles.step_elements);
+    for_each_part(k, round_up(ceil_div(k.count, ceil_div(k.count, most_k)), grain), [&](Span some_k) {
       for (int64_t range = 0; range < ranges; ++range) {
         for_each_part(columns_of(range), width, [&](Span some_columns) {
           const Piece next{some_k, some_columns, range * range_stride + some_columns.first - columns_of(range).first};
@@ -189,18 +205,18 @@ void Job::strip_tiles() const {
   // As many panels of x as the cache holds, so that the weights are read in long runs.
   const int64_t panels = std::clamp<int64_t>(kPanelWords / panel_depth / round_up(rows.count, kLineWords), 1, 8);
   Word* all_panels = scratch.x.hold<Word>(panels * lanes * panel_depth);
-  Word* strip = scratch.weights.hold<Word>(kStripLines * kStripStride);
-  Word* all_transposed = scratch.transposed.hold<Word>((stride + 2 * kStripLines) * transposed_stride);
+  Word* strip = scratch.weights.hold<Word>(tiles.strip_lines * kStripStride);
+  Word* all_transposed = scratch.transposed.hold<Word>((stride + 2 * tiles.strip_lines) * transposed_stride);
   // Two strips make whole vectors for the transpose.
-  for_each_piece(panels * panel_k, 2 * kStripLines, [&](const Piece& piece, const Piece& next) {
+  for_each_piece(panels * panel_k, 2 * tiles.strip_lines, [&](const Piece& piece, const Piece& next) {
     Word* transposed = all_transposed + (piece.k.count == k.count ? 0 : piece.offset * transposed_stride);
     Lookahead ahead = lookahead(piece.columns.count, rows.count, piece.k, next);
-    for_each_part(piece.columns, kStripLines, [&](Span some_columns) {
+    for_each_part(piece.columns, tiles.strip_lines, [&](Span some_columns) {
       Word* to = transposed + (some_columns.first - piece.columns.first) * transposed_stride;
       for_each_part(piece.k, panel_k, [&](Span some_k) {
         Word* panel = all_panels + (some_k.first - piece.k.first) / panel_k * lanes * panel_depth;
         if (piece.offset == 0 && to == transposed) packer.panel(x, rows, some_k, tiles, panel);
-        const bool in_place = Packer::is_strip(weights, some_columns, some_k, tiles);
+        const bool in_place = Packer::is_strip(weights, some_columns, some_k, tiles, rows.count);
         if (!in_place) packer.strip(weights, some_columns, some_k, tiles, tiles.weight_element, strip);
         add_product(in_place ? weights.lines(some_columns.first, some_k.first) : lines_of(strip), some_columns.count,
                     panel, rows.count, some_k, to, transposed_stride, ahead);
@@ -213,9 +229,9 @@ void Job::strip_tiles() const {
 }
 
 void Job::panel_tiles() const {
-  Word* strip = scratch.x.hold<Word>(round_up(rows.count, kStripLines) * kStripStride);
-  Word* panel = scratch.weights.hold<Word>(round_up(kPanelWidth, tiles.shapes.back().width) * kPanelDepth);
-  const int64_t panel_k = kPanelDepth / tiles.step_words * tiles.step_elements;
+  Word* strip = scratch.x.hold<Word>(round_up(rows.count, tiles.strip_lines) * kStripStride);
+  Word* panel = scratch.weights.hold<Word>(round_up(kPanelWidth, tiles.shapes.back().width) * tiles.panel_depth);
+  const int64_t panel_k = tiles.panel_depth / tiles.step_words * tiles.step_elements;
   for_each_piece(panel_k, kPanelWidth, [&](const Piece& piece, const Piece& next) {
     if (piece.offset == 0) packer.strip(x, rows, piece.k, tiles, tiles.element, strip);
     packer.panel(weights, piece.columns, piece.k, tiles, panel);
@@ -294,9 +310,9 @@ Sums Multiplier::multiply(Operand x, Operand weights, const Task& task, Precisio
 
   // The last tile of a range may write past its columns, and that of a task past its rows.
   const int64_t ranges = second_offset ? 2 : 1, grain = std::max(tiles.shapes.back().width, kLineWords);
-  const int64_t range_stride = round_up(task.columns.count + kStripLines / 2, grain);
+  const int64_t range_stride = round_up(task.columns.count + tiles.strip_lines / 2, grain);
   const int64_t stride = padded_stride(ranges * range_stride);
-  Word* sums = scratch.sums.hold<Word>(round_up(task.rows.count, kStripLines) * stride);
+  Word* sums = scratch.sums.hold<Word>(round_up(task.rows.count, tiles.strip_lines) * stride);
   const Job job{packer_, tiles,         x,    weights, task.rows,   task.k, task.columns,
                 ranges,  second_offset, sums, stride,  range_stride};
 
@@ -304,6 +320,7 @@ Sums Multiplier::multiply(Operand x, Operand weights, const Task& task, Precisio
     std::fill_n(sums, task.rows.count * stride, 0);
   } else {
     record(choice, task.rows.count);
+    const UnitInUse in_use(tiles.unit);
     if (choice.stream) job.stream(*choice.stream);
     if (choice.method == Method::strip_tiles) job.strip_tiles();
     if (choice.method == Method::panel_tiles) job.panel_tiles();

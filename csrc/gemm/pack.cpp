@@ -85,14 +85,17 @@ bool Packer::fuses_tables(const Operand& operand) {
          fits(operand.float_offsets);
 }
 
-bool Packer::is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles) {
-  if (!tiles.takes_any_stride || outer.count != kStripLines || weights.indices) return false;
+bool Packer::is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles, int64_t lanes) {
+  if (!tiles.takes_any_stride || outer.count != tiles.strip_lines || weights.indices) return false;
   if (!is_plain(weights, tiles.weight_element) || k.count % tiles.step_elements) return false;
   const Lines lines = weights.lines(outer.first, k.first);
   if ((reinterpret_cast<uintptr_t>(lines.data) | lines.stride) % sizeof(Word)) return false;
+  // A matrix unit takes whole cache lines, so it needs them to stay only if it comes back often.
+  if (tiles.unit && lanes <= 2 * tiles.shapes.back().width) return true;
   // Addresses that are 4 KiB apart share a set of the first-level cache. A tile's lines must not crowd each other out.
   constexpr int64_t kWayBytes = 4096;
-  return kStripLines / 2 * std::gcd(lines.stride, kWayBytes) <= first_cache_ways() * kWayBytes;
+  const int64_t together = tiles.unit ? tiles.strip_lines : tiles.strip_lines / 2;
+  return together * std::gcd(lines.stride, kWayBytes) <= first_cache_ways() * kWayBytes;
 }
 
 // Writes `count` of a table's entries for each line, from the one that serves `element` on.
@@ -219,7 +222,7 @@ Lines Packer::decoded(const Operand& operand, Span lines, Span elements, Type el
   }
   const int64_t stride = round_up(padded_bytes, kCacheLine) | kCacheLine;
   char* staged = scratch.decoded.hold<char>(padded_lines * stride);
-  decode(operand, lines, elements, element, staged, stride, padded_bytes);
+  if (lines.count) decode(operand, lines, elements, element, staged, stride, padded_bytes);
   std::memset(staged + lines.count * stride, 0, (padded_lines - lines.count) * stride);
   return {staged, stride};
 }
@@ -241,7 +244,8 @@ void Packer::strip(const Operand& operand, Span outer, Span k, const TileSet& ti
   const int64_t depth = depth_of(k.count, tiles), joined = kWord / size_of(element);
   // What a tile reads past the last line is never used, but stale subnormals would slow it down.
   const int64_t read = tiles.pack_strip ? tiles.most_steps * tiles.step_words : depth;
-  for (int64_t line = outer.count; line % (kStripLines / 2); ++line) std::fill_n(to + line * kStripStride, read, 0);
+  for (int64_t line = outer.count; line % (tiles.strip_lines / 2); ++line)
+    std::fill_n(to + line * kStripStride, read, 0);
   if (tiles.pack_strip)
     return tiles.pack_strip(formatted(operand, tiles.weights, outer, k), outer.count, k.count / kScaleBlock, to);
   if (operand.along_k) return decode(operand, outer, k, element, to, kStripStride * kWord, depth * kWord);
@@ -285,7 +289,7 @@ void Packer::panel(const Operand& operand, Span outer, Span k, const TileSet& ti
   } else {
     for (int64_t p = 0; p < depth; p += kStagedLines / joined) {
       const int64_t words = std::min(kStagedLines / joined, depth - p);
-      const Span lines{k.first + p * joined, std::min(words * joined, k.count - p * joined)};
+      const Span lines{k.first + p * joined, std::clamp<int64_t>(k.count - p * joined, 0, words * joined)};
       const Lines from = decoded(operand, lines, outer, element, words * joined, outer.count * size_of(element));
       for_each_piece([&](int64_t at, int64_t count, int64_t width) {
         const Lines piece{from.data + at * size_of(element), from.stride, from.indices};

@@ -22,13 +22,14 @@ class Packer {
   // Whether decoding applies the operand's tables as it goes. If not, it can only decode to f32.
   static bool fuses_tables(const Operand& operand);
 
-  // Whether these weights already lie as a whole strip, which tiles would read as fast as a copy.
-  static bool is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles);
+  // Whether these weights already lie as a whole strip, which tiles would read as fast as a copy. It will meet a panel
+  // of so many lanes.
+  static bool is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles, int64_t lanes);
 
   // A line for each of a few outer indices, padded with zeros to so many words.
   void rows(const Operand& operand, Span outer, Span k, Type element, Word* to, int64_t to_stride, int64_t words) const;
 
-  // Both pad K with zeros, to depth_of(k) words. A strip has room for a multiple of kStripLines lines.
+  // Both pad K with zeros, to depth_of(k) words. A strip has room for whole strips of lines.
   void strip(const Operand& operand, Span outer, Span k, const TileSet& tiles, Type element, Word* to) const;
   void panel(const Operand& operand, Span outer, Span k, const TileSet& tiles, Word* to) const;
 

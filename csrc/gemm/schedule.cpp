@@ -5,7 +5,7 @@
 namespace dt {
 namespace {
 
-constexpr int64_t kTaskRows = 256, kRowGrain = 64;
+constexpr int64_t kTaskRows = 256, kRowGrain = 64, kColumnGrain = 48;
 
 // A task's sums stay in the second-level cache, beside the packed operands.
 constexpr int64_t kTaskSums = 64 << 10, kTaskColumns = 4096;
@@ -36,7 +36,7 @@ Schedule::Schedule(const std::vector<Task>& whole_tasks, const Operand& weights,
   // streamed, and a finer grain then lets many threads share one small matrix evenly.
   const auto is_one_row = [](const Task& task) { return task.rows.count == 1; };
   const bool streamed = std::all_of(whole_tasks.begin(), whole_tasks.end(), is_one_row);
-  int64_t grain = !weights.along_k ? 64 : streamed ? 16 : 2 * kStripLines;
+  int64_t grain = !weights.along_k ? 64 : streamed ? 16 : kColumnGrain;
   if (weights.permuted_columns_stride()) grain = round_up(columns + 1, grain);  // See Multiplier.
   const int64_t narrowest = weights.along_k ? grain : 4 * grain;
   int64_t work = 0;

@@ -9,6 +9,7 @@ using Tiles = TypeList<TileShapes<1, 12>, TileShapes<2, 2, 4, 6>>;
 inline constexpr int kStreamSums = 8;
 using StreamRows = std::integer_sequence<int, 1, 2, 4>;
 using DotProducts = TypeList<>;
+using MatrixProducts = TypeList<>;
 using DotReaders = TypeList<>;
 using AxpyProducts = TypeList<>;
 

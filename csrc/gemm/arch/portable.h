@@ -22,6 +22,7 @@ inline constexpr bool kAnyStripStride = false;
 using StreamRows = std::integer_sequence<int, 1, 2, 4>;
 using ByteRuns = TypeList<ByteRun<4>>;
 using DotProducts = TypeList<>;
+using MatrixProducts = TypeList<>;
 using DotReaders = TypeList<>;
 using AxpyProducts = TypeList<>;
 

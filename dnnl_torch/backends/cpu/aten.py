@@ -1,4 +1,4 @@
-"""Products on PyTorch's own kernels, which use AMX for bf16 where ours have only vectors."""
+"""Products on PyTorch's own kernels, which use AMX for bf16 even where the `avx512` family may not run."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ def _objections(device: torch.device, specs: Iterable[Spec | None], rows: int, g
         yield f"{Reason.DATATYPE}: the operands are not all f32, all bf16 or all f16"
     if "amx_bf16" not in isa.FEATURES or types != {BF16} or rows < AMX_ROWS * groups:
         yield f"{Reason.HEURISTIC}: PyTorch is faster only in bf16 on AMX, from {AMX_ROWS} rows for each group"
+    elif not isa.why_not("avx512"):
+        yield f"{Reason.HEURISTIC}: the avx512 kernels use AMX too, and do not copy the weights"
 
 
 def gemm_objections(p: GroupedGemm) -> Iterator[str]:

@@ -1,0 +1,15 @@
+// The w4a8 kernels of the ISA being compiled: add_kernels<Tables>(to) for each of W4A8Formats.
+#pragma once
+
+#include "gemm/w4a8.h"
+
+#if DT_AVX2 || DT_AVX512
+#include "gemm/arch/w4a8_x86.h"
+#elif DT_RVV
+#include "gemm/arch/w4a8_rvv.h"
+#else
+namespace dt::DT_ISA {
+template <class Tables>
+void add_kernels(W4A8Kernels&) {}  // Both operands are decoded to f32.
+}  // namespace dt::DT_ISA
+#endif
