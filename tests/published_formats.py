@@ -49,6 +49,11 @@ CASES = {
     "s8 with zero points": Case("centered s8", "s8", (32, 1), GROUPS | {"permutation": torch.int32}),
     "blocks of 48": Case("other", "u4", (48, 1), K_QUANT, (96, 1)),
 }
+GGUF_BYTES = {  # With the very tables of a file's.
+    "Q8_0": CASES["Q8_0"]._replace(tables={"scales": F16}),
+    "Q5_K": CASES["Q5_K"]._replace(second_block=(256, 1)),
+    "Q6_K": CASES["Q6_K"],
+}
 
 
 def weights_of(case, groups, k, n, scheme=None):

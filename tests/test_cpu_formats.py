@@ -53,17 +53,22 @@ def test_a_layer_and_its_gradient(name, dtype):
     assert_near(hidden.grad, torch.autograd.grad(expected.sum(), exact)[0])
 
 
-@pytest.mark.parametrize("rows", [1, 2, 13])
-def test_every_e4m3_code_in_every_byte_of_a_word(family, rows):
-    codes = torch.zeros(68, 256, 68, dtype=torch.uint8)
-    codes[torch.arange(68), :, torch.arange(68)] = torch.arange(256, dtype=torch.uint8)
-    weights = codes.flatten(0, 1).view(E4M3)[None].mT
-    src = torch.arange(1.0, 69).expand(rows, 68)
+@pytest.mark.parametrize(("rows", "k"), [(1, 68), (2, 68), (13, 68), (1, 128 + 48)])
+def test_every_e4m3_code_in_every_byte_of_a_word(family, rows, k):
+    codes = torch.zeros(k, 256, k, dtype=torch.uint8)
+    codes[torch.arange(k), :, torch.arange(k)] = torch.arange(256, dtype=torch.uint8)
+    weights = guarded(codes.flatten(0, 1)).view(E4M3)[None].mT
+    src = torch.arange(1.0, k + 1).expand(rows, k)
     with recorded() as tasks:
         assert_exact(
             dt.grouped_gemm(src, weights, ends([rows])), (weights[0].double().T @ src[0].double()).expand(rows, -1)
         )
     assert {task.reader for task in tasks} == {"scaled e4m3 as f32"}
+
+
+def test_columns_may_share_their_scales_or_straddle_two_blocks(family):
+    (weights, values), src = weights_of(CASES["fp8 in blocks"]._replace(block=(128, 80)), 1, 400, 170), small(1, 400)
+    assert_exact(dt.grouped_gemm(src, weights, ends([1])), true_product(src, values, [1]))
 
 
 @pytest.mark.parametrize("name", ["GPTQ", "NVFP4", "Q5_K"])

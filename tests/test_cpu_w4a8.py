@@ -1,4 +1,4 @@
-"""4-bit weights by activations that are quantized to 8 bits in blocks, on each family of C++ kernels."""
+"""4-bit weights and GGUF's bytes by activations that are quantized to 8 bits in blocks, on each family of C++ kernels."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ import dnnl_torch as dt
 from tests.cpu_products import HAS_AMX, quantized, recorded, threads, with_parts
 from tests.guarded import guarded
 from tests.products import BF16, EMULATED, F32, assert_exact, ends, layer, matmul, name_of, small, true_product, wide
-from tests.published_formats import CASES, weights_of
+from tests.published_formats import CASES, GGUF_BYTES, weights_of
 
 # Every stream, and every tile's height and width.
 ROWS = [1, 2, 3, 4, 0, 5, 8, 9, 17, 33] + ([] if EMULATED else [49, 65, 257])
@@ -55,6 +55,35 @@ def test_the_4_bit_types_of_gguf_are_multiplied_as_integers(family, name, sizes,
     streamed = f"{name} as s8" if family.startswith("avx") else widened
     assert {task[:2] for task in tasks} == {("dot_stream", streamed), ("strip_tiles", widened)}
     assert_same_sums(result, src, values, sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "k"), [("Q8_0", 64), ("Q8_0", 480), *((name, k) for name in GGUF_BYTES for k in (768, 8192 + 512))]
+)
+def test_the_bytes_of_gguf_are_streamed_as_integers(family, name, k):
+    sizes = [1, 2, 3, 8, 13]
+    weights, values = weights_of(GGUF_BYTES[name], len(sizes), k, 11, scheme="gguf")
+    src = torch.randn(sum(sizes), k) * (10.0 ** torch.randint(-2, 3, (sum(sizes), k // 32))).repeat_interleave(32, 1)
+    with recorded() as tasks:
+        result = dt.grouped_gemm(guarded(src), weights, ends(sizes))
+    decoded = f"{GGUF_BYTES[name].reader} as f32"
+    streamed = f"{name} as s8" if family.startswith("avx") else decoded
+    assert {task[:2] for task in tasks} == {("dot_stream", streamed), ("strip_tiles", decoded)}
+    assert_same_sums(result, rounded(src), values, sizes)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_largest_products_of_bytes_do_not_overflow(family, rows):
+    weights, _ = weights_of(GGUF_BYTES["Q8_0"], 1, 288, 3)
+    codes = torch.tensor([[-128, -128], [127, 127], [-128, 127]], dtype=torch.int8).repeat(1, 144)
+    weights.buffer.copy_(codes.flatten().view(torch.uint8))
+    weights.scales.fill_(1)
+    for row in codes:
+        src, options = row.repeat(rows, 1), {"src_scales": torch.ones(rows, 9), "src_block": (1, 32), "out_dtype": F32}
+        with recorded() as tasks:
+            result = dt.grouped_gemm(src, weights, ends([rows]), **options)
+        assert_exact(result, true_product(src, codes.T[None], [rows]))
+        assert not family.startswith("avx") or tasks[0].reader == "Q8_0 as s8"
 
 
 @pytest.mark.parametrize("rows", [1, 4, 13])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dnnl_torch as dt
+from dnnl_torch.formats.schemes import SCHEMES
 from tests.checkpoints import FIRST, assert_same_tensors, logits, safetensors, values, weights_of
 from tests.gguf_samples import FAMILIES, FOLDER, KEPT_TYPES, original
 from tests.targets import SHARED_DATA
@@ -56,7 +57,9 @@ def in_type(name, shape):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_what_llama_cpp_converted_is_the_model_that_it_was_given(family, tmp_path):
+def test_what_llama_cpp_converted_is_the_model_that_it_was_given(family, tmp_path, monkeypatch, own_plans):
+    """Activations are left as they are, as on a GPU, since rounding them could change a router's choice."""
+    monkeypatch.setitem(SCHEMES, "w4a8", SCHEMES["int4"])
     model, expected = hf.load(FOLDER / f"{family}.gguf", dtype=torch.float32), original(family)
     assert type(model) is type(expected) and model.state_dict().keys() == expected.state_dict().keys()
     assert all(isinstance(each, dt.Packed) for each in (*weights_of(model), model.lm_head.weight))
@@ -80,6 +83,7 @@ def test_each_type_keeps_the_values_that_gguf_gives_it(name, tmp_path):
         down = each.get_parameter(f"{FIRST}.down_proj")
         assert torch.equal(values(down), expected) and down.dtype == torch.bfloat16
         assert down.buffer.nbytes == down.numel() // (2 if "4" in name else 1)
+        assert down.scheme == ("mxfp4" if name == "MXFP4" else "gguf")
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_K_M"])

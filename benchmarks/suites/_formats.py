@@ -55,9 +55,9 @@ PUBLISHED = {
         GGUF,
     ),
     "8-bit GPTQ": Published("s8", 128, {"scales": _SMALL_HALVES, "zero_points": Entries(torch.int8, -4, 4)}),
-    "Q8_0": Published("s8", 32, {"scales": _SMALL_HALVES}),
-    "Q5_K": Published("s8", 32, _K_TABLES | dict.fromkeys(SECOND_LEVEL, Entries(torch.float16, 4e-6, 8e-6))),
-    "Q6_K": Published("s8", 16, {"scales": _SIX_BITS, "second_scales": Entries(torch.float16, 4e-6, 8e-6)}),
+    "Q8_0": Published("s8", 32, {"scales": _SMALL_HALVES}, GGUF),
+    "Q5_K": Published("s8", 32, _K_TABLES | dict.fromkeys(SECOND_LEVEL, Entries(torch.float16, 4e-6, 8e-6)), GGUF),
+    "Q6_K": Published("s8", 16, {"scales": _SIX_BITS, "second_scales": Entries(torch.float16, 4e-6, 8e-6)}, GGUF),
 }
 
 BASELINES = {

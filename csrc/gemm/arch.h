@@ -7,6 +7,7 @@
 //   kStreamSums, StreamRows         how many vectors can hold a stream's sums, and the counts of rows with a kernel
 //   ByteRuns                        the steps of the readers of scaled bytes, the longest first: see codes.h
 //   DotReaders, AxpyProducts        further streams, which come before the common ones: see readers.h
+//   OneRowReaders                   the same for one row only, with a prepare() and runs that lie within a block
 //   transpose(...), reduce_max(v)   the former as in PackKernels
 //   store_pairs(to, even, odd, n)   n pairs, each of a lane of both vectors
 //   nibble<Code, I>(words)          the value of each lane's I-th code

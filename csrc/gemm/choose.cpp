@@ -25,11 +25,11 @@ Format format_among(const FormatDefinition (&rows)[Count], const Operand& operan
     return table.type == type && by_block && operand.along_k && k % block == 0;
   };
   for (const FormatDefinition& row : rows) {
-    if (operand.values.type == row.codes && operand.values.step == 1 && is(operand.scales, row.scales, kScaleBlock) &&
-        is(operand.zero_points, row.zero_points, kScaleBlock) &&
-        is(operand.float_offsets, row.float_offsets, kScaleBlock) &&
+    if (operand.values.type == row.codes && operand.values.step == 1 && is(operand.scales, row.scales, row.block) &&
+        is(operand.zero_points, row.zero_points, row.block) &&
+        is(operand.float_offsets, row.float_offsets, row.block) &&
         is(operand.second_scales, row.second_level, kSuperBlock) &&
-        is(operand.offset_scales, row.second_level, kSuperBlock))
+        is(operand.offset_scales, row.float_offsets ? row.second_level : std::nullopt, kSuperBlock))
       return row.format;
   }
   return Format::other;
@@ -56,11 +56,11 @@ Format weights_format(const Operand& weights, int64_t k) {
 }
 
 const StreamKernel* find_stream(const std::vector<StreamKernel>& table, const Operand& weights, Format format,
-                                Type element, int64_t rows) {
+                                Type element, int64_t rows, int64_t k) {
   const int64_t block = Packer::shared_block(weights);
   for (const StreamKernel& row : table) {
     const bool reads = row.weights == format && row.element == element && row.along_k == weights.along_k;
-    if (reads && rows <= row.most_rows && block >= row.least_block) return &row;
+    if (reads && rows <= row.most_rows && block >= row.least_block && k % row.depth_grain == 0) return &row;
   }
   return nullptr;
 }
@@ -120,7 +120,7 @@ struct {
 
 KernelName Choice::name() const {
   constexpr const char* kMethods[] = {"dot_stream", "axpy_stream", "strip_tiles", "panel_tiles"};
-  const Type element = tiles->element;
+  const Type element = stream ? stream->element : tiles->element;
   const char* element_name = element == Type::s16   ? "s16"
                              : element == Type::s32 ? "s32"
                                                     : name_of(plain_format(element));
@@ -156,15 +156,15 @@ Choice Chooser::choose_vectors(const Operand& x, const Operand& weights, int64_t
   const Format format = weights_format(weights, k);
   const Method streaming = weights.along_k ? Method::dot_stream : Method::axpy_stream;
 
-  if (format_among(kFormats, x, k) == Format::s8_blocks && Packer::shared_block(weights) == kScaleBlock) {
+  if (format_among(kFormats, x, k) == Format::s8_blocks && format != Format::other) {
+    const Format gguf = format_among(kGgufFormats, weights, k);
+    const StreamKernel* own = find_stream(w4a8_.streams, weights, gguf, Type::s8, rows, k);
     for (const TileSet& tiles : w4a8_.tiles) {
-      if (tiles.weights != format) continue;
-      for (const Format each : {format_among(kGgufFormats, weights, k), format}) {
-        const StreamKernel* stream = find_stream(w4a8_.streams, weights, each, Type::s8, rows);
-        if (stream) return {streaming, each, &tiles, stream};
-      }
-      return {Method::strip_tiles, format, &tiles};
+      if (tiles.weights != format || Packer::shared_block(weights) != kScaleBlock) continue;
+      const StreamKernel* stream = own ? own : find_stream(w4a8_.streams, weights, format, Type::s8, rows, k);
+      return {stream ? streaming : Method::strip_tiles, own ? gguf : format, &tiles, stream};
     }
+    if (own) return {streaming, gguf, &tiles_.floats, own};
   }
 
   // A stream multiplies what the tiles would, if K fills whole words of that. Failing that, f32 serves most callers.
@@ -172,7 +172,7 @@ Choice Chooser::choose_vectors(const Operand& x, const Operand& weights, int64_t
   const bool whole_words = k * size_of(tiles.element) % sizeof(Word) == 0;
   for (const TileSet* each :
        {whole_words ? &tiles : nullptr, precision == Precision::exact ? nullptr : &tiles_.floats}) {
-    const StreamKernel* stream = each ? find_stream(streams_.table, weights, format, each->element, rows) : nullptr;
+    const StreamKernel* stream = each ? find_stream(streams_.table, weights, format, each->element, rows, k) : nullptr;
     if (stream) return {streaming, format, each, stream};
   }
   return {tiling(tiles, weights, rows, k), format, &tiles};

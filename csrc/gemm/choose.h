@@ -29,7 +29,7 @@ using KernelName = std::pair<std::string, std::string>;
 struct Choice {
   Method method;
   Format weights;
-  const TileSet* tiles;  // For a stream, those whose elements it multiplies.
+  const TileSet* tiles;  // For a stream, those whose sums are of the same type.
   const StreamKernel* stream = nullptr;
 
   KernelName name() const;

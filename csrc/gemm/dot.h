@@ -65,7 +65,7 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
 template <class Reader, int Rows>
 void dots(const Stream& given) noexcept {
   // The more registers it takes to decode a column, the fewer are decoded side by side.
-  constexpr int kCost = kReadsNibbles<Reader> ? 4 : is_general(Reader::kFormat) ? 2 : 1;
+  constexpr int kCost = kReadsNibbles<Reader> ? 4 : is_general(Reader::kFormat) || Reader::kParts > 1 ? 2 : 1;
   constexpr int kColumns = std::clamp(kStreamSums / Rows / kCost, 1, kSequences);
   const Stream s = given;
   const int64_t apart = ceil_div(s.columns, kColumns), rows = Rows > 1 ? s.rows : 1;

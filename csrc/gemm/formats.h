@@ -11,13 +11,13 @@ namespace dt {
 // In a format with tables, so many neighbouring elements of a line share a scale and a zero point: they are a block.
 inline constexpr int64_t kScaleBlock = 32;
 
-// The elements that share an entry of the second level, in Format::q4_k.
+// The elements that share an entry of the second level, in GGUF's K types.
 inline constexpr int64_t kSuperBlock = 256;
 
 // clang-format off
 enum class Format {
   f32, bf16, f16, s8, s8_blocks, int4, mxfp4,                                       // In kFormats.
-  q4_0, q4_k,                                                                       // In kGgufFormats.
+  q4_0, q4_k, q8_0, q5_k, q6_k,                                                     // In kGgufFormats.
   scaled_u4, offset_u4, scaled_f4, scaled_s8, centered_s8, offset_s8, scaled_e4m3,  // In kGeneralFormats.
   other
 };
@@ -28,6 +28,7 @@ struct FormatDefinition {
   const char* name;
   Type codes;
   std::optional<Type> scales = {}, zero_points = {}, float_offsets = {}, second_level = {};
+  int64_t block = kScaleBlock;
 };
 
 inline constexpr FormatDefinition kFormats[] = {
@@ -44,7 +45,16 @@ inline constexpr FormatDefinition kFormats[] = {
 inline constexpr FormatDefinition kGgufFormats[] = {
     {Format::q4_0, "Q4_0", Type::u4, Type::f16, Type::u8},
     {Format::q4_k, "Q4_K", Type::u4, Type::s8, {}, Type::s8, Type::f16},
+    {Format::q8_0, "Q8_0", Type::s8, Type::f16},
+    {Format::q5_k, "Q5_K", Type::s8, Type::s8, {}, Type::s8, Type::f16},
+    {Format::q6_k, "Q6_K", Type::s8, Type::s8, {}, {}, Type::f16, kScaleBlock / 2},
 };
+
+constexpr FormatDefinition gguf_format(Format format) {
+  const FormatDefinition* row = kGgufFormats;
+  while (row->format != format) ++row;
+  return *row;
+}
 
 // What a format has besides scales.
 enum class Shift { none, zero_points, offsets };

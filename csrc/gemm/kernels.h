@@ -137,7 +137,7 @@ struct StreamKernel {
   int64_t most_rows;
   void (*run)(const Stream&) noexcept;
 
-  // A run is so many elements of a row of x. A kernel for 4-bit weights takes each run as `prepared_words` words in an
+  // A run is so many elements of a row of x. A kernel may take each run as `prepared_words` words in an
   // order of its own, which one of the two functions writes: from f32, or from so many blocks in Format::s8_blocks.
   int64_t run_elements, prepared_words = 0;
   void (*prepare_floats)(const float* x, Word* to) noexcept = nullptr;
@@ -147,6 +147,7 @@ struct StreamKernel {
   int64_t alignment = 1;
 
   int64_t least_block = 1;  // The fewest elements that must share their entries in the tables.
+  int64_t depth_grain = 1;  // It must divide K.
 };
 
 // Writes `count` elements of each of `lines` lines, `to_stride` bytes apart. 4-bit counts, phases and blocks are even.
@@ -172,7 +173,8 @@ struct StreamKernels {
   std::vector<StreamKernel> table;
 };
 
-// u4 weights by an x in Format::s8_blocks, as integers that are scaled once a block. An ISA may have none.
+// u4 weights or GGUF's bytes by an x in Format::s8_blocks, as integers that are scaled once a block. An ISA may have
+// none.
 struct W4A8Kernels {
   std::vector<StreamKernel> streams;
   std::vector<TileSet> tiles;  // For each format of the weights.

@@ -80,6 +80,18 @@ void add_dots(Table& table, std::integer_sequence<int, Rows, Taller...>) {
   if constexpr (!kIsLast) add_dots<Reader>(table, std::integer_sequence<int, Taller...>{});
 }
 
+template <class... Readers>
+Table one_row_dots(TypeList<Readers...>) {
+  [[maybe_unused]] const auto kernel_of = [](auto reader) {
+    using Reader = decltype(reader);
+    const int64_t run = Reader::kElements * lanes<StreamVector<Reader>>();
+    StreamKernel kernel{Reader::kFormat, Type::f32, true, 1, dots<Reader, 1>, run, run, Reader::prepare};
+    kernel.least_block = run, kernel.depth_grain = Reader::kElements;
+    return kernel;
+  };
+  return {kernel_of(Readers{})...};
+}
+
 template <class Code, Format Which, class... Runs>
 void add_byte_dots(Table& table, TypeList<Runs...>) {
   (add_dots<ByteBlocks<Code, Which, Runs>>(table, StreamRows{}), ...);
@@ -94,7 +106,7 @@ void add_axpy(Table& table, Format format) {
 
 template <class... Plain, class... Readers, class... Products>
 Table table_of(TypeList<Plain...>, TypeList<Readers...>, TypeList<Products...>) {
-  Table table;
+  Table table = one_row_dots(OneRowReaders{});
   (add_dots<Plain>(table, StreamRows{}), ...);
   (add_axpy<F32Product, typename Plain::Unit>(table, Plain::kFormat), ...);
   (add_dots<Readers>(table, StreamRows{}), ...);

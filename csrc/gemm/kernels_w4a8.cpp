@@ -12,6 +12,7 @@ template <class... Tables>
 W4A8Kernels w4a8_kernels(TypeList<Tables...>) {
   W4A8Kernels all;
   (add_kernels<Tables>(all), ...);
+  add_byte_streams(all);
   return all;
 }
 

@@ -48,6 +48,15 @@ bool is_one_run(const Array& table, int64_t count) {
   return table.step == 1 && table.line_stride == count && table.line_block == 1;
 }
 
+// Whether all these lines have the same entries, in every table.
+bool share_entries(const Operand& operand, Span lines) {
+  for (const Array* table : {&operand.scales, &operand.zero_points, &operand.second_scales, &operand.float_offsets,
+                             &operand.offset_scales}) {
+    if (table->data && lines.first / table->line_block != (lines.stop() - 1) / table->line_block) return false;
+  }
+  return !operand.indices;
+}
+
 // Asks for the entries of as many lines as `lines` has, from its end on.
 void prefetch_after(const Array& table, Span lines) {
   if (!table.data || table.step != 1 || table.line_block != 1) return;
@@ -161,7 +170,10 @@ FormattedLines Packer::formatted(const Operand& weights, Format format, Span lin
                              &weights.offset_scales}) {
     if (elements.first == 0) prefetch_after(*table, lines);
   }
-  const BlockScales tables = block_scales(weights, lines, elements, general->shift == Shift::zero_points);
+  const bool are_alike = share_entries(weights, lines);
+  BlockScales tables =
+      block_scales(weights, {lines.first, are_alike ? 1 : lines.count}, elements, general->shift == Shift::zero_points);
+  if (are_alike) tables.stride = 0;
   const auto lines_of = [&](const float* entries) {
     return entries ? Lines{reinterpret_cast<const char*>(entries), tables.stride * size_of(Type::f32)} : Lines{};
   };

@@ -56,11 +56,11 @@ SCHEMES = {
 }
 
 GGUF = "gguf"
-"""The scheme of GGUF's 4-bit integers, which `quantize` does not write. They are `w4a8` on a CPU only."""
+"""The scheme of GGUF's integers, which `quantize` does not write. They are `w4a8` on a CPU only."""
 
 
-def codes_of(scheme: str) -> DataType:
-    return U4 if scheme == GGUF else SCHEMES[scheme].codes
+def codes_of(scheme: str) -> tuple[DataType, ...]:
+    return (U4, S8) if scheme == GGUF else (SCHEMES[scheme].codes,)
 
 
 def activations_of(scheme: str, device: torch.device) -> Dynamic | None:

@@ -66,7 +66,7 @@ class Form:
         form.tag.check_padding(shape)
         if form.compensation is not None:
             form._check_compensation(form.compensation)
-        if form.scheme and codes_of(form.scheme) is not form.type:
+        if form.scheme and form.type not in codes_of(form.scheme):
             raise InvalidArguments(f"scheme is {scheme!r}, which does not store {form.type}")
         return form
 

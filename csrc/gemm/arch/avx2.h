@@ -1,6 +1,7 @@
 // The products' part of AVX2. gemm/arch.h says what each name is for.
 #pragma once
 
+#include "gemm/arch/e4m3_x86.h"
 #include "gemm/arch/x86.h"
 
 namespace dt::DT_ISA {
@@ -11,6 +12,7 @@ using StreamRows = std::integer_sequence<int, 1, 2, 4>;
 using DotProducts = TypeList<>;
 using MatrixProducts = TypeList<>;
 using DotReaders = TypeList<>;
+using OneRowReaders = TypeList<E4M3Runs>;
 using AxpyProducts = TypeList<>;
 
 template <class Code, int I>

@@ -7,6 +7,7 @@
 
 #include "base/isa.h"
 #include "gemm/arch/amx.h"
+#include "gemm/arch/e4m3_x86.h"
 #include "gemm/arch/x86.h"
 
 namespace dt::DT_ISA {
@@ -62,6 +63,7 @@ struct ByteQuads : ProductOf<int32_t> {
 
 using DotProducts = TypeList<BF16Pairs, ByteQuads>;
 using MatrixProducts = TypeList<amx::Product<BF16, Type::bf16>, amx::Product<int8_t, Type::s8>>;
+using OneRowReaders = TypeList<E4M3Runs>;
 using AxpyProducts = TypeList<BF16Pairs>;
 
 // Only the CPUs that multiply bf16 ask for it, and they can also convert to it.

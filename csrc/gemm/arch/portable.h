@@ -24,6 +24,7 @@ using ByteRuns = TypeList<ByteRun<4>>;
 using DotProducts = TypeList<>;
 using MatrixProducts = TypeList<>;
 using DotReaders = TypeList<>;
+using OneRowReaders = TypeList<>;
 using AxpyProducts = TypeList<>;
 
 struct IntegerProduct : ProductOf<int32_t> {

@@ -14,6 +14,7 @@ using StreamRows = std::integer_sequence<int, 1, 2, 4>;
 using ByteRuns = TypeList<ByteRun<1, 4>, ByteRun<1, 2>>;
 using DotProducts = TypeList<>;
 using MatrixProducts = TypeList<>;
+using OneRowReaders = TypeList<>;
 using AxpyProducts = TypeList<>;
 
 // Bytes are packed as s32, and the panel is then narrowed to s16 for widening multiply-adds. That halves its loads.

@@ -53,6 +53,27 @@ DT_INLINE void pack_lanes(Lines blocks, int64_t count, Word* to, int64_t stride)
   store(to + kTotalWord * stride, as_ints(HalfLaneSums::finish(totals)));
 }
 
+// In each 16 bytes, the even or the odd words of a, and then those of b. Floats have an instruction for it.
+template <int Parity>
+DT_INLINE S32s alternate(S32s a, S32s b) {
+  const auto pick = [](int i) { return i / 4 * 4 + i % 2 * 2 + Parity + i / 2 % 2 * kLanes; };
+  return as_ints(shuffle_lanes(as_floats(a), as_floats(b), pick));
+}
+
+// Four vectors that hold n pieces of 16 bytes, at any address, and zeros after them.
+template <class Count>
+DT_INLINE void load_vectors(const Word* from, [[maybe_unused]] Count n, S32s (&words)[4]) {
+  unroll<4>([&](int i) DT_LAMBDA {
+    const Word* first = from + i * kLanes;
+    if constexpr (kIsAll<Count>) words[i] = load<S32s>(first);
+    if constexpr (!kIsAll<Count>) words[i] = load<S32s>(first, std::clamp<int64_t>(4 * n - i * kLanes, 0, kLanes));
+    hold_in_register(words[i]);
+  });
+}
+
+// Lane order: the piece that two rounds of alternate() bring from those vectors to the i-th lane.
+constexpr int in_lane(int i) { return i % 4 * (kLanes / 4) + i / 4; }
+
 // The reader of a stream: see readers.h. It transposes the codes in registers, once for all its rows.
 template <class Sums, class Tables>
 struct NibblesAsBytes {
@@ -110,26 +131,14 @@ struct NibblesAsBytes {
   // Takes a value for each block to the lanes in which load_words() leaves those blocks.
   template <class V>
   static DT_INLINE V in_lane_order(V a) {
-    return shuffle_lanes(a, a, [](int i) { return i % 4 * (kLanes / 4) + i / 4; });
-  }
-
-  // In each 16 bytes, the even or the odd words of a, and then those of b. Floats have an instruction for it.
-  template <int Parity>
-  static DT_INLINE S32s alternate(S32s a, S32s b) {
-    const auto pick = [](int i) { return i / 4 * 4 + i % 2 * 2 + Parity + i / 2 % 2 * kLanes; };
-    return as_ints(shuffle_lanes(as_floats(a), as_floats(b), pick));
+    return shuffle_lanes(a, a, [](int i) { return in_lane(i); });
   }
 
   // words[i] gets the i-th word of each of n blocks.
   template <class Count>
-  static DT_INLINE void load_words(const Word* from, [[maybe_unused]] Count n, S32s (&words)[4]) {
+  static DT_INLINE void load_words(const Word* from, Count n, S32s (&words)[4]) {
     S32s next[4];
-    unroll<4>([&](int i) DT_LAMBDA {
-      const Word* first = from + i * kLanes;
-      if constexpr (kIsAll<Count>) words[i] = load<S32s>(first);
-      if constexpr (!kIsAll<Count>) words[i] = load<S32s>(first, std::clamp<int64_t>(4 * n - i * kLanes, 0, kLanes));
-      hold_in_register(words[i]);
-    });
+    load_vectors(from, n, words);
     unroll<4>([&](auto i) DT_LAMBDA { next[i] = alternate<i / 2>(words[i % 2 * 2], words[i % 2 * 2 + 1]); });
     unroll<4>([&](auto i) DT_LAMBDA { words[i] = alternate<i / 2>(next[i % 2 * 2], next[i % 2 * 2 + 1]); });
   }
@@ -204,20 +213,20 @@ void add_tiles(std::vector<Tile>& tiles, TileShapes<Count, Heights...>) {
   (tiles.push_back({Heights, Count * kLanes, multiply_blocks<Sums, HasOffsets, Heights, Count>}), ...);
 }
 
-template <class Sums, class Tables, int Rows>
-StreamKernel stream_for(int64_t most_rows) {
-  using Reader = NibblesAsBytes<Sums, Tables>;
-  StreamKernel kernel{Tables::kFormat,     Type::s8, true, most_rows, dots<Reader, Rows>, kLanes * kScaleBlock,
-                      kLanes * kBlockWords};
+template <class Reader, int Rows>
+StreamKernel block_stream(int64_t most_rows) {
+  StreamKernel kernel{Reader::kFormat, Type::s8, true, most_rows, dots<Reader, Rows>, kLanes * Reader::kElements};
+  kernel.prepared_words = kLanes * Reader::kParts;
   kernel.prepare_blocks = Reader::prepare;
   return kernel;
 }
 
 template <class Sums, class Tables>
 void add_streams(W4A8Kernels& to) {
+  using Reader = NibblesAsBytes<Sums, Tables>;
   // A tile takes over once the rows fill most of a vector.
-  to.streams.insert(to.streams.end(), {stream_for<Sums, Tables, 1>(1), stream_for<Sums, Tables, 2>(2),
-                                       stream_for<Sums, Tables, 4>(kLanes / 2)});
+  to.streams.insert(to.streams.end(),
+                    {block_stream<Reader, 1>(1), block_stream<Reader, 2>(2), block_stream<Reader, 4>(kLanes / 2)});
 }
 
 // Widening the tables would add half to a stream's time. So of the general formats, only GGUF's own types have one.

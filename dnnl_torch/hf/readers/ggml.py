@@ -39,7 +39,7 @@ def _nibbles(data: Tensor, run: int) -> Tensor:
 
 def _q8_0(blocks: Tensor) -> Rows:
     codes = blocks[..., 2:].flatten(-2)
-    return Rows(Layout(S8, codes.shape[-1], 32), {CODES: codes, "scales": _f16(blocks, 0)})
+    return Rows(Layout(S8, codes.shape[-1], 32, scheme=GGUF), {CODES: codes, "scales": _f16(blocks, 0)})
 
 
 def _q4_0(blocks: Tensor) -> Rows:
@@ -50,7 +50,7 @@ def _q4_0(blocks: Tensor) -> Rows:
 
 def _q5_0(blocks: Tensor) -> Rows:
     codes = _fields(blocks[..., 6:], 4, 16) | _fields(blocks[..., 2:6], 1, 1) << 4
-    return Rows(Layout(S8, codes.shape[-1], 32), {CODES: codes - 16, "scales": _f16(blocks, 0)})
+    return Rows(Layout(S8, codes.shape[-1], 32, scheme=GGUF), {CODES: codes - 16, "scales": _f16(blocks, 0)})
 
 
 def _mxfp4(blocks: Tensor) -> Rows:
@@ -80,14 +80,14 @@ def _q4_k(blocks: Tensor) -> Rows:
 
 def _q5_k(blocks: Tensor) -> Rows:
     codes = _fields(blocks[..., 48:], 4, 32) | _fields(blocks[..., 16:48], 1, 32) << 4
-    return Rows(Layout(S8, codes.shape[-1], 32, second_depth=256), {CODES: codes} | _k_tables(blocks))
+    return Rows(Layout(S8, codes.shape[-1], 32, scheme=GGUF, second_depth=256), {CODES: codes} | _k_tables(blocks))
 
 
 def _q6_k(blocks: Tensor) -> Rows:
     codes = _fields(blocks[..., :128], 4, 64) | _fields(blocks[..., 128:192], 2, 32) << 4
     scales = blocks[..., 192:208].flatten(-2).view(torch.int8)
     tables = {CODES: codes - 32, "scales": scales, "second_scales": _f16(blocks, 208)}
-    return Rows(Layout(S8, codes.shape[-1], 16, second_depth=256), tables)
+    return Rows(Layout(S8, codes.shape[-1], 16, scheme=GGUF, second_depth=256), tables)
 
 
 class GgmlType(NamedTuple):
