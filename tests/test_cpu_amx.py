@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dnnl_torch as dt
-from tests.cpu_products import HAS_AMX, quantized, recorded, threads, with_parts
+from tests.cpu_products import HAS_AMX, SCHEMES, quantized, recorded, threads, with_parts
 from tests.guarded import guarded
 from tests.products import (
     BF16,
@@ -69,12 +69,12 @@ def test_offsets_may_cut_k_anywhere():
 
 
 @pytest.mark.parametrize(("k", "n"), [(96, 29), (1024 + 32, 70)])
-@pytest.mark.parametrize("name", ["int8", "w8a8", "int4", "w4a8", "mxfp4", "GPTQ", "NVFP4", "Q4_K", "Q6_K", "fp8"])
+@pytest.mark.parametrize("name", [*SCHEMES, "GPTQ", "NVFP4", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "fp8", "fp8 in blocks"])
 def test_quantized_weights(name, k, n):
     """bf16 holds these weights exactly, and a block that reaches 127 is quantized with no loss."""
     sizes = [9, 40, 130]
     if name in CASES:
-        weights, values = weights_of(CASES[name], len(sizes), k, n)
+        weights, values = weights_of(CASES[name], len(sizes), k, n, scheme="gguf" if name[0] == "Q" else None)
         weights, values = weights.to(BF16), values.to(BF16)
     else:
         weights, values = quantized(name, len(sizes), k, n)

@@ -1,4 +1,4 @@
-"""4-bit weights and GGUF's bytes by activations that are quantized to 8 bits in blocks, on each family of C++ kernels."""
+"""4-bit weights and GGUF's bytes by activations in 8-bit blocks, on each family of C++ kernels."""
 
 import pytest
 import torch
@@ -68,7 +68,11 @@ def test_the_bytes_of_gguf_are_streamed_as_integers(family, name, k):
         result = dt.grouped_gemm(guarded(src), weights, ends(sizes))
     decoded = f"{GGUF_BYTES[name].reader} as f32"
     streamed = f"{name} as s8" if family.startswith("avx") else decoded
-    assert {task[:2] for task in tasks} == {("dot_stream", streamed), ("strip_tiles", decoded)}
+    first, *others = ({task[:2] for task in tasks if task.rows == rows} for rows in sizes)
+    assert others == 3 * [{("dot_stream", streamed)}] + [{("strip_tiles", decoded)}]
+    explained = dt.explain(dt.grouped_gemm, src, weights, ends(sizes)).kernels[0].variant.partition(",")[0]
+    assert first == {("dot_stream", explained)}
+    assert explained == streamed or (family, explained) == ("rvv", f"{GGUF_BYTES[name].reader} as s8")  # By its VLEN.
     assert_same_sums(result, rounded(src), values, sizes)
 
 

@@ -8,6 +8,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch.formats.schemes import SCHEMES
+from dnnl_torch.layout.packed import form_of
 from tests.checkpoints import FIRST, assert_same_tensors, logits, safetensors, values, weights_of
 from tests.gguf_samples import FAMILIES, FOLDER, KEPT_TYPES, original
 from tests.targets import SHARED_DATA
@@ -83,7 +84,7 @@ def test_each_type_keeps_the_values_that_gguf_gives_it(name, tmp_path):
         down = each.get_parameter(f"{FIRST}.down_proj")
         assert torch.equal(values(down), expected) and down.dtype == torch.bfloat16
         assert down.buffer.nbytes == down.numel() // (2 if "4" in name else 1)
-        assert down.scheme == ("mxfp4" if name == "MXFP4" else "gguf")
+        assert form_of(down).scheme == ("mxfp4" if name == "MXFP4" else "gguf")
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_K_M"])

@@ -12,7 +12,7 @@ from torch import Tensor
 import dnnl_torch as dt
 from dnnl_torch.backends.cpu import isa
 
-from .. import timing
+from .. import models, timing
 from ..case import Case, Contest, Figures, Goal
 from ._layers import Layer
 
@@ -22,6 +22,7 @@ TOLERANCES = {"bf16": 3e-2, "w8a8": 6e-2, "int4": 3e-2, "w4a8": 6e-2}
 SHARE = "share of mm"
 MM_SIDE = 4096
 CHECKED_TOKENS = 16
+DISTINCT_EXPERTS = 8  # The rest are copies, as drawing them all would take longer than timing them.
 GOALS = [
     Goal(f"bf16 at {tokens} tokens, as a share of a large mm's rate", f"^bf16: {tokens} ", SHARE, need, aim)
     for tokens, need, aim in ((512, 0.35, 0.6), (4096, 0.65, 0.85))
@@ -36,12 +37,20 @@ class Experts(NamedTuple):
 
 @functools.lru_cache(maxsize=1)
 def experts(layer: Layer, scheme: str) -> Experts:
-    plain = layer.parameters()
+    model, plain = layer.model, {}
+    for name, projection in (("gate_up_proj", "up"), ("down_proj", "down")):
+        few = models.weights(DISTINCT_EXPERTS, *model.projection(projection), torch.bfloat16, layer.device)
+        plain[name] = few.mT.repeat(model.experts // DISTINCT_EXPERTS, 1, 1)
     if scheme == "bf16":
         return Experts([value.mT for value in plain.values()], plain)
     packed = {name: dt.quantize(value.mT, scheme) for name, value in plain.items()}
     values = {name: dt.reorder(value.mT, out_dtype=torch.bfloat16) for name, value in packed.items()}
     return Experts(list(packed.values()), values)
+
+
+@functools.cache
+def operands_of_mm(side: int) -> Tensor:
+    return torch.randn(2, side, side).bfloat16()
 
 
 def share(layer: Layer, scheme: str, threads: int | None = None) -> Figures:
@@ -50,12 +59,13 @@ def share(layer: Layer, scheme: str, threads: int | None = None) -> Figures:
     hidden, ids, shares = layer.inputs()
     routings = torch.randperm(layer.model.experts).view(-1, 1, layer.model.top_k) if layer.tokens == 1 else ids[None]
     side, few = 32 if layer.tiny else MM_SIDE, slice(CHECKED_TOKENS)
-    a, b = torch.randn(2, side, side).bfloat16()
+    a, b = operands_of_mm(side)
     contest = Contest(
         {"ours": lambda: [dt.moe(hidden, *weights, each, shares)[few] for each in routings], "mm": lambda: a @ b.mT},
         lambda: [layer.module("eager", values)(hidden[few], each[few], shares[few]) for each in routings],
         TOLERANCES[scheme],
         unchecked=("mm",),
+        rounds=1 if threads == 1 else 3,
         repeats=1 if threads else 3,
     )
     timing.check(contest)

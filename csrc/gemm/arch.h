@@ -10,6 +10,7 @@
 //   OneRowReaders                   the same for one row only, with a prepare() and runs that lie within a block
 //   transpose(...), reduce_max(v)   the former as in PackKernels
 //   store_pairs(to, even, odd, n)   n pairs, each of a lane of both vectors
+//   decode_block(codes, to, value)  only with a product of bf16: value() of each of kScaleBlock codes, as bf16
 //   nibble<Code, I>(words)          the value of each lane's I-th code
 //   load_fourfold<V>(entries, n)    each entry as a float in four lanes running. Lanes from n on are finite
 //   load_shared<V>(entries, at, bits, n)

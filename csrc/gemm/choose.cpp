@@ -93,9 +93,10 @@ bool weights_fit_bf16(const Operand& weights, Precision precision) {
   return is_narrow ? decodes_exactly || precision == Precision::bf16 : is_plain_bf16(weights);
 }
 
-// With a short K, transposing the weights costs less than transposing the sums. Only a strip can offset them.
+// With a short K, transposing the weights costs less than transposing the sums. A matrix unit gains more from
+// a strip, which it reads in place. Only a strip can offset the weights.
 Method tiling(const TileSet& tiles, const Operand& weights, int64_t rows, int64_t k) {
-  const bool is_short = depth_of(k, tiles) < rows && !tiles.compensate;
+  const bool is_short = depth_of(k, tiles) * (tiles.unit ? 2 : 1) < rows && !tiles.compensate;
   return weights.along_k && !is_short ? Method::strip_tiles : Method::panel_tiles;
 }
 
@@ -165,6 +166,9 @@ Choice Chooser::choose_vectors(const Operand& x, const Operand& weights, int64_t
       return {stream ? streaming : Method::strip_tiles, own ? gguf : format, &tiles, stream};
     }
     if (own) return {streaming, gguf, &tiles_.floats, own};
+    const bool are_bytes = weights.values.type == Type::s8;
+    const StreamKernel* widened = are_bytes ? find_stream(w4a8_.streams, weights, format, Type::s8, rows, k) : nullptr;
+    if (widened) return {streaming, format, &tiles_.floats, widened};
   }
 
   // A stream multiplies what the tiles would, if K fills whole words of that. Failing that, f32 serves most callers.

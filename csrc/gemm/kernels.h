@@ -58,6 +58,7 @@ struct BlockScales {
 struct Lookahead {
   const char* line = nullptr;
   int64_t lines = 0, stride = 0, bytes = 0, offset = 0, rate = 0;
+  int64_t apart = 0;  // For a MatrixUnit, the bytes from one of its sequences of lines to the next.
 };
 
 // sums[i * stride + j] += line i of the strip . lane j of the panel, in order of K, for all i < height and j < width.
@@ -72,6 +73,7 @@ struct Tile {
 struct MatrixUnit {
   const char* name;
   int64_t least_rows;  // With fewer, a stream is faster.
+  int64_t sequences;   // Memory sets its pace, and is read fastest as so many sequences of lines at once.
 
   // A thread's calls of its tiles lie between these two.
   void (*acquire)() noexcept;

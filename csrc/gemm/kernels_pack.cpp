@@ -63,10 +63,32 @@ DT_INLINE void decode_short_blocks(const char* line, int64_t count, const BlockS
   });
 }
 
+// Lines whose count, blocks and phase are all multiples of kScaleBlock.
+template <class Code, class Element>
+void decode_whole_blocks(Lines from, int64_t lines, int64_t count, const BlockScales blocks, char* to,
+                         int64_t to_stride) {
+  for (int64_t i = 0; i < lines; ++i, to += to_stride) {
+    const char* codes = from[i];
+    int64_t entry = i * blocks.stride, left = blocks.block - blocks.phase;
+    for (int64_t at = 0; at < count; at += kScaleBlock, codes += kScaleBlock / (kIsNibble<Code> ? 2 : 1)) {
+      const float scale = blocks.scales[entry], zero = blocks.zero_points[entry];
+      const float offset = blocks.offsets ? blocks.offsets[entry] : -0.0f;
+      decode_block(reinterpret_cast<const Code*>(codes), reinterpret_cast<Element*>(to) + at,
+                   [&](auto code) DT_LAMBDA { return fma(sub(code, zero), scale, offset); });
+      if ((left -= kScaleBlock) == 0) left = blocks.block, ++entry;
+    }
+  }
+}
+
 template <class Code, class Element>
 void dequantize(Lines from, int64_t lines, int64_t count, const BlockScales& given, char* to,
                 int64_t to_stride) noexcept {
   const BlockScales blocks = given;
+  if constexpr (std::is_same_v<Element, BF16>) {
+    if (blocks.scales && (count | blocks.block | blocks.phase) % kScaleBlock == 0) {
+      return decode_whole_blocks<Code, Element>(from, lines, count, blocks, to, to_stride);
+    }
+  }
   for (int64_t i = 0; i < lines; ++i, to += to_stride) {
     const char* line = from[i];
     auto* values = reinterpret_cast<Element*>(to);

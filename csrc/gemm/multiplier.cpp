@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -117,7 +118,9 @@ struct Job {
                   [&](const Tile&, int64_t, int64_t) { steps += ceil_div(now.count, tiles.step_elements); });
     const Lines from = weights.lines(runs.first, run.first);
     const int64_t bytes = weights.values.bytes(run.count) + reinterpret_cast<uintptr_t>(from.data) % kCacheLine;
-    return {from.data, runs.count, from.stride, bytes, 0, ceil_div(runs.count * ceil_div(bytes, kCacheLine), steps)};
+    const int64_t each = ceil_div(runs.count, tiles.unit ? tiles.unit->sequences : 1);
+    const int64_t rate = ceil_div(each * ceil_div(bytes, kCacheLine), steps);
+    return {from.data, each, from.stride, bytes, 0, rate, each * from.stride};
   }
 
   void add_product(Lines strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to, int64_t to_stride,
@@ -203,12 +206,13 @@ void Job::strip_tiles() const {
   const int64_t lanes = round_up(rows.count, tiles.shapes.back().width), transposed_stride = padded_stride(lanes);
   const int64_t panel_k = tiles.most_steps * tiles.step_elements, panel_depth = depth_of(panel_k, tiles);
   // As many panels of x as the cache holds, so that the weights are read in long runs.
-  const int64_t panels = std::clamp<int64_t>(kPanelWords / panel_depth / round_up(rows.count, kLineWords), 1, 8);
+  const int64_t room = tiles.unit ? 2 * kPanelWords : kPanelWords;  // Cores with a matrix unit have larger caches.
+  const int64_t panels = std::clamp<int64_t>(room / panel_depth / round_up(rows.count, kLineWords), 1, 8);
   Word* all_panels = scratch.x.hold<Word>(panels * lanes * panel_depth);
   Word* strip = scratch.weights.hold<Word>(tiles.strip_lines * kStripStride);
   Word* all_transposed = scratch.transposed.hold<Word>((stride + 2 * tiles.strip_lines) * transposed_stride);
-  // Two strips make whole vectors for the transpose.
-  for_each_piece(panels * panel_k, 2 * tiles.strip_lines, [&](const Piece& piece, const Piece& next) {
+  // A piece's strips make whole vectors for the transpose.
+  for_each_piece(panels * panel_k, std::lcm(tiles.strip_lines, kLineWords), [&](const Piece& piece, const Piece& next) {
     Word* transposed = all_transposed + (piece.k.count == k.count ? 0 : piece.offset * transposed_stride);
     Lookahead ahead = lookahead(piece.columns.count, rows.count, piece.k, next);
     for_each_part(piece.columns, tiles.strip_lines, [&](Span some_columns) {

@@ -95,7 +95,8 @@ bool Packer::fuses_tables(const Operand& operand) {
 }
 
 bool Packer::is_strip(const Operand& weights, Span outer, Span k, const TileSet& tiles, int64_t lanes) {
-  if (!tiles.takes_any_stride || outer.count != tiles.strip_lines || weights.indices) return false;
+  const bool fills_tiles = outer.count % (tiles.unit ? tiles.shapes.front().height : tiles.strip_lines) == 0;
+  if (!tiles.takes_any_stride || !fills_tiles || weights.indices) return false;
   if (!is_plain(weights, tiles.weight_element) || k.count % tiles.step_elements) return false;
   const Lines lines = weights.lines(outer.first, k.first);
   if ((reinterpret_cast<uintptr_t>(lines.data) | lines.stride) % sizeof(Word)) return false;

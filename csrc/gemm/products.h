@@ -57,9 +57,10 @@ DT_INLINE void store_values(float* to, V values, Count n) {
 }
 
 // One step's share of the prefetches.
+template <int Sequences = 1>
 DT_INLINE void advance([[maybe_unused]] Lookahead& ahead) {
   for (int64_t i = 0; kPrefetches && i < ahead.rate && ahead.lines > 0; ++i) {
-    prefetch(ahead.line + ahead.offset);
+    unroll<Sequences>([&](int j) DT_LAMBDA { prefetch(ahead.line + j * ahead.apart + ahead.offset); });
     if ((ahead.offset += kCacheLine) >= ahead.bytes) ahead.offset = 0, ahead.line += ahead.stride, --ahead.lines;
   }
 }

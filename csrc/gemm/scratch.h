@@ -5,6 +5,7 @@
 #include <memory>
 #include <new>
 
+#include "base/pages.h"
 #include "gemm/kernels.h"
 
 namespace dt {
@@ -20,6 +21,7 @@ class Buffer {
       data_.reset(std::aligned_alloc(kCacheLine, bytes));
       if (!data_) throw std::bad_alloc();
       capacity_ = bytes;
+      prefer_huge_pages(data_.get(), bytes);
     }
     return static_cast<T*>(data_.get());
   }

@@ -9,7 +9,7 @@
 
 namespace dt::DT_ISA::amx {
 
-inline constexpr int kSide = 16, kRegisters = 8;
+inline constexpr int kSide = 16, kRegisters = 8, kSequences = 4;
 
 struct alignas(64) Configuration {
   uint8_t palette, first_row, reserved[14];
@@ -74,7 +74,7 @@ void multiply(const Word* strip, int64_t strip_stride, const Word* panel, int64_
       if constexpr (kRow == 0) load_once<kPanel + kColumn>(panel + kColumn * kSide, kWidth);
       add_product<Element, i, kStrip + kRow, kPanel + kColumn>();
     });
-    advance(ahead);
+    advance<kSequences>(ahead);
   }
   unroll<Down * Across>([&](auto i) DT_LAMBDA { store<i>(place(i), stride); });
   lookahead = ahead;
@@ -92,7 +92,7 @@ struct Product {
   }
 
   static TileSet tiles() {
-    static constexpr MatrixUnit kUnit{"AMX", 5, configure, release};
+    static constexpr MatrixUnit kUnit{"AMX", 5, kSequences, configure, release};
     std::vector<Tile> shapes{{kSide, kSide, multiply<Element, 1, 1>},
                              {2 * kSide, kSide, multiply<Element, 2, 1>},
                              {kSide, 2 * kSide, multiply<Element, 1, 2>},

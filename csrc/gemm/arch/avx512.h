@@ -89,6 +89,19 @@ DT_INLINE F32s nibble(S32s words) {
   return _mm512_permutexvar_ps(__m512i(shift_right(words, 4 * I)), load<F32s>(kValues<Code>));
 }
 
+// Stores value() of each of kScaleBlock codes. With 4 bits, it is cheaper to work out all sixteen and look them up.
+template <class Code, class Value>
+DT_INLINE void decode_block(const Code* codes, BF16* to, Value value) {
+  if constexpr (kIsNibble<Code>) {
+    const F32s table = value(load<F32s>(kValues<Code>));
+    const S32s bytes = load<S32s>(reinterpret_cast<const uint8_t*>(codes));
+    const __m512i values = _mm512_permutexvar_epi16(__m512i(bytes | shift_left(bytes, 12)), to_bf16(table, table));
+    store(reinterpret_cast<Word*>(to), S32s(values));
+  } else {
+    store(reinterpret_cast<Word*>(to), S32s(to_bf16(value(load<F32s>(codes)), value(load<F32s>(codes + kLanes)))));
+  }
+}
+
 // The numbers from -16 to 15, each at the index that its five low bits give.
 inline constexpr auto kSmallNumbers = [] {
   std::array<float, 32> numbers{};
