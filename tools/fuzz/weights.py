@@ -70,7 +70,7 @@ def _published(draw: Draw, like: Tensor) -> dt.Packed:
         type,
         k_fastest(like.ndim),
         (block, 1) if block else None,
-        scheme=schemes.GGUF if type == "u4" and block == 32 and draw.chance(0.7) else None,
+        scheme=schemes.GGUF if (type, block) in (("u4", 32), ("s8", 32), ("s8", 16)) and draw.chance(0.7) else None,
         second_block=(second_block, 1) if two_levels else None,
     )
     return from_stored(with_tables(codes.flatten(), tables, str(form)), like.dtype)

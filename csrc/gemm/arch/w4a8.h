@@ -1,5 +1,5 @@
 // The w4a8 kernels of the ISA being compiled: add_kernels<Tables>(to) for each of W4A8Formats, and
-// add_byte_streams(to) for the formats of bytes among kGgufFormats.
+// add_byte_streams(to) for GGUF's formats of bytes.
 #pragma once
 
 #include "gemm/w4a8.h"
@@ -8,6 +8,7 @@
 #include "gemm/arch/bytes_x86.h"
 #include "gemm/arch/w4a8_x86.h"
 #elif DT_RVV
+#include "gemm/arch/bytes_rvv.h"
 #include "gemm/arch/w4a8_rvv.h"
 #else
 namespace dt::DT_ISA {

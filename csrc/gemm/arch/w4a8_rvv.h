@@ -299,6 +299,4 @@ void add_kernels(W4A8Kernels& to) {
                                                     pack_panel));
 }
 
-inline void add_byte_streams(W4A8Kernels&) {}
-
 }  // namespace dt::DT_ISA
