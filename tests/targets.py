@@ -34,6 +34,10 @@ class Target(NamedTuple):
     def interpreted(self):
         return self == ("triton", "cpu")
 
+    def runs_as(self, scheme):
+        """With few rows, Triton leaves w4a8's activations as they are."""
+        return "int4" if (self.family, scheme) == ("triton", "w4a8") else scheme
+
     def __str__(self):
         return f"{self.family}-{self.device}"
 

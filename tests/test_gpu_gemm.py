@@ -154,7 +154,7 @@ def test_fp8(kernel, blocked):
 
 @pytest.mark.parametrize("turned", [False, True], ids=["forward", "transposed"])
 @pytest.mark.parametrize("scheme", ["int8", "int4", "mxfp4"])
-@pytest.mark.parametrize("kernel", [GLUON, TILED, VECTOR])
+@pytest.mark.parametrize("kernel", [TILED, VECTOR])
 def test_decoded_weights(kernel, scheme, turned):
     if kernel != TILED and turned:
         pytest.skip("it reads along K")
@@ -170,7 +170,8 @@ def test_decoded_weights(kernel, scheme, turned):
 @pytest.mark.parametrize("k", [96, 2048] if DEVICE == "cuda" else [96])
 @pytest.mark.parametrize("stored", ["u4", "s4", "f4_e2m1"])
 @pytest.mark.parametrize(
-    ("kernel", "rows"), [pytest.param("triton:gluon", 200, marks=on_hopper), (TILED, 4), (VECTOR, 1)]
+    ("kernel", "rows"),
+    [*(pytest.param("triton:quantized", rows, marks=on_hopper) for rows in (7, 200)), (TILED, 4), (VECTOR, 1)],
 )
 def test_4_bit_weights_are_decoded_exactly(kernel, rows, stored, k):
     """Each row of src picks one row of the weights. Zero points take every value, and scales most exponents."""
@@ -248,11 +249,12 @@ def test_a_failure_to_compile_gluon_is_reported_by_its_root_cause_and_remembered
 
 
 @pytest.mark.parametrize("ends", [[300, 100, 400], [-5, 10, 20], [100, 2**31 - 1, 2**31 - 1]], ids=str)
-@pytest.mark.parametrize("kernel", [GLUON, TMA, TILED])
+@pytest.mark.parametrize("kernel", [GLUON, TMA, TILED, pytest.param("triton:quantized", marks=on_hopper)])
 def test_bad_offsets_stay_in_bounds_and_are_reported(kernel, ends):
     guarded = torch.full((3, 400, 64), 7, dtype=HALF, device=DEVICE)
     offsets = torch.tensor(ends, dtype=torch.int32, device=DEVICE)
+    weights = dt.quantize(randn(3, 64, 64), "int4") if kernel == "triton:quantized" else randn(3, 64, 64)
     with pytest.raises(dt.InvalidArguments, match=r"offsets\[[01]\] is"), dt.using(kernel):
-        dt.grouped_gemm(randn(400, 64), randn(3, 64, 64), offsets, out=guarded[1])
+        dt.grouped_gemm(randn(400, 64), weights, offsets, out=guarded[1])
         dt.synchronize()
     assert (guarded[::2] == 7).all()

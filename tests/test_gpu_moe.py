@@ -17,6 +17,7 @@ HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="too large for the interpreter")
 on_hopper = pytest.mark.skipif(DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
 
+GLUON = ("triton:gluon", "triton:quantized")
 ACTIVATIONS = ("swiglu", "swiglu_oai", "relu2")
 
 
@@ -93,17 +94,19 @@ def test_result_and_gradients(sizes, activation):
 def test_quantized_experts(scheme, tokens):
     (x, *weights, shares), ids = layer(tokens, 8, 2, *((384, 256) if DEVICE == "cuda" else (64, 128)))
     ids[0, 0] = 1
-    packed = [dt.quantize(one, scheme) for one in weights]
     grad, outcomes = torch.randn_like(x), {}
-    for family in ("triton", "ref"):  # The reference quantizes the activations alike.
+    rounds_tiles = scheme == "w4a8" and tokens > 24
+    # The reference quantizes the activations alike, but for w4a8, where only large tiles do, and in deeper blocks.
+    for family, name in (("triton", scheme), ("ref", scheme.replace("w4a8", "int4"))):
+        packed = [dt.quantize(one, name) for one in weights]
         with dt.using(family):
             inferred = ours([x.detach(), *packed, shares.detach()], ids)
             result = ours([x.requires_grad_(), *packed, shares.requires_grad_()], ids)
             outcomes[family] = inferred, result.detach(), *torch.autograd.grad(result, (x, shares), grad)
     for have, want in zip(*outcomes.values(), strict=True):
         # Hopper adds fp8 products in fewer bits, so a few activations round to the next code, an eighth away.
-        assert_near(have, want.double().cpu(), tolerance=4e-2 if scheme.startswith("fp8") else None)
-        assert (have - want).float().norm() <= 2e-2 * want.float().norm()
+        assert_near(have, want.double().cpu(), tolerance=4e-2 if scheme.startswith("fp8") or rounds_tiles else None)
+        assert (have - want).float().norm() <= (3e-2 if rounds_tiles else 2e-2) * want.float().norm()
 
 
 @pytest.mark.parametrize("product", ["triton:tiled", pytest.param("triton:gluon", marks=on_hopper)])
@@ -171,11 +174,11 @@ def test_a_gate_that_starts_within_a_block_of_scales_is_left_to_another_family()
         pytest.param("triton:vector", "int4", "swiglu", 16, marks=on_a_gpu),
         pytest.param("triton:gluon", None, "swiglu", 16, marks=on_hopper),
         pytest.param("triton:gluon", None, "swiglu_oai", 40, marks=on_hopper),
-        pytest.param("triton:gluon", "int4", "swiglu", 8, marks=on_hopper),
+        pytest.param("triton:quantized", "int4", "swiglu", 8, marks=on_hopper),
     ],
 )
 def test_an_adapter_is_a_stage_of_each_kernel(product, scheme, activation, rank):
-    sizes = (700, 4, 2, 384, 256) if DEVICE == "cuda" else (9, 3, 2, 40, 24)
+    sizes = (6000 if scheme else 700, 4, 2, 384, 256) if DEVICE == "cuda" else (9, 3, 2, 40, 24)
     is_trained = product != "triton:vector"
     leaves, ids = layer(*sizes, activation) if is_trained else layer(2, 24, 3, *sizes[3:], activation)
     x, sizes = leaves[0].requires_grad_(is_trained), [weights.shape for weights in leaves[1:3]]
@@ -189,7 +192,7 @@ def test_an_adapter_is_a_stage_of_each_kernel(product, scheme, activation, rank)
     def outcome(result):
         return result, *(torch.autograd.grad(result, [x, *factors], grad.to(result)) if is_trained else ())
 
-    with dt.using("triton" if product == "triton:gluon" else product):  # Gluon leaves the narrow products to others.
+    with dt.using("triton" if product in GLUON else product):  # They leave the narrow products to others.
         chosen = ours(leaves, ids, activation, lambda _, *args, **kwargs: kernels(moe, *args, **kwargs))
         actual = outcome(ours(leaves, ids, activation, lambda _, *args, **kwargs: moe(*args, **kwargs)))
     assert chosen["gate_up"] == chosen.get("down", product) == product

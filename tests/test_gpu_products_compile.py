@@ -8,12 +8,21 @@ from tests.test_gpu_tiles_compile import compiled
 pytestmark = [pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"), pytest.mark.slow]
 
 MODULE = "tests.gpu_products_offline"
+FEW_QUANTIZED_ROWS = ("int4, few tokens", "int4 in f16", "nvfp4, few tokens", "a gradient through int4")
+
+
+def products(kernels):
+    return {"warp_specialized", "quantized_persistent", "quantized_blocks", "tiled"} & {*kernels}
 
 
 def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count():
     report = compiled("sm_90", "names", "barriers", "variants", module=MODULE)
-    for name in ("few tiles", "many rows", "chain", "training", "int4", "int4 in f16", "w8a8", "fp8_block"):
-        assert {"warp_specialized", "tiled"} & {*report["names"][name]} == {"warp_specialized"}, name
+    for name in ("few tiles", "many rows", "chain", "training", "w8a8", "fp8_block"):
+        assert products(report["names"][name]) == {"warp_specialized"}, name
+    for name in ("int4", "w4a8"):
+        assert products(report["names"][name]) == {"quantized_persistent"}, name
+    for name in FEW_QUANTIZED_ROWS:
+        assert products(report["names"][name]) == {"quantized_blocks"}, name
     assert report["names"]["one token"] == ["by_slot", "by_token"]
     assert report["variants"] == 0
     started, ended = report["barriers"]
@@ -21,16 +30,20 @@ def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count()
 
 
 @pytest.mark.parametrize(
-    ("gpu", "large", "has_fp8"),
+    ("gpu", "large"),
     [
-        ("sm_80", "tiled", False),
-        pytest.param("sm_89", "tiled", True, marks=pytest.mark.exhaustive),  # It has the least shared memory.
-        ("sm_100", "persistent", True),
-        ("gfx942", "tiled", False),
+        ("sm_86", "tiled"),  # It has the least shared memory, and no fp8.
+        *(pytest.param(gpu, "tiled", marks=pytest.mark.exhaustive) for gpu in ("sm_80", "sm_89")),
+        ("sm_100", "persistent"),
+        pytest.param("sm_120", "persistent", marks=pytest.mark.exhaustive),
+        ("gfx942", "tiled"),
     ],
 )
-def test_other_gpus(gpu, large, has_fp8):
+def test_other_gpus(gpu, large):
     names = compiled(gpu, "names", module=MODULE)["names"]
     assert names["many rows"] == [large]
-    declined = set() if has_fp8 else {"fp8_block", "nvfp4, few tokens"}  # Its scales are fp8.
-    assert {name for name, kernels in names.items() if kernels is None} == declined
+    declined = {name for name, kernels in names.items() if kernels is None}
+    if gpu == "gfx942":
+        assert declined == {"fp8_block", "nvfp4, few tokens"}  # Its scales are fp8.
+    else:
+        assert not declined and all(products(names[name]) == {"quantized_blocks"} for name in FEW_QUANTIZED_ROWS)

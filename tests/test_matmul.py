@@ -68,10 +68,11 @@ def test_quantized_weights_and_the_gradient_through_them(target, scheme, rows):
     dtype = torch.bfloat16 if target.device == "cuda" else F16
     src = torch.randn(rows, 256).to(target.device, dtype).requires_grad_()
     with dt.using(""):
-        weights = dt.quantize(torch.randn(48, 256).to(target.device, dtype).mT, scheme)
+        floats = torch.randn(48, 256).to(target.device, dtype).mT
+        weights, alike = dt.quantize(floats, scheme), dt.quantize(floats, target.runs_as(scheme))
         values = dt.reorder(weights, out_dtype=F32)
     with dt.using("ref"):
-        expected = dt.matmul(src.detach(), weights, out_dtype=F32)
+        expected = dt.matmul(src.detach(), alike, out_dtype=F32)
     result = dt.matmul(src, weights)
     assert_near(result, wide(expected))
     grad = torch.randn_like(result)

@@ -297,7 +297,7 @@ def test_each_product_quantizes_its_activations_as_its_own_scheme_says(target, s
         gate_up, down = (
             dt.quantize(tensors[name], scheme) for name, scheme in zip(("gate_up", "down"), schemes, strict=True)
         )
-        expected = dt.matmul(tensors["hidden"], dt.quantize(tensors["gate_up"][0], schemes[0])).relu()
+        expected = dt.matmul(tensors["hidden"], dt.quantize(tensors["gate_up"][0], target.runs_as(schemes[0]))).relu()
         expected = dt.matmul(expected, dt.quantize(tensors["down"][0], schemes[1])) * tensors["expert_weights"]
     result = dt.moe(**tensors | {"gate_up": gate_up, "down": down}, activation="relu")
     assert_near(result, expected, tolerance=1e-4)

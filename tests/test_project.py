@@ -51,8 +51,9 @@ def test_the_norm_comes_first(target, scale, rows):
 def test_quantized_weights(target, scheme):
     src = torch.randn(2, 384).to(target.device, half(target))
     with dt.using("ref"):
-        weights = [dt.quantize(torch.randn(n, 384).to(src).mT, scheme) for n in (256, 130, 144)]
-        expected = torch.cat([dt.matmul(src, each, out_dtype=F32) for each in weights], 1)
+        floats = [torch.randn(n, 384).to(src).mT for n in (256, 130, 144)]
+        weights, alike = ([dt.quantize(each, name) for each in floats] for name in (scheme, target.runs_as(scheme)))
+        expected = torch.cat([dt.matmul(src, each, out_dtype=F32) for each in alike], 1)
     if not SCHEMES[scheme].second_scales:  # The one launch has no reader for those.
         expect_one_launch(target, 2, src, weights)
     assert_near(project(src, weights).result, wide(expected))

@@ -24,9 +24,11 @@ from dnnl_torch.core import cache
 
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), device.Gpu("cuda", 80, 108, 166912)),
+    "sm_86": (GPUTarget("cuda", 86, 32), device.Gpu("cuda", 86, 82, 101376)),
     "sm_89": (GPUTarget("cuda", 89, 32), device.Gpu("cuda", 89, 128, 101376)),
     "sm_90": (GPUTarget("cuda", 90, 32), device.Gpu("cuda", 90, 132, 232448)),
     "sm_100": (GPUTarget("cuda", 100, 32), device.Gpu("cuda", 100, 148, 232448)),
+    "sm_120": (GPUTarget("cuda", 120, 32), device.Gpu("cuda", 120, 170, 101376)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), device.Gpu("hip", 0, 304, 65536)),
 }
 

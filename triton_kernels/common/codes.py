@@ -27,6 +27,13 @@ def e8m0_values(codes):
 
 
 @triton.jit
+def e4m3_values(codes):
+    """As f32, with no fp8 instruction. Placed as in `f4_values`, a code is its value times 2^-8."""
+    half = ((codes & 0x7F) << 7 | (codes & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    return tl.where(codes & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 2.0**8)
+
+
+@triton.jit
 def decode(code, CODE: tl.constexpr):
     """The same values in a type that Triton has. Where CODE is "", they are in one already."""
     if CODE == "s4":

@@ -1,4 +1,4 @@
-"""Stored codes, scales and zero points to the values that the multipliers take. Gluon kernels can call all of this.
+"""Stored codes, scales and zero points to the values that the multipliers take.
 
 A tile is [outer, inner], with 4-bit codes paired along `inner`. Its scales and zero points are [outer, runs], each
 for one of `runs` equal stretches of `inner`.
@@ -31,7 +31,7 @@ def _interleave(even, odd):
 
 @triton.jit
 def _for_each_code(entries, BYTES: tl.constexpr, PAIRED: tl.constexpr):
-    """Made the way that the codes are, where it can be: Gluon insists on equal layouts."""
+    """Made the way that the codes are, where it can be, so that both have one layout."""
     if PAIRED and entries.shape[1] <= BYTES:
         result = _interleave(spread(entries, BYTES), spread(entries, BYTES))
     else:
@@ -83,15 +83,6 @@ def _apart(codes, DROP: tl.constexpr):
 
 
 @triton.jit
-def byte_apart(words, index, SIDE: tl.constexpr):
-    """One byte of each word, as `_apart` would leave it but for the masks. `decode` takes this for the byte."""
-    second = words >> 4 if SIDE.stored == "f4_e2m1" else words
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [words, second, 0x400 + index * 0x101], tl.int32, True, 1
-    )
-
-
-@triton.jit
 def _scale_and_shift(scales, zero_points):
     """A word with two bf16: the scale in its high half, and in its low half what to add to a code before scaling.
 
@@ -114,12 +105,12 @@ def _nibbles_to_bf16(codes, entries, TYPE: tl.constexpr):
         # Times 0x1040 puts two copies of a code in its half. The mask, 0x81C0 twice, keeps the sign of one and the
         # magnitude of the other, and that bf16 is the value times 2^-126.
         #     0000 0000 0000 seem  ->  seem 00se em00 0000  ->  s000 000e em00 0000
-        words = ((codes & 0x000F000F if codes.dtype.is_int32() else _apart(codes, 4)) * 0x1040) & -0x7E3F7E40
+        words = (_apart(codes, 4) * 0x1040) & -0x7E3F7E40
         UNITS: tl.constexpr = 0x7E807E80
     else:
         # Left where they lie, the codes are the subnormal numbers even * 2^-133 and odd * 2^-129. The largest power of
         # two, 2^127, makes the first code / 64, and 2^123 does the same for the second.
-        words = codes & 0x00F0000F if codes.dtype.is_int32() else _apart(codes, 0)
+        words = _apart(codes, 0)
         UNITS: tl.constexpr = 0x7D007F00
     even, odd = tl.inline_asm_elementwise(
         """{

@@ -1,10 +1,11 @@
-"""Activations to 8 bits on the fly, with a block for each row."""
+"""Activations to 8 bits on the fly."""
 
 import triton
 import triton.language as tl
 
 from ..common.convert import narrow, widen
 from ..common.signals import wait_for_previous_kernel
+from .ordered import COUNTERS, clear_counters, depth_at, padded, pointers_into
 
 
 @triton.jit
@@ -25,12 +26,12 @@ def _scale(largest, LIMIT: tl.constexpr):
 
 @triton.jit
 def _codes(x, scales, TYPE: tl.constexpr):
-    return narrow(tl.div_rn(x, tl.where(scales == 0.0, 1.0, scales)), TYPE)
-
-
-@triton.jit
-def _store(codes, columns, width, x, scales):
-    tl.store(codes + columns, _codes(x, scales, codes.dtype.element_ty), columns < width)
+    """A block shares one reciprocal. A step with the exact remainder then rounds each quotient as a division would."""
+    boost = tl.where(scales < 2.0**-60, 2.0**64, 1.0)  # Or the reciprocal could overflow, and the remainder underflow.
+    x, scales = x * boost, tl.where(scales == 0.0, 1.0, scales * boost)
+    reciprocals = tl.div_rn(1.0, scales)
+    estimates = x * reciprocals
+    return narrow(tl.fma(tl.fma(-estimates, scales, x), reciprocals, estimates), TYPE)
 
 
 @triton.jit
@@ -41,28 +42,49 @@ def requantized(blocks, TYPE: tl.constexpr, LIMIT: tl.constexpr):
 
 
 @triton.jit
-def quantize_rows(
-    codes, scales, src, strides, width,
-    LIMIT: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
-):  # fmt: skip
-    """`codes` and `scales` are dense. There is a scale for each BLOCK columns, or for the row if that is None."""
-    wait_for_previous_kernel(DEPENDENT_LAUNCH)
-    index = tl.program_id(0).to(tl.int64)
-    row, codes, lanes = src + index * strides[0], codes + index * width, tl.arange(0, WIDTH)
-    if BLOCK is None:
-        largest = tl.zeros((WIDTH,), tl.int32)
-        for first in range(0, width, WIDTH):
-            largest = tl.maximum(largest, _magnitudes(_load(row, strides[1], first + lanes, width)))
-        scale = _scale(tl.max(largest, 0), LIMIT)
-        tl.store(scales + index, scale)
-        for first in range(0, width, WIDTH):
-            _store(codes, first + lanes, width, _load(row, strides[1], first + lanes, width), scale)
+def _row_of_copy(routing, count, row, choice, COPIES: tl.constexpr):
+    slot = row * COPIES + choice
+    return slot if routing is None else tl.load(routing + count + slot)
+
+
+@triton.jit
+def _store(codes, values, count, row, positions, width, ORDERED: tl.constexpr):
+    if ORDERED:
+        tl.store(pointers_into(codes, count, row, positions), values, positions < padded(width))
     else:
-        count = (width + BLOCK - 1) // BLOCK
-        for first in range(0, count, WIDTH // BLOCK):
-            runs = first + tl.arange(0, WIDTH // BLOCK)
-            columns = runs[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-            x = _load(row, strides[1], columns, width)
-            found = _scale(tl.max(_magnitudes(x), 1), LIMIT)
-            tl.store(scales + index * count + runs, found, runs < count)
-            _store(codes, columns, width, x, found[:, None])
+        tl.store(codes + row.to(tl.int64) * width + positions, values, positions < width)
+
+
+@triton.jit(do_not_specialize=["count"])
+def quantize_rows(
+    codes, scales, src, routing, strides, count, width,
+    LIMIT: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, COPIES: tl.constexpr, ORDERED: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    """To `count` rows of codes, dense or as ordered.py describes. Each row of src makes so many COPIES, which
+    go where moe's routing says, or else side by side.
+
+    `scales` is [blocks, count], with a block for each BLOCK columns, or for the whole row if that is None.
+    """
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
+    RUN: tl.constexpr = WIDTH if BLOCK is None else BLOCK
+    pieces = tl.maximum((width + WIDTH - 1) // WIDTH, 1)
+    row, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
+    start = src + row.to(tl.int64) * strides[0]
+    blocks = piece * (WIDTH // RUN) + tl.arange(0, WIDTH // RUN)[:, None]
+    positions = blocks * RUN + tl.arange(0, RUN)[None, :]
+    x = _load(start, strides[1], depth_at(positions, 8) if ORDERED else positions, width)
+    largest = _magnitudes(x)
+    if BLOCK is None:
+        for other in range(1, pieces):
+            columns = (piece + other) % pieces * WIDTH + tl.arange(0, WIDTH)[None, :]
+            largest = tl.maximum(largest, _magnitudes(_load(start, strides[1], columns, width)))
+    found = _scale(tl.max(largest, 1), LIMIT)[:, None]
+    values = _codes(x, found, codes.dtype.element_ty)
+    has_scale = blocks == 0 if BLOCK is None else blocks * RUN < width
+    for choice in tl.static_range(COPIES):
+        copy = _row_of_copy(routing, count, row, choice, COPIES)
+        tl.store(scales + blocks.to(tl.int64) * count + copy, found, has_scale)
+        _store(codes, values, count, copy, positions, width, ORDERED)
+    if ORDERED:
+        clear_counters(codes, count, width, tl.arange(0, COUNTERS))

@@ -16,7 +16,7 @@ def strip_columns(s, column, INDEX: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def _store(pointer, strides, group, rows, columns, values):
+def store_block(pointer, strides, group, rows, columns, values):
     offsets = rows.indices.to(tl.int64) * strides.outer + columns.indices.to(tl.int64) * strides.inner
     tl.store(pointer + tl.cast(group, tl.int64) * strides.group + offsets, values, rows.mask & columns.mask)
 
@@ -39,20 +39,20 @@ def store_tile(sums, t, s, group, rows, column, C: tl.constexpr):
             value = add_low_rank(value, t, s, group, rows, columns, C)
         values += (value,)
         if t.saved is not None:
-            _store(t.saved, s.saved, 0, rows, columns, values[i].to(TYPE))
+            store_block(t.saved, s.saved, 0, rows, columns, values[i].to(TYPE))
     columns = _dst_columns(s, column, C)
     if C.gated:
         result = finish_pair(values[0], values[1], TYPE, C.gate)
     else:
         result = finish(values[0], t, s, group, rows, columns, TYPE, C)
-    _store(t.dst, s.dst, group, rows, columns, result)
+    store_block(t.dst, s.dst, group, rows, columns, result)
 
 
 @triton.jit
 def clear_tile(t, s, rows, column, C: tl.constexpr):
     """For rows of no group."""
     if C.clears_tail:
-        _store(t.dst, s.dst, 0, rows, _dst_columns(s, column, C), 0.0)
+        store_block(t.dst, s.dst, 0, rows, _dst_columns(s, column, C), 0.0)
     if t.saved is not None:
         for i in tl.static_range(C.strips):
-            _store(t.saved, s.saved, 0, rows, strip_columns(s, column, i, C), 0.0)
+            store_block(t.saved, s.saved, 0, rows, strip_columns(s, column, i, C), 0.0)

@@ -81,7 +81,7 @@ def by_slot(t, s, id_strides, TOP_K: tl.constexpr, SLOTS_OF_A_ROW: tl.constexpr,
 
 
 @triton.jit
-def by_token(t, routing_weights, s, id_strides, weight_strides, TOP_K: tl.constexpr, C: tl.constexpr):
+def by_token(t, s, id_strides, weight_strides, TOP_K: tl.constexpr, C: tl.constexpr):
     """moe's second product and the sum over a token's experts, of which the block takes C.rows side by side."""
     token, column = _place(s, C)
     lanes = tl.arange(0, C.rows * C.columns)
@@ -89,7 +89,7 @@ def by_token(t, routing_weights, s, id_strides, weight_strides, TOP_K: tl.conste
     # The ids are older than the first product, so there is no need to wait for it yet.
     experts = tl.load(t.offsets + token * id_strides[0] + choices * id_strides[1], choices < TOP_K, -1)
     slots, live = token * TOP_K + choices, (experts >= 0) & (experts < s.groups) & (columns < s.columns)
-    weights = widen(tl.load(routing_weights + token * weight_strides[0] + choices * weight_strides[1], live, 0.0))
+    weights = widen(tl.load(t.routing_weights + token * weight_strides[0] + choices * weight_strides[1], live, 0.0))
     wait_for_previous_kernel(C.dependent_launch)
     rows = tl.arange(0, C.rows)
     sums = _dot(t, s, experts, token * TOP_K + rows, rows < TOP_K, ((columns, live),), C)[0].reshape(lanes.shape)

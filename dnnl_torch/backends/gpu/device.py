@@ -33,6 +33,10 @@ class Gpu(NamedTuple):
         return self.capability >= 90 or self.interpreted
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89 or self.interpreted
+
+    @property
     def has_dependent_launch(self) -> bool:
         """Whether a kernel may start before the one ahead of it has ended: CUDA's programmatic dependent launch."""
         return self.capability >= 90
@@ -90,5 +94,5 @@ def objections(device: torch.device, types: Iterable[DataType] = ()) -> Iterator
             yield f"{Reason.ISA}: the GPU is sm_{gpu.capability}, and sm_80 is the oldest that works"
         if gpu.interpreted and BF16 in used:
             yield f"{Reason.DATATYPE}: Triton's interpreter gets bf16 wrong"
-        if gpu.capability < 89 and not gpu.interpreted and used & {E4M3, E5M2}:
+        if not gpu.has_fp8 and used & {E4M3, E5M2}:
             yield f"{Reason.DATATYPE}: fp8 needs sm_89 or later"

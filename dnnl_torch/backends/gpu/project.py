@@ -14,6 +14,7 @@ from ...formats.stored import Stored
 from ...problems.project import Project, ProjectCall
 from . import device
 from .gemm import arithmetic
+from .gemm.dynamic import UNQUANTIZED
 from .gemm.product import Product, Tile
 from .rounding import power_of_two
 
@@ -25,7 +26,8 @@ WEIGHTS_OF_A_THREAD = 128
 
 
 def _products(p: Project) -> list[Product]:
-    return [Product(**vars(product)) for product in p.products]
+    given = [Product(**vars(product)) for product in p.products]
+    return [UNQUANTIZED.rest(product) or product for product in given]
 
 
 def _layout(p: Product) -> object:

@@ -6,9 +6,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
+from ..gluon_internals import as_matrices, copy_to_shared, tma_load
 from ..load import entry_offset, entry_pointers
 from ..schedule import count_tiles, locate, source_rows, strip
-from .gluon_internals import as_matrices, copy_to_shared, tma_load
 from .ring import EDGE, all_groups, lanes, measure, post, wait_until_empty
 
 NOTICE = gl.constexpr(4)  # So many steps before the end of a tile, the producer asks for its next.
@@ -42,7 +42,7 @@ def _load_weights(weights, s, place, k, STRIP: gl.constexpr, full, buffer, C: gl
         a, b, c = to_ragged_indices(start, size, k)
         tma_load(weights, [a, b, c, first], full, buffer)
     elif C.weights.k_major:
-        tma_load(weights, [group, first, k // 2 if C.weights.paired else k], full, buffer)
+        tma_load(weights, [group, first, k], full, buffer)
     else:
         tma_load(weights, [group, k, first], full, buffer)
 

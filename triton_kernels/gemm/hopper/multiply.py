@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from .gluon_internals import as_matrices
+from ..gluon_internals import as_matrices
 from .ring import EDGE, STRIP_LAYOUT, hand_over, release, wait_for_hand_over, wait_until_full
 
 PARTIAL_WIDTH = gl.constexpr(128)  # A partial product this wide fits in the registers that a tile's sums leave.

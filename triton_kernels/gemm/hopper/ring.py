@@ -33,6 +33,28 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
+def vectors(TYPE: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
+    return gl.allocate_shared_memory(TYPE, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(made.index(i), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def retire(made):
+    """Without this, Triton lends an unused barrier's memory to a buffer. The hardware caches barriers, and writes them
+    back over that buffer when another process takes its turn on the GPU.
+    """
+    for i in gl.static_range(gl.constexpr(made.shape[0])):
+        mbarrier.invalidate(made.index(i))
+
+
+@gluon.jit
 def lanes(COUNT: gl.constexpr):
     return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 

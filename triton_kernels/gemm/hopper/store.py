@@ -10,8 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.tools.ragged_tma import to_ragged_indices
 
 from ..finish import finish, finish_pair, rescale
+from ..gluon_internals import tma_store
 from ..schedule import Masked, span, strip
-from .gluon_internals import tma_store
 from .low_rank import add_low_rank
 from .ring import EDGE, STRIP_LAYOUT
 
@@ -33,12 +33,12 @@ def _store_strip(values, descriptor, staging, stored, group, start, size, row, c
 
 
 @gluon.jit
-def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, FIRST: gl.constexpr, C: gl.constexpr):
-    """`sums` are the strips of a block of rows, from the tile's FIRST on."""
+def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, C: gl.constexpr):
+    """`sums` are the strips of a block of rows."""
     dst, saved, staging = outputs
     group, start, size, row, column = place
     row += BLOCK * EDGE
-    column = column // C.columns * C.columns + FIRST * EDGE // C.strips  # So Triton knows it for a multiple.
+    column = column // C.columns * C.columns  # So Triton knows it for a multiple.
     indices = (row if C.ragged_k else start + row) + gl.arange(0, EDGE, gl.SliceLayout(1, STRIP_LAYOUT))[:, None]
     rows = Masked(indices, indices < (s.dense_size if C.ragged_k else start + size))
     lanes = gl.arange(0, EDGE, gl.SliceLayout(0, STRIP_LAYOUT))[None, :]

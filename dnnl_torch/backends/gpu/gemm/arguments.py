@@ -19,6 +19,7 @@ from ....formats.stored import Stored
 from ....problems.activation import Gate
 from ....problems.factor import Factor
 from .. import chain
+from ..device import gpu_for
 from ..launch import Launch, constants, triton_type
 from .arithmetic import FP8, Arithmetic, Side, is_exact
 from .product import Product, Tensors, Tile
@@ -215,7 +216,8 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
 def typed(factor: Factor, stored: Stored[Tensor]) -> Stored[Tensor]:
     """Without the form, for whose text Triton would compile the kernel afresh. A compiled kernel ignores it."""
     specs = {"data": factor.data, **factor.tables}
-    types = {name: torch.uint8 if spec.type is E8M0 else spec.type.storage for name, spec in specs.items()}
+    as_bytes = (E8M0,) if gpu_for(factor.data.device).has_fp8 else (E8M0, *FP8)
+    types = {name: torch.uint8 if spec.type in as_bytes else spec.type.storage for name, spec in specs.items()}
     return Stored(**{name: getattr(stored, name).view(dtype) for name, dtype in types.items()}, form=None)  # type: ignore[arg-type]
 
 
@@ -225,8 +227,7 @@ def _retype(p: Product, t: Tensors) -> Tensors:
 
 def bind(kernel: triton.JITFunction, blocks: int, p: Product, s: Sizes, c: Options, **others: object) -> Launch:
     """A launch that takes the call's `Tensors` first."""
-    _, m, k, _ = p.sizes
     if "ragged_size" in kernel.arg_names:
-        others["ragged_size"] = k if p.ragged_k else m
+        others["ragged_size"] = p.sizes.k if p.ragged_k else p.rows
     others = {"num_warps": c.warps, "num_stages": c.stages, **p.gpu.launch_options, **others}
     return Launch(kernel, (max(blocks, 1),), p.device, functools.partial(_retype, p), s=s, C=constants(c), **others)

@@ -124,6 +124,8 @@ def _pairs_share_entries(factor: Factor) -> bool:
 
 
 def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> str:
+    if operand is S8 and factor.data.type is U4:
+        return "nibbles_to_s8"
     if factor.further_tables:
         return "through_f32"
     format = factor.format
@@ -139,11 +141,13 @@ def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> s
 def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
     factors = p.src, p.weights.mT
     as_stored = tensor_cores and _multiplies_as_stored(p, factors)
-    operand = p.weights.data.type if as_stored else _common_type(p, factors)
+    to_bytes = p.ordered_src and (p.src.data.type, p.weights.data.type) == (S8, U4)
+    operand = S8 if to_bytes else p.weights.data.type if as_stored else _common_type(p, factors)
 
     def side(factor: Factor) -> Side:
+        is_stored = as_stored or (to_bytes and factor is p.src)
         blocked = _scale_depth(factor) < WHOLE or bool(factor.further_tables)
-        scaled = "" if not factor.scales else "finish" if not blocked else "step" if as_stored else "decode"
+        scaled = "" if not factor.scales else "finish" if not blocked else "step" if is_stored else "decode"
         return Side(
             factor.data.type.name,
             factor.data.type.bits == 4,
@@ -174,14 +178,15 @@ def is_exact(p: Product) -> bool:
     return p.dst.type is S32 and not any(factor.data.type.is_float or factor.scales for factor in factors)
 
 
-def objections(p: Product) -> Iterator[str]:
-    """What no Triton GEMM takes."""
+def objections(p: Product, *, decodes_fp8: bool = False) -> Iterator[str]:
+    """What no Triton GEMM takes. A kernel that `decodes_fp8` needs no instructions for weights of that type."""
     factors = p.src, p.weights.mT
     tables = (item for factor in factors for item in factor.tables.items())
     scales = [table.type for name, table in tables if name not in ("zero_points", "permutation")]
     others = [spec.type for spec in (p.bias, *(spec for step in p.chain for spec in step.operands)) if spec]
     stored = [factor.data.type for factor in factors]
-    yield from device.objections(p.device, (*stored, *set(scales) & set(FP8), *others, p.dst.type))
+    converted = stored[:1] if decodes_fp8 else [*stored, *set(scales) & set(FP8)]
+    yield from device.objections(p.device, (*converted, *others, p.dst.type))
     for kind, given, known in (
         ("factor", stored, _FACTORS),
         ("scale", scales, _SCALES),
@@ -192,7 +197,7 @@ def objections(p: Product) -> Iterator[str]:
     if is_exact(p) and (p.bias or p.chain or not _multiplies_as_stored(p, factors)):
         yield f"{Reason.DATATYPE}: only a bare product of s8 or u8 by s8 is exact, up to K = {_EXACT_DEPTH}"
     if p.weights.permutation:
-        yield f"{Reason.SCALES}: the weights have a permutation, and no reader takes that"
+        yield f"{Reason.SCALES}: the weights have a permutation that no stage undoes"
     if p.src.further_tables or (p.weights.further_tables and not p.weights.scales):
         yield f"{Reason.SCALES}: second scales and float offsets are read only beside the weights' scales"
     if p.src.zero_points or (p.weights.zero_points and p.weights.zero_points.type.bits < 8):

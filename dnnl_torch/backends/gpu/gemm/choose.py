@@ -1,8 +1,7 @@
-"""The Triton GEMM kernels, best first, and what is done to a product before any of them sees it."""
+"""The Triton GEMM kernels, best first."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,64 +13,62 @@ from ....core.dispatch import Implementation, Program, choose
 from ....core.errors import Reason, Unimplemented
 from ....core.request import Kernel, restriction, table
 from ..rehearsal import is_rehearsing
-from . import arithmetic, dynamic
+from . import arithmetic
 from .hopper import GLUON
 from .product import GemmKernel, Multiply, Product, Tensors
+from .quantized import QUANTIZED
+from .stages import staged
 from .tiled import TILED
 from .tma import TMA
 from .vector import VECTOR
 
 _compile_failures: dict[Hashable, str] = {}
-"""The root cause, for each variant of the Gluon kernel that this Triton has failed to compile."""
-
-
-def _is_transposed(p: Product) -> bool:
-    """Kernels store along dst's columns. A weight gradient that lies the other way is made as its transpose."""
-    return p.ragged_k and not p.gather and p.dst.strides[1] < p.dst.strides[2]
-
-
-def _as_launched(p: Product) -> Product:
-    if _is_transposed(p):
-        return dataclasses.replace(p, src=p.weights.mT, weights=p.src.mT, dst=p.dst.mT)
-    return dynamic.quantized(p)
+"""The root cause, for each variant of a Gluon kernel that this Triton has failed to compile."""
 
 
 def objections(kernel: GemmKernel, p: Product) -> Iterator[str]:
-    yield from kernel.objections(_as_launched(p))
-    if p.dynamic and (
-        p.ragged_k or p.src.scales or p.src.data.type.bits not in (16, 32) or not p.src.data.type.is_float
-    ):
+    launched = staged(p, kernel.stages).launched
+    yield from kernel.objections(launched)
+    if launched.dynamic:
         yield f"{Reason.SCALES}: only a plain float src is quantized on the fly"
-    if kernel is GLUON and _compile_failures and (cause := _compile_failures.get(_variant(p))):
+    if kernel is not QUANTIZED and (p.ordered_src or p.ordered_dst):
+        yield f"{Reason.TAG}: rows are in the quantized kernel's order"
+    if kernel.is_gluon and _compile_failures and (cause := _compile_failures.get(_variant(kernel, p))):
         yield f"{Reason.ISA}: this Triton failed to compile it: {cause}"
 
 
 def _plan(kernel: GemmKernel, p: Product) -> Program:
-    launched = _as_launched(p)
-    chosen = Kernel("product", kernel.name, arithmetic.variant(launched, kernel.tile(launched), kernel is not VECTOR))
-    quantizing = (Kernel("src", "quantize_rows"),) if p.dynamic else ()
-    return Program(_with_fallback(p) if kernel is GLUON else _multiply(kernel, p), (*quantizing, chosen))
+    whole = staged(p, kernel.stages)
+    variant = arithmetic.variant(whole.launched, kernel.tile(whole.launched), kernel is not VECTOR)
+    multiply = _with_fallback(kernel, p) if kernel.is_gluon else _multiply(kernel, p)
+    return Program(multiply, (*whole.kernels, Kernel("product", kernel.name, variant)))
 
 
 def _multiply(kernel: GemmKernel, p: Product) -> Multiply:
-    launched = _as_launched(p)
-    multiply = kernel.plan(launched, kernel.tile(launched))
-    if _is_transposed(p):
-        return lambda t: multiply(Tensors(t.dst, t.weights, t.src, t.offsets))
-    return dynamic.quantizing(p, multiply)
+    whole = staged(p, kernel.stages)
+    return whole.around(kernel.plan(whole.launched, kernel.tile(whole.launched)))
 
 
 IMPLEMENTATIONS = tuple(
     Implementation(kernel.name, functools.partial(objections, kernel), functools.partial(_plan, kernel))
-    for kernel in (VECTOR, GLUON, TMA, TILED)
+    for kernel in (VECTOR, QUANTIZED, GLUON, TMA, TILED)
 )
 NAMES = tuple(implementation.name for implementation in IMPLEMENTATIONS)
 
 
+def _prefix(among: Sequence[Implementation[Product]]) -> str:
+    return restriction() if any(each.name.startswith(restriction()) for each in among) else ""
+
+
+def takes(kernel: GemmKernel, p: Product) -> bool:
+    """Whether `plan_step` would choose it."""
+    chosen, _ = choose(IMPLEMENTATIONS, p, _prefix(IMPLEMENTATIONS))
+    return chosen is not None and chosen.name == kernel.name
+
+
 def plan_step(step: str, p: Product, among: Sequence[Implementation[Product]] = IMPLEMENTATIONS) -> Program:
     """The best kernel for a product within a larger plan, or the one that `using` names."""
-    prefix = restriction() if any(each.name.startswith(restriction()) for each in among) else ""
-    chosen, declined = choose(among, p, prefix)
+    chosen, declined = choose(among, p, _prefix(among))
     if chosen is None:
         raise Unimplemented(f"no kernel takes the product {step}\n{table(declined)}")
     run, kernels = chosen.plan(p)
@@ -83,19 +80,19 @@ def plan_step(step: str, p: Product, among: Sequence[Implementation[Product]] = 
     )
 
 
-def _variant(given: Product) -> Hashable:
-    """What the Gluon kernel is compiled for. The number of rows is no part of it."""
-    p = _as_launched(given)
+def _variant(kernel: GemmKernel, given: Product) -> Hashable:
+    """What a Gluon kernel is compiled for. The number of rows is no part of it."""
+    p = staged(given, kernel.stages).launched
     stages = p.ragged_k, p.gather, p.gate, bool(p.saved), bool(p.bias), tuple(step.alg for step in p.chain)
-    return p.gpu, GLUON.tile(p), arithmetic.arithmetic(p), p.dst.type, stages
+    return kernel.name, p.gpu, kernel.tile(p), arithmetic.arithmetic(p), p.dst.type, stages
 
 
-def _with_fallback(p: Product) -> Multiply:
+def _with_fallback(kernel: GemmKernel, p: Product) -> Multiply:
     """Gluon is experimental. Where a release of Triton does not compile our kernel, the next best takes over."""
     from triton import TritonError
 
     chosen: Multiply
-    planned = functools.cache(lambda: _multiply(GLUON, p))
+    planned = functools.cache(lambda: _multiply(kernel, p))
 
     def first_call(t: Tensors) -> None:
         nonlocal chosen
@@ -104,9 +101,9 @@ def _with_fallback(p: Product) -> Multiply:
         except torch.OutOfMemoryError:  # A RuntimeError, as the compiler's own failures are.
             raise
         except (TritonError, ImportError, RuntimeError) as error:
-            multiply = plan_step("product", p, [each for each in IMPLEMENTATIONS if each.name != GLUON.name]).run
+            multiply = plan_step("product", p, [each for each in IMPLEMENTATIONS if each.name != kernel.name]).run
             multiply(t)  # If this fails too, the fault was not Gluon's, and nothing is remembered.
-            cause = _compile_failures[_variant(p)] = _root_cause(error)
+            cause = _compile_failures[_variant(kernel, p)] = _root_cause(error)
             cache.clear()
             warnings.warn(f"dnnl_torch does without its Gluon kernel: {cause}", RuntimeWarning, stacklevel=2)
         else:

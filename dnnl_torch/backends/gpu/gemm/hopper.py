@@ -30,14 +30,6 @@ def _objections(p: Product) -> Iterator[str]:
     for side, scales in ((how.src, p.src.scales), (how.weights, p.weights.scales)):
         if side.scaled == "step" and scales and scales.type is not F32:
             yield f"{Reason.SCALES}: they vary along K, and are {scales.type}"
-    if how.decodes and (p.ragged_k or how.weights.scale_block.inner % 32 or how.weights.zero_block.inner % 32):
-        yield f"{Reason.SCALES}: weights are decoded, and K is cut or a block is no multiple of 32 deep"
-    if how.decodes and any(
-        table and (table.span >= 1 << 31 or table.type.bits > 32) for table in (p.weights.scales, p.weights.zero_points)
-    ):
-        yield f"{Reason.SCALES}: a table spans 2^31 entries or more, or has 64-bit ones"
-    if how.weights.has_further:
-        yield f"{Reason.SCALES}: the weights have second scales or float offsets"
     if p.gather and p.ragged_k:
         yield f"{Reason.ATTRIBUTE}: rows are gathered along K"
     if p.gather and (p.sizes.k % 16 or p.src.data.strides[0] % 16):  # All that Triton knows of a size.
@@ -50,10 +42,10 @@ def _tile(p: Product) -> Tile:
     how = arithmetic.arithmetic(p)
     groups, _, _, n = p.sizes
     depth, wide_tiles = 1024 // how.operand.bits, groups * n * p.strips / 256
-    if not how.decodes and p.mean_rows < 128 and wide_tiles < 2 * p.gpu.processors:  # Their last wave would be thin.
+    has_thin_last_wave = p.mean_rows < 128 and wide_tiles < 2 * p.gpu.processors
+    if has_thin_last_wave or (p.mean_rows <= EDGE and how.operand.bits == 16):  # More stages keep more loads in flight.
         return Tile(128, 128 // p.strips, depth, 4, 5 if how.scales_steps else 6)
-    stages = 5 if how.decodes and not how.weights.paired else 4  # What 4-bit stages leave is L1, for their scales.
-    return Tile(128, 256 // p.strips, depth, 4, stages)
+    return Tile(128, 256 // p.strips, depth, 4, 4)
 
 
 def _plan(p: Product, tile: Tile) -> Multiply:
@@ -75,7 +67,7 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     dst, saved = descriptors(p.dst, EDGE, not p.ragged_k), p.saved and descriptors(p.saved, EDGE, True)
     stored_src, stored_weights = as_stored(p)
     src = descriptors(stored_src, tile.depth, p.ragged_k)
-    weights = descriptors(stored_weights, tile.depth // 2 if how.weights.paired else tile.depth, p.ragged_k)
+    weights = descriptors(stored_weights, tile.depth, p.ragged_k)
 
     def multiply(t: Tensors) -> None:
         clear_counter(taken := new_counter())
@@ -84,4 +76,4 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     return multiply
 
 
-GLUON = GemmKernel("triton:gluon", _objections, _tile, _plan)
+GLUON = GemmKernel("triton:gluon", _objections, _tile, _plan, is_gluon=True)

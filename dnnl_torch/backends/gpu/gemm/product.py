@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,10 @@ from ....problems.grouped_gemm import GemmSizes, GroupedGemm
 from ..device import Gpu, gpu_for
 
 NARROW = 32
+ROUND = 128
+"""Ordered rows are as long as a multiple of this."""
+CHUNK_BITS = 512
+"""They lie in chunks of this size."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,19 @@ class Product(GroupedGemm):
     gather: int = 0  # Top k, if src (with a ragged K, the weights) is moe's tokens, to be read through the routing.
     rounded_to: DataType | None = None  # If dst is an f32 intermediate: the type of the result that it goes into.
     low_rank: Spec | None = None  # [G, r, N]. Dense thin rows of its type, times this, are added before the gate.
+    ids: Spec | None = None  # If the offsets are moe's expert ids instead. Rows are then its slots, unsorted.
+    ordered_src: bool = False  # It lies as triton_kernels/gemm/ordered.py describes, whatever its spec says.
+    ordered_dst: bool = False
 
     @property
     def sizes(self) -> GemmSizes:
         """M and N are dst's."""
         return GemmSizes(super().sizes.groups, self.dst.shape[-2], self.src.data.shape[1], self.dst.shape[-1])
+
+    @property
+    def rows(self) -> int:
+        """Of sums. moe's last product may add up each token's as it stores them."""
+        return self.ids.numel if self.ids else self.sizes.m
 
     @property
     def strips(self) -> int:
@@ -49,9 +62,21 @@ class Product(GroupedGemm):
         groups, m, _, _ = self.sizes
         return m if self.ragged_k else m / groups
 
+    def most_row_tiles(self, rows: int) -> int:
+        """Whatever the offsets, those past the last included."""
+        groups, m, _, _ = self.sizes
+        return groups * math.ceil(m / rows) if self.ragged_k or self.offsets is None else min(m // rows + groups + 1, m)
+
     @property
     def gpu(self) -> Gpu:
         return gpu_for(self.device)
+
+
+def ordered_buffer(rows: Spec) -> Spec:
+    """Room for `rows` as ordered ones, and for a tile of 256 to read past their end."""
+    count, depth = rows.shape
+    size = count * math.ceil(depth / ROUND) * ROUND + 256 * CHUNK_BITS // rows.type.bits
+    return Spec.dense((size,), rows.type, rows.device)
 
 
 class Tensors(NamedTuple):
@@ -66,6 +91,7 @@ class Tensors(NamedTuple):
     operands: tuple[Tensor, ...] = ()
     thin: Tensor | None = None
     factor: Tensor | None = None  # The product's `low_rank`.
+    routing_weights: Tensor | None = None  # For a kernel that sums over each token's experts.
 
 
 class Tile(NamedTuple):
@@ -80,8 +106,20 @@ class Tile(NamedTuple):
 Multiply = Callable[[Tensors], None]
 
 
+class Stage(NamedTuple):
+    """Work around a product's kernel, which leaves a simpler product."""
+
+    kernel: str  # The name of its own, if it launches one.
+    rest: Callable[[Product], Product | None]  # None where it does not apply.
+    around: Callable[[Product, Product, Multiply], Multiply] = lambda p, rest, multiply: multiply
+
+
 class GemmKernel(NamedTuple):
+    """Its functions are given the product that its stages leave."""
+
     name: str
     objections: Callable[[Product], Iterable[str]]
     tile: Callable[[Product], Tile]
     plan: Callable[[Product, Tile], Multiply]
+    stages: tuple[Stage, ...] | None = None  # If they are not the usual ones.
+    is_gluon: bool = False

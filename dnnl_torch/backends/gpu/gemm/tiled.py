@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from ....core.types import F32
 from ..rounding import power_of_two
 from . import arithmetic
@@ -63,12 +61,8 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     from ....triton_kernels.gemm.tiled import tiled
     from .arguments import bind, options, sizes
 
-    groups, m, _, _ = p.sizes
-    row_tiles = (
-        groups * math.ceil(m / tile.rows) if p.ragged_k or p.offsets is None else min(m // tile.rows + groups + 1, m)
-    )
     s = sizes(p, tile)
-    return bind(tiled, row_tiles * s.column_tiles, p, s, options(p, tile, arithmetic.arithmetic(p)))
+    return bind(tiled, p.most_row_tiles(tile.rows) * s.column_tiles, p, s, options(p, tile, arithmetic.arithmetic(p)))
 
 
 TILED = GemmKernel("triton:tiled", arithmetic.objections, _tile, _plan)

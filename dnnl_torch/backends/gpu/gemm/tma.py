@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from ....core.errors import Reason
 from ....core.spec import ALIGNMENT, Spec
-from ....core.types import F32, U8
+from ....core.types import F32
 from . import arithmetic
 from .product import NARROW, GemmKernel, Multiply, Product, Tile
 
-FEWEST_ROWS = 32
+FEWEST_ROWS = 24
 LONGEST_CHAIN = 8  # Each step is compiled many times over, beside sums that fill the registers.
 MAX_GROUPS_IN_A_WARP = 1024  # Each warp holds a count for every group, beside its sums.
 
@@ -25,11 +25,7 @@ def as_stored(p: Product) -> tuple[Spec, Spec]:
     """Both factors with their fastest dimension last. A cut K must not be that dimension."""
     if p.ragged_k:
         return p.src.data.mT, p.weights.data
-    weights = p.weights.data.mT if arithmetic.arithmetic(p).weights.k_major else p.weights.data
-    if weights.type.bits == 4:
-        (*shape, last), (*strides, _) = weights.shape, weights.strides
-        weights = weights._replace(shape=(*shape, last // 2), strides=(*(one // 2 for one in strides), 1), type=U8)
-    return p.src.data, weights
+    return p.src.data, p.weights.data.mT if arithmetic.arithmetic(p).weights.k_major else p.weights.data
 
 
 def shared_objections(p: Product) -> Iterator[str]:
@@ -40,7 +36,9 @@ def shared_objections(p: Product) -> Iterator[str]:
     how = arithmetic.arithmetic(p)
     if how.src.decoder != "none" or (how.operand is F32 and not p.tf32):
         yield f"{Reason.DATATYPE}: tensor cores do not take this {p.src.data.type} src as it is stored"
-    if (how.operand.bits != 16 or how.decodes) and not how.weights.k_major:
+    if how.weights.decoder != "none":
+        yield f"{Reason.DATATYPE}: the weights must be decoded"
+    if how.operand.bits != 16 and not how.weights.k_major:
         yield f"{Reason.TAG}: {p.weights.data.type} weights must have K fastest"
     if not all(map(_suits_tma, (*as_stored(p), p.dst))):
         yield f"{Reason.STRIDES}: TMA needs rows that are dense, not empty, and aligned to {ALIGNMENT} bytes"
@@ -60,8 +58,8 @@ def _objections(p: Product) -> Iterator[str]:
         yield f"{Reason.ISA}: TMA needs sm_90 or later"
     if p.ragged_k or p.gate or p.gather or p.low_rank:
         yield f"{Reason.ATTRIBUTE}: K is ragged_size, or there is a gate or an adapter"
-    if (how := arithmetic.arithmetic(p)).scales_steps or how.decodes:
-        yield f"{Reason.SCALES}: they vary along K, or the weights must be decoded"
+    if arithmetic.arithmetic(p).scales_steps:
+        yield f"{Reason.SCALES}: they vary along K"
 
 
 def _tile(p: Product) -> Tile:

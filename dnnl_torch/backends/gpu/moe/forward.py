@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 from torch import Tensor
 
 from ....core.dispatch import Program
-from ....core.errors import Reason
+from ....core.errors import Reason, Unimplemented
 from ....core.request import Kernel
 from ....formats.stored import Stored
 from ....problems.moe import Moe, MoeCall, MoeSaved
 from .. import device
 from ..gemm import choose
-from ..gemm.product import Product, Tensors
+from ..gemm.product import Product, Tensors, ordered_buffer
+from ..gemm.quantized import QUANTIZED, needs_only_order
 from ..gemm.tiled import TILED
 from .adapters import Thin, as_read, plan_factors, thin_product
 from .buffers import partial_buffer, routed, row_buffer
@@ -44,11 +46,12 @@ def thin_products(p: Moe) -> tuple[Product | None, Product | None]:
 
 
 def product_objections(p: Moe, *parts: Product) -> Iterator[str]:
-    """The last kernel has no objections of its own, so some kernel serves a product if that one would."""
+    """The last kernel has no objections of its own. Only the quantized one takes anything that it does not."""
     if absent := list(device.objections(p.device, (p.expert_weights.type,))):
         yield from absent
         return
-    yield from dict.fromkeys(reason for part in parts for reason in choose.objections(TILED, part))
+    refused = (part for part in parts if any(choose.objections(QUANTIZED, part)))
+    yield from dict.fromkeys(reason for part in refused for reason in choose.objections(TILED, part))
     if not p.sizes.top_k:
         yield f"{Reason.SHAPE}: top k is 0"
 
@@ -58,16 +61,37 @@ def objections(p: Moe) -> Iterator[str]:
 
 
 def plan(p: Moe) -> Program:
+    """Where it can, the first product writes its rows in the order in which the second reads them."""
+    first, second = products(p)
+    ordered = dataclasses.replace(first, ordered_dst=True), dataclasses.replace(second, ordered_src=True)
+    if (
+        p.training
+        or p.down_lora
+        or not (needs_only_order(second) and all(choose.takes(QUANTIZED, one) for one in ordered))
+    ):
+        return _plan(p, first, second)
+    (best, kernels), plain = _plan(p, *ordered), functools.cache(lambda: _plan(p, first, second).run)
+
+    def run(dst: Tensor, call: MoeCall[Tensor], saved: None) -> None:
+        try:
+            best(dst, call, saved)
+        except Unimplemented:  # Gluon has failed to compile, and no other kernel knows that order.
+            plain()(dst, call, saved)
+
+    return Program(run, kernels)
+
+
+def _plan(p: Moe, first: Product, second: Product) -> Program:
     from . import rows
 
-    first, second = products(p)
     sort, sorting_kernels = rows.plan_routing(p)
     multiply_gate_up, gate_up_kernels = choose.plan_step("gate_up", first)
     multiply_down, down_kernels = choose.plan_step("down", second)
     thin_gate_up, thin_down = map(Thin, ("gate_up_lora", "down_lora"), thin_products(p))
     gate_up_factors, down_factors = plan_factors(p, p.gate_up_lora), plan_factors(p, p.down_lora)
     combine = rows.plan_combine(p)
-    new_routing, new_active, new_outputs = (spec.allocator() for spec in (p.saved.routing, first.dst, second.dst))
+    buffers = p.saved.routing, ordered_buffer(first.dst) if first.ordered_dst else first.dst, second.dst
+    new_routing, new_active, new_outputs = (spec.allocator() for spec in buffers)
 
     def run(dst: Tensor, call: MoeCall[Tensor], saved: MoeSaved[Tensor] | None) -> None:
         pre_activation, routing = saved or (None, new_routing())

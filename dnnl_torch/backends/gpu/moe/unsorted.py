@@ -17,17 +17,26 @@ from ....problems.moe import Moe, MoeCall
 from ..gemm import vector
 from ..gemm.arithmetic import variant
 from ..gemm.product import Tensors
+from ..gemm.stages import Staged, staged
 from . import forward
 from .adapters import thin_product
+
+
+def _products(p: Moe) -> tuple[Staged, Staged]:
+    first, second = (dataclasses.replace(product, ids=p.expert_ids) for product in forward.products(p))
+    return (
+        staged(dataclasses.replace(first, low_rank=p.gate_up_lora and p.gate_up_lora.b)),
+        staged(dataclasses.replace(second, low_rank=p.down_lora and p.down_lora.b)),
+    )
 
 
 def objections(p: Moe) -> Iterator[str]:
     if shared := list(forward.objections(p)):
         yield from shared
         return
-    yield from dict.fromkeys(reason for product in forward.products(p) for reason in vector.objections(product))
-    if p.training or p.gate_up_dynamic or p.down_dynamic:
-        yield f"{Reason.ATTRIBUTE}: a backward pass will need the routing, or activations are quantized"
+    yield from dict.fromkeys(reason for product in _products(p) for reason in vector.objections(product.launched))
+    if p.training:
+        yield f"{Reason.ATTRIBUTE}: a backward pass will need the routing"
     if not (p.dst.numel and p.down.data.numel) or p.sizes.top_k > vector.MOST_ROWS:
         yield f"{Reason.SHAPE}: a size is 0, or top k is over {vector.MOST_ROWS}"
 
@@ -53,14 +62,15 @@ def _plan_thin(p: Moe, adapter: Adapter | None, src: Spec, slots_of_a_row: int) 
 def plan(p: Moe) -> Program:
     from ....triton_kernels.gemm.vector import by_slot, by_token
 
-    tokens, top_k = p.expert_ids.shape
-    first, second = forward.products(p)
-    first = dataclasses.replace(first, gather=0, low_rank=p.gate_up_lora and p.gate_up_lora.b)
-    second = dataclasses.replace(second, dst=p.dst, low_rank=p.down_lora and p.down_lora.b)
+    (tokens, top_k), (gate_up, down) = p.expert_ids.shape, _products(p)
+    first, second = dataclasses.replace(gate_up.launched, gather=0), dataclasses.replace(down.launched, dst=p.dst)
     shared = {"id_strides": p.expert_ids.strides, "TOP_K": top_k}
     first_tile, second_tile = vector.tile(first), vector.summing_tile(second, top_k)
-    up = vector.bind(by_slot, tokens * top_k, first, first_tile, SLOTS_OF_A_ROW=top_k, **shared)
-    down_and_sum = vector.bind(by_token, tokens, second, second_tile, weight_strides=p.expert_weights.strides, **shared)
+    sharing = gate_up.launched.gather or 1
+    up = gate_up.around(vector.bind(by_slot, tokens * top_k, first, first_tile, SLOTS_OF_A_ROW=sharing, **shared))
+    down_and_sum = down.around(
+        vector.bind(by_token, tokens, second, second_tile, weight_strides=p.expert_weights.strides, **shared)
+    )
     thin_up, thin_down = _plan_thin(p, p.gate_up_lora, p.hidden, top_k), _plan_thin(p, p.down_lora, first.dst, 1)
     new_active = first.dst.allocator()
 
@@ -71,10 +81,17 @@ def plan(p: Moe) -> Program:
         a, b, _ = call.down_lora
         thin = thin_down(active, a, ids)
         down_and_sum(
-            Tensors(dst, Stored(active), call.down, ids, call.down_bias, None, (), thin, b), call.expert_weights
+            Tensors(dst, Stored(active), call.down, ids, call.down_bias, None, (), thin, b, call.expert_weights)
         )
 
-    steps = {"gate_up": (first, first_tile), "down and sum": (second, second_tile)}
-    kernels = [Kernel(step, vector.VECTOR.name, variant(*each, False)) for step, each in steps.items()]
-    adapted = [name for name in ("gate_up_lora", "down_lora") if getattr(p, name)]
-    return Program(run, (*(Kernel(name, vector.VECTOR.name) for name in adapted), *kernels))
+    adapted = (Kernel(name, vector.VECTOR.name) for name in ("gate_up_lora", "down_lora") if getattr(p, name))
+    return Program(
+        run,
+        (
+            *adapted,
+            *(kernel._replace(step="gate_up's src") for kernel in gate_up.kernels),
+            Kernel("gate_up", vector.VECTOR.name, variant(first, first_tile, False)),
+            *(kernel._replace(step="down's src") for kernel in down.kernels),
+            Kernel("down and sum", vector.VECTOR.name, variant(second, second_tile, False)),
+        ),
+    )

@@ -26,5 +26,5 @@ def as_matrices(buffers, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.co
 
 
 @gluon.jit
-def as_words(buffers, COUNT: gl.constexpr, ROWS: gl.constexpr, WORDS: gl.constexpr):
-    return _reinterpret(buffers, gl.int32, [COUNT, ROWS, WORDS], gl.NVMMASharedLayout(4 * WORDS, 32, rank=2))
+def as_plain_words(buffers, ROWS: gl.constexpr, WORDS: gl.constexpr):
+    return _reinterpret(buffers, gl.int32, [ROWS, WORDS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))

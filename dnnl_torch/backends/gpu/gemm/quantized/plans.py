@@ -1,0 +1,94 @@
+"""The launches of the kernel's two forms."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from .....core.spec import Spec
+from .....core.types import E4M3, F32
+from ..arithmetic import arithmetic
+from ..product import CHUNK_BITS, ROUND, Multiply, Product, Tile
+from . import readers, tiles
+from .ordering import ROUNDED_DEPTH
+
+COUNTERS = 1024  # So many tiles can be cut along K.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The kernel's `W`."""
+
+    reader: readers.Reader
+    by_warpgroup: bool  # Hopper's instruction, or the one that every GPU has.
+    least_rows: int
+    period: int  # Products are scaled and added in f32 after so much of K, or never if this is 0.
+    span: int
+    orders_dst: bool
+    is_persistent: bool
+    is_transposed: bool
+
+    @property
+    def overlaps_steps(self) -> bool:
+        """Whether a step's last product runs on into the next. In the persistent kernel the assembler forbids that."""
+        return self.by_warpgroup and not (self.period or self.is_persistent)
+
+    @property
+    def launches_dependents(self) -> bool:
+        """Launched early, the next product's blocks would crowd onto the first multiprocessors that fall idle."""
+        return not self.orders_dst
+
+
+def _period(p: Product) -> int:
+    how = arithmetic(p)
+    if p.weights.data.type.bits < how.operand.bits == 8:
+        return ROUNDED_DEPTH
+    return ROUND if how.scales_steps or how.operand is E4M3 else 0
+
+
+def _plan_persistent(p: Product, tile: Tile, schedule: Schedule) -> Multiply:
+    from .....triton_kernels.gemm.quantized.persistent import quantized_persistent
+    from ...launch import TmaDescriptors, constants
+    from ..arguments import bind, options, sizes
+
+    (_, m, k, _), c = p.sizes, options(p, tile, arithmetic(p))
+    both = dataclasses.replace(c, columns=2 * c.columns)
+    s = sizes(p, tile)._replace(column_tiles=tiles.column_tiles(p, both.columns))
+    launch = bind(
+        quantized_persistent, p.gpu.processors, p, s, c, W=constants(schedule), D=constants(both), maxnreg=168
+    )
+    chunk = CHUNK_BITS // p.src.data.type.bits
+    chunks = Spec.dense((math.ceil(k / ROUND) * ROUND // chunk * m, chunk), p.src.data.type, p.device)
+    src = TmaDescriptors(chunks, (tile.rows, chunk), gluon=True)
+    return lambda t: launch(t, src(t.src.data))
+
+
+def _plan_blocks(p: Product, tile: Tile, schedule: Schedule) -> Multiply:
+    from .....triton_kernels.gemm.quantized.blocks import quantized_blocks
+    from ...launch import constants
+    from ..arguments import bind, options, sizes
+
+    c, s = options(p, tile, arithmetic(p)), sizes(p, tile)._replace(column_tiles=tiles.column_tiles(p, tile.columns))
+    most_tiles, all_steps = p.most_row_tiles(tile.rows) * s.column_tiles, math.ceil(p.sizes.k / tile.depth)
+    steps = math.ceil(all_steps / (tiles.slices(p, tile) if most_tiles <= COUNTERS else 1))
+    slices = math.ceil(all_steps / steps)
+    launch = bind(quantized_blocks, most_tiles * slices, p, s, c, slices=slices, steps=steps, W=constants(schedule))
+    if slices == 1:
+        return lambda t: launch(t, None)
+    new_partials = Spec.dense((most_tiles * slices, c.width, c.rows), F32, p.device).allocator()
+    return lambda t: launch(t, new_partials())
+
+
+def plan(p: Product, tile: Tile) -> Multiply:
+    schedule = Schedule(
+        reader=readers.reader(p),
+        by_warpgroup=p.gpu.capability == 90,
+        least_rows=tiles.least_rows(p, tile),
+        period=_period(p),
+        span=tiles.span(p),
+        orders_dst=p.ordered_dst,
+        is_persistent=tiles.is_persistent(p),
+        is_transposed=readers.is_transposed(p),
+    )
+    return (_plan_persistent if schedule.is_persistent else _plan_blocks)(p, tile, schedule)
