@@ -216,23 +216,12 @@ def test_copies_and_pickles_stream_their_own_experts(device, traffic, monkeypatc
     assert id(experts_of(model)[1]) not in copied
 
 
-def test_many_rows_are_streamed_if_the_device_has_room_and_kernels(device, traffic, monkeypatch, tmp_path):
+def test_many_rows_are_streamed_if_the_device_has_room(device, traffic, monkeypatch):
     module = experts_of(split_pair(device, scheme="int4")[0])[0]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     assert not streaming.pays(module, 2, device) and streaming.pays(module, 2**14, device)
-    write(floats(hidden_size=64), tmp_path, FORMATS["GPTQ with act-order"])
-    assert not streaming.pays(experts_of(hf.load(tmp_path))[0], 2**14, device)
     monkeypatch.setattr(link, "capacity", lambda device: 3 * sum(each.nbytes for each in module.parameters()))
     assert not streaming.pays(module, 2**14, device)
-
-
-def test_w4a8_is_streamed_as_int4(device, traffic, monkeypatch):
-    choose(monkeypatch, "streamed")
-    torch.manual_seed(1)
-    model, _ = split_pair(device, scheme="w4a8")
-    torch.manual_seed(1)
-    _, whole = split_pair(device, scheme="int4")
-    assert torch.equal(logits(model, tokens := some_tokens()), logits(whole, tokens))
 
 
 def test_each_layer_is_sent_while_the_one_before_runs_and_never_for_a_later_call(device, traffic, monkeypatch):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 import transformers
@@ -12,8 +14,8 @@ from transformers import PreTrainedModel
 import dnnl_torch as dt
 from dnnl_torch import hf
 from dnnl_torch.hf.host.placement import keep_on_host
-from dnnl_torch.hf.host.streaming import in_scheme
 from dnnl_torch.hf.projections import layers_of, projections_of
+from dnnl_torch.layout.packed import form_of, from_stored, stored
 
 from ..case import Case, Figures, Goal
 from . import _generating
@@ -59,7 +61,9 @@ class Bench:
 
     def model(self, scheme: str) -> PreTrainedModel:
         for projection in projections_of(self._model):
-            projection.freeze(in_scheme(projection.get(), scheme))
+            weights = cast(dt.Packed, projection.get())
+            form = dataclasses.replace(form_of(weights), scheme=scheme)
+            projection.freeze(from_stored(stored(weights)._replace(form=str(form)), weights.dtype))
         return self._model
 
 

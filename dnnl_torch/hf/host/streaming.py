@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ...core.records import leaves, map_leaves
-from ...layout.packed import Packed, form_of, from_stored, stored
 from ..model_internals import forward_pass
 from ..torch_internals import backward_pass
 from . import link
@@ -35,10 +33,9 @@ def pays(module: nn.Module, rows: int, device: torch.device) -> bool:
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
     if flops / (_THREAD_FLOPS * torch.get_num_threads()) <= nbytes / _LINK_BYTES_PER_SECOND:
         return False
-    # A gate or a norm with tensors of its own would find them on the host. A GPU has only `ref` for act-order.
+    # A gate or a norm with tensors of its own would find them on the host.
     is_whole = {name for name, _ in (*module.named_parameters(), *module.named_buffers())} <= _NAMES
-    has_kernels = all(stored(each).permutation is None for each in matrices)
-    return is_whole and has_kernels and 2 * nbytes <= _MOST_OF_THE_DEVICE * link.capacity(device)
+    return is_whole and 2 * nbytes <= _MOST_OF_THE_DEVICE * link.capacity(device)
 
 
 def stream(module: nn.Module, layer: Callable[..., Tensor], arguments: Sequence[object]) -> Tensor:
@@ -83,18 +80,7 @@ class _Job(NamedTuple):
         else:
             is_same = following is self.module
             place.residence.keep_upload(current, upload if is_same else link.Upload(_tensors(following), device))
-        return {name: _with_float_activations(copy) for name, copy in copies.items()}
-
-
-def _with_float_activations(weights: Tensor) -> Tensor:
-    """`w4a8` is for a CPU's speed. On a GPU the same codes are faster as `int4`, which is also how GGUF's run there."""
-    return in_scheme(weights, "int4") if isinstance(weights, Packed) and form_of(weights).scheme == "w4a8" else weights
-
-
-def in_scheme(weights: Packed, scheme: str) -> Packed:
-    """The same memory, in a scheme that has the same codes and tables."""
-    form = dataclasses.replace(form_of(weights), scheme=scheme)
-    return from_stored(stored(weights)._replace(form=str(form)), weights.dtype)
+        return copies
 
 
 def _current_pass() -> object:
