@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 
 from . import report
 
-WIDTH, LABELS, LONGEST_BAR, LINE = 760, 170, 520, 20
+WIDTH, LABELS, LONGEST_BAR, LINE = 760, 290, 400, 20
 OURS, INK, FAINT = "#2563eb", "#1f2937", "#9ca3af"
 
 
@@ -21,9 +21,14 @@ def _mark(x: float, y: float, height: float, colour: str, width: float = 2) -> s
     return f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{height}" fill="{colour}"/>'
 
 
+def _speed_ups(row: report.Row) -> dict[str, float]:
+    """By what each is over. A whole job times itself, against transformers."""
+    return {"transformers": float(row.figures["speed-up"])} if "speed-up" in row.figures else row.ratios
+
+
 def _ratios(row: report.Row) -> tuple[float, float]:
     """Ours and the best other library's (0 if none is recorded), both over the row's second candidate."""
-    return next(iter(row.ratios.values())), row.recorded or 0.0
+    return next(iter(_speed_ups(row).values())), row.recorded or 0.0
 
 
 def draw(rows: list[report.Row], device: str) -> str:
@@ -36,7 +41,7 @@ def draw(rows: list[report.Row], device: str) -> str:
         y += LINE * 3 // 2
         for index, row in enumerate(members):
             if index == 0:
-                shapes.append(_text(12, y, f"{group}: speed over {next(iter(row.ratios))}", 'font-weight="bold"'))
+                shapes.append(_text(12, y, f"{group}: speed over {next(iter(_speed_ups(row)))}", 'font-weight="bold"'))
             y += LINE
             ours, other = _ratios(row)
             shapes += [
@@ -56,7 +61,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="files that `python -m benchmarks --json` wrote")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
-    parser.add_argument("--groups", nargs="+", type=str.lower, default=["forward", "training"], help="tables to draw")
+    parser.add_argument(
+        "--groups", nargs="+", type=str.lower, default=["generating", "prompt", "step"], help="tables to draw"
+    )
     options = parser.parse_args(argv)
     if options.chart.suffix.lower() != ".svg" or not options.chart.parent.is_dir():
         parser.error(f"chart is {options.chart}; expected a name ending in .svg, in a folder that exists")
@@ -64,10 +71,11 @@ def main(argv: list[str] | None = None) -> None:
         machine, rows = report.load(options.results)
     except ValueError as error:
         parser.error(str(error))
-    groups = {row.group.lower() or row.suite: None for row in rows if row.ratios}
+    drawn = [row for row in rows if _speed_ups(row)]
+    groups = {row.group.lower() or row.suite: None for row in drawn}
     if missing := [group for group in options.groups if group not in groups]:
         parser.error(f"the results have no timed group {missing[0]!r}; they have {', '.join(map(repr, groups))}")
-    chosen = [row for name in options.groups for row in rows if row.ratios and name == (row.group.lower() or row.suite)]
+    chosen = [row for name in options.groups for row in drawn if name == (row.group.lower() or row.suite)]
     options.chart.write_text(draw(chosen, str(machine["device"])))
 
 

@@ -141,7 +141,10 @@ def test_warming_up_runs_each_case_once_in_other_processes(capfd, monkeypatch):
 
 
 def test_bars_are_in_proportion():
-    rows = [report.Row("s", "g", "<&>", {"ours": 1.0, "theirs": seconds}) for seconds in (1.5, 3.0)]
+    rows = [
+        report.Row("s", "g", "<&>", {"ours": 1.0, "theirs": 1.5}),
+        report.Row("s", "g", "job", figures={"speed-up": 3}),
+    ]
     shapes = ElementTree.fromstring(chart.draw(rows, "device"))
     *_, short, long = (float(shape.get("width")) for shape in shapes if shape.get("fill") == chart.OURS)
     assert long == 2 * short

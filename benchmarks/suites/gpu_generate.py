@@ -199,7 +199,7 @@ def first_call(bench: Bench) -> Figures:
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
     bench = Bench(device, tiny)
     ways = {
-        "Qwen3-30B, bf16": Way(QWEN),
+        "Qwen3-30B, bf16": Way(QWEN, is_compared=True),
         "Qwen3-30B, bf16, 4096 cached": Way(QWEN, length=LONG),
         "Qwen3-30B, bf16, 16 sequences": Way(QWEN, batch=16),
         "Qwen3-30B, int4 experts and dense layers": Way(QWEN, experts="int4", dense="int4"),
