@@ -41,7 +41,7 @@ def _multiply(t, s, ragged_size, place, k_start, k_end, ROWS: gl.constexpr, W: g
     sums, stage, freed = new_sums(ROWS, W, C), 0, C.stages - 1
     gl.assume(k_start < k_end)  # With a way around the loop, the assembler may wait for each product.
     for k in range(k_start, k_end, C.depth):
-        step_in_span = (k - k_start & W.span - 1) // C.depth
+        step_in_span = ((k - k_start) & (W.span - 1)) // C.depth
         if step_in_span == 0:
             share_entries(entries, requested, W, C)
             if k + W.span < k_end:

@@ -18,7 +18,7 @@ def shift_for(zero_points, R: gl.constexpr, TYPE: gl.constexpr):
 @gluon.jit
 def _from_integers(fields, shifts, ODD: gl.constexpr, R: gl.constexpr, TYPE: gl.constexpr):
     """(code - zero point) / R.gain, exactly. An ODD field starts at bit 4, and is read where it lies."""
-    MASK: gl.constexpr = (1 << R.bits) - 1 << 4 * ODD
+    MASK: gl.constexpr = ((1 << R.bits) - 1) << 4 * ODD
     SIGN: gl.constexpr = -R.least << 4 * ODD
     if TYPE.is_bf16():  # Its bits are the subnormal number code * 2^-133, and 2^127 is the largest power of two.
         values = pairs.fma(pairs.masked(fields, MASK, SIGN), pairs.power_of_two(127 - 4 * ODD, TYPE), shifts, TYPE)
@@ -33,16 +33,17 @@ def _from_floats(fields, ODD: gl.constexpr, R: gl.constexpr, TYPE: gl.constexpr)
     """A code's magnitude moves to the bottom of TYPE's exponent and the top of its fraction, subnormals included."""
     FRACTION: gl.constexpr = 1 if R.bits == 4 else 3
     BIAS: gl.constexpr = 1 if R.bits == 4 else 7
-    TOP: gl.constexpr = 1 << R.bits - 1
+    TOP: gl.constexpr = 1 << (R.bits - 1)
     if R.bits == 4 and TYPE.is_bf16():
         # The product has two copies of a code. The mask keeps the sign of one and the magnitude of the other:
         #     0000 0000 0000 seem  ->  seem 00se em00 0000  ->  s000 000e em00 0000
         words = (fields & (0x000F000F << 4 * ODD)) * (0x1040 >> 4 * ODD) & -0x7E3F7E40
     else:
         sizes = fields & ((TOP - 1) * 0x10001 << 4 * ODD)
-        words = sizes << TYPE.fp_mantissa_width - FRACTION - 4 * ODD | fields << 16 - R.bits - 4 * ODD & -0x7FFF8000
+        signs = (fields << (16 - R.bits - 4 * ODD)) & -0x7FFF8000
+        words = signs | sizes << (TYPE.fp_mantissa_width - FRACTION - 4 * ODD)
         if R.bits == 8:  # e4m3's greatest magnitude is NaN.
-            words |= (sizes + 0x10001 & 0x800080) * 0xFF
+            words |= ((sizes + 0x10001) & 0x800080) * 0xFF
     return pairs.multiply(words, pairs.power_of_two(TYPE.exponent_bias - BIAS, TYPE), TYPE)
 
 
@@ -63,7 +64,7 @@ def _pair(words, entries, INDEX: gl.constexpr, PLACE: gl.constexpr, R: gl.conste
     ODD: gl.constexpr = PLACE % 2 if R.bits == 4 else 0
     BLOCK: gl.constexpr = 8 * INDEX // R.depth
     if R.bits == 4:
-        fields = words[INDEX] >> PLACE // 2 * 8
+        fields = words[INDEX] >> (PLACE // 2 * 8)
     else:
         fields = pairs.pick_bytes(words[2 * INDEX], words[2 * INDEX + 1], 0x400 + PLACE * 0x101)
     own = ()

@@ -55,7 +55,7 @@ def weight_columns(s, column, LAYOUT: gl.constexpr, W: gl.constexpr, C: gl.const
     if W.is_transposed:  # A thread holds four neighbours.
         own = (lanes >> 4 & 3) * 32 + (lanes & 7) * 4 + (lanes >> 6) * 2 + (lanes >> 3 & 1)
     else:
-        own = lanes >> 4 << 3 | lanes & 7 if C.gated else lanes
+        own = (lanes >> 4) * 8 + (lanes & 7) if C.gated else lanes
     # A tile starts at a multiple of its width, and the order only moves an index's bits about.
     own = gl.minimum(depth_at(column, 16) + depth_at(own, 16) if W.orders_dst else column + own, s.columns - 1)
     if C.gated:

@@ -12,7 +12,7 @@ def _instruction(text, dtype):
 @gluon.constexpr_function
 def power_of_two(exponent, dtype):
     """In both halves."""
-    return (exponent + dtype.exponent_bias << dtype.fp_mantissa_width) * 0x10001
+    return ((exponent + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
 
 
 @gluon.jit

@@ -93,7 +93,7 @@ def _tile(
     else:
         sums, step = new_sums(ROWS, W, C), count * _steps(s, C)
         for done in range(_steps(s, C)):
-            step_in_span = done & W.span // C.depth - 1
+            step_in_span = done & (W.span // C.depth - 1)
             if step_in_span == 0:
                 share_entries(entries, requested, W, C)
                 if done * C.depth + W.span < s.dense_size:

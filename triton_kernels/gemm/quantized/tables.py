@@ -1,4 +1,4 @@
-"""Scales and zero points, from memory to the words that decode.py takes. R is the host's `Reader`.
+"""Scales and zero points, from memory to the words that decode.py takes.
 
 The cache serves one line at a time, and a thread's columns lie in many. So entries are not loaded by the threads that
 need them, but along K, a whole span ahead. They are prepared once, and handed over through shared memory.
@@ -47,7 +47,7 @@ def values_of(bits, TYPE: gl.constexpr):
         values = e4m3_values(bits)
     else:  # As the low bits of 2^23, which spares a slow conversion.
         BIAS: gl.constexpr = 128 if TYPE == "s8" else 0
-        values = (bits & 0xFF ^ 0x4B000000 + BIAS).to(gl.float32, bitcast=True) - (2.0**23 + BIAS)
+        values = ((bits & 0xFF) ^ (0x4B000000 + BIAS)).to(gl.float32, bitcast=True) - (2.0**23 + BIAS)
     return values
 
 
@@ -73,6 +73,7 @@ def _request(table, strides, where, BLOCK: gl.constexpr, R: gl.constexpr):
 def request_entries(t, s, place, k, W: gl.constexpr, C: gl.constexpr):
     """Those of each table that is read along the way, for the span from depth k."""
     R: gl.constexpr = W.reader
+    B: gl.constexpr = C.weights
     LANES: gl.constexpr = W.span // (2 * R.depth)
     LAYOUT: gl.constexpr = along_rows(LANES, 1, C.warps)
     w, strides = t.weights, s.weights
@@ -81,17 +82,11 @@ def request_entries(t, s, place, k, W: gl.constexpr, C: gl.constexpr):
     depths = (k + across(LANES, LAYOUT) * (2 * R.depth)).to(gl.uint32)
     where = place.group, weight_columns(s, column, LAYOUT, W, C), depths, gl.cast(s.dense_size - 1, gl.uint32)
     return (
-        () if R.scales == "" else _request(w.scales, strides.scales, where, C.weights.scale_block, R),
-        () if R.zero_points == "" else _request(w.zero_points, strides.zero_points, where, C.weights.zero_block, R),
-        ()
-        if R.second_scales == ""
-        else _request(w.second_scales, strides.further[0], where, C.weights.second_block, R),
-        ()
-        if R.float_offsets == ""
-        else _request(w.float_offsets, strides.further[1], where, C.weights.offset_block, R),
-        ()
-        if R.offset_scales == ""
-        else _request(w.offset_scales, strides.further[2], where, C.weights.offset_scale_block, R),
+        () if R.scales == "" else _request(w.scales, strides.scales, where, B.scale_block, R),
+        () if R.zero_points == "" else _request(w.zero_points, strides.zero_points, where, B.zero_block, R),
+        () if R.second_scales == "" else _request(w.second_scales, strides.further[0], where, B.second_block, R),
+        () if R.float_offsets == "" else _request(w.float_offsets, strides.further[1], where, B.offset_block, R),
+        () if R.offset_scales == "" else _request(w.offset_scales, strides.further[2], where, B.offset_scale_block, R),
     )
 
 

@@ -124,7 +124,7 @@ def _decoded(codes, entries, chunk, LAYOUT: gl.constexpr, R: gl.constexpr, TYPE:
             own += (_for_each_unit(pair, words),)
     found = ()
     for i in gl.static_range(4):
-        found += (pairs.halves(decode_pair(words >> i // 2 * 8, own, i % 2, R, TYPE), TYPE),)
+        found += (pairs.halves(decode_pair(words >> (i // 2 * 8), own, i % 2, R, TYPE), TYPE),)
     by_column = gl.join(gl.join(found[0], found[1]), gl.join(found[2], found[3]))
     values = by_column.reshape((CHUNK // 2, 4, 8, 2, 2, 2)).permute((5, 1, 4, 2, 0, 3)).reshape((WIDTH, CHUNK))
     return gl.convert_layout(values, LAYOUT, assert_trivial=True)
@@ -149,7 +149,7 @@ def multiply_transposed(t, s, ragged_size, place, ROWS: gl.constexpr, W: gl.cons
     sums, stage, freed = new_sums(ROWS, W, C), 0, C.stages - 1
     LEFT: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
     for step in range(gl.maximum((s.dense_size + C.depth - 1) // C.depth, 1)):
-        step_in_span = step & W.span // C.depth - 1
+        step_in_span = step & (W.span // C.depth - 1)
         if step_in_span == 0:
             _share_entries(entries, requested, W, C)
             requested = _request_entries(t, s, place, step * C.depth + W.span, W, C)

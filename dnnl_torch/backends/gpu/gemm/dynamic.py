@@ -51,10 +51,8 @@ def quantizing(p: Product, rest: Product, multiply: Multiply) -> Multiply:
     (rows, k), codes, block = p.src.data.shape, rest.src.data, p.dynamic.block
     copies = 0 if rest.gather else p.gather
     is_routed = copies and not p.ids
-    new_codes, new_scales = (
-        (ordered_buffer(codes) if rest.ordered_src else codes).allocator(),
-        _scales(p, codes).allocator(),
-    )
+    new_codes = (ordered_buffer(codes) if rest.ordered_src else codes).allocator()
+    new_scales = _scales(p, codes).allocator()
     width = power_of_two(k, max(block or 0, 256), 1024 if block else 16384)  # Without blocks a piece reads all its row.
     launch = Launch(
         quantize_rows, (rows * max(math.ceil(k / width), 1),), p.device, strides=p.src.data.strides,

@@ -100,9 +100,8 @@ def _permuting_dst(p: Product, rest: Product, multiply: Multiply) -> Multiply:
     def run(t: Tensors) -> None:
         table = t.weights.permutation
         assert table is not None
-        multiply(
-            t._replace(dst=(rows := new_rows()), factor=None if t.factor is None else stored_order(t.factor, table))
-        )
+        rows, factor = new_rows(), None if t.factor is None else stored_order(t.factor, table)
+        multiply(t._replace(dst=rows, factor=factor))
         move(t, t.dst, rows, table)
 
     return run

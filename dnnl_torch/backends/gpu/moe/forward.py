@@ -64,11 +64,8 @@ def plan(p: Moe) -> Program:
     """Where it can, the first product writes its rows in the order in which the second reads them."""
     first, second = products(p)
     ordered = dataclasses.replace(first, ordered_dst=True), dataclasses.replace(second, ordered_src=True)
-    if (
-        p.training
-        or p.down_lora
-        or not (needs_only_order(second) and all(choose.takes(QUANTIZED, one) for one in ordered))
-    ):
+    has_one_reader = not (p.training or p.down_lora)
+    if not (has_one_reader and needs_only_order(second) and all(choose.takes(QUANTIZED, one) for one in ordered)):
         return _plan(p, first, second)
     (best, kernels), plain = _plan(p, *ordered), functools.cache(lambda: _plan(p, first, second).run)
 
