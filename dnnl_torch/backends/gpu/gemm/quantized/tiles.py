@@ -9,7 +9,7 @@ from ..product import ROUND, Product, Tile
 from .readers import RUN, is_transposed, reader
 
 SHORTEST_SLICE = 1024
-_WAVES = 0.75  # K is cut until the blocks make so many, if they would not otherwise.
+_WAVES = 1.1  # K is cut until the blocks make so many, if they would not otherwise.
 _SCRATCH = 14 * 1024  # Of the persistent kernel, for barriers and for transposing results.
 
 
