@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence, Sized
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import JITFunction, knobs
 from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITCallable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...core import torch_internals
@@ -67,6 +69,19 @@ def _addresses(value: object) -> object:
     return value.data_ptr() if isinstance(value, Tensor) else value
 
 
+def hash_callees_first(function: object, callers: tuple[object, ...] = ()) -> None:
+    """Triton 3.6 gives a function another hash if one that it calls has been hashed before. Its cache on disk would
+    then serve only a process that uses the kernels in the same order.
+    """
+    if not isinstance(function, JITCallable) or function.hash or any(function is caller for caller in callers):
+        return
+    names = function.fn.__code__.co_names
+    for used in map(function.__globals__.get, names):
+        for callee in map(vars(used).get, names) if isinstance(used, ModuleType) else (used,):
+            hash_callees_first(callee, (*callers, function))
+    _ = function.cache_key
+
+
 class _Compiled(NamedTuple):
     owner: object  # From Triton 3.8 `function` is unloaded with it, and Triton keeps only one of two threads' copies.
     launcher: Callable[..., None]
@@ -99,6 +114,7 @@ class Launch:
             **bound,
         }
         self._grid = (*grid, 1, 1)[:3]
+        hash_callees_first(kernel)
         self._compiled: _Compiled | None = None
 
     def __call__(self, *leading: object) -> None:
