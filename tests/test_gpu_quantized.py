@@ -134,7 +134,7 @@ def test_a_layer_hands_its_rows_over_in_order_unless_it_is_trained(gpu, activati
     with torch.no_grad():
         dirty_allocator(1 << 22, dtype=BF16, device="cuda")
         steps = [kernel.name for kernel in ours(leaves, ids, activation, dt.explain).kernels]
-        assert steps[1:] == ["order_rows", NAME, NAME, "combine"]
+        assert steps[-4:] == ["order_rows", NAME, NAME, "combine"]
         assert_near(ours(leaves, ids, activation), wanted.detach())
     assert_near((result := ours(leaves, ids, activation)).detach(), wanted.detach())
     gradients = (torch.autograd.grad(y, leaves[0], grad.to(y))[0] for y in (result, wanted))

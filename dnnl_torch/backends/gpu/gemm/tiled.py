@@ -8,6 +8,8 @@ from . import arithmetic
 from .product import GemmKernel, Multiply, Product, Tile
 
 LONG_K = 1024
+_FOR_OLDER_GPUS = Tile(128, 128, 64, 4, 3, swap=True)
+"""For many rows of 16 bits, by `mma.sync` and within 99 KiB. Its columns are the weights'."""
 
 
 def _decoding(k: int, paired: bool) -> tuple[int, int, int]:
@@ -42,6 +44,10 @@ def _tile(p: Product) -> Tile:
     if rows <= 64:  # Bound by reading the weights: many narrow, deep tiles.
         depth = min(256 if long_k and how.operand.bits == 8 else 128, how.step_limit)
         return _fitted(p, Tile(rows, 64, depth, 4, 3 if rows == 64 or depth == 256 or how.decodes else 4, swap=True))
+    if how.operand.bits == 16 and not how.decodes and p.gpu.capability in (80, 86, 89, 120):
+        return _FOR_OLDER_GPUS._replace(
+            columns=_FOR_OLDER_GPUS.columns // p.strips, depth=min(_FOR_OLDER_GPUS.depth, how.step_limit)
+        )
     depth = min(1024 // how.operand.bits, how.step_limit)
     return _fitted(
         p, Tile(rows, 64, depth, 4, 3, swap=True) if how.decodes else Tile(rows, 128 // p.strips, depth, 8, 3)
