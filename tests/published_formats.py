@@ -83,3 +83,11 @@ def weights_of(case, groups, k, n, scheme=None):
     form = Form.checked((groups, k, n), case.codes, "acb", case.block, scheme=scheme, second_block=case.second_block)
     parts = with_tables(guarded(buffer.flatten()), {name: guarded(each).mT for name, each in tables.items()}, str(form))
     return packed.from_stored(parts, F32), values.mT
+
+
+def matrix_of(case, k, n):
+    """The same for a dense layer."""
+    weights, values = weights_of(case, 1, k, n)
+    tables = {name: getattr(weights, name)[0] for name in case.tables}
+    form = Form.checked((k, n), case.codes, "ba", case.block, second_block=case.second_block)
+    return packed.from_stored(with_tables(weights.buffer, tables, str(form)), F32), values[0]

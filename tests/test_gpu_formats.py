@@ -5,14 +5,22 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch.backends.gpu.gemm import permutation
-from tests.products import assert_near, ends, layer, small, true_layer, true_product
-from tests.published_formats import CASES, weights_of
+from tests.cpu_products import F4_VALUES
+from tests.products import assert_exact, assert_near, ends, layer, small, true_layer, true_product
+from tests.published_formats import CASES, matrix_of, weights_of
 from tests.targets import DEVICES, HAS_TRITON
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 DEVICE = DEVICES[-1]
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+WORD_CODES = {  # The value of each.
+    "u4": torch.arange(16),
+    "s4": torch.arange(8, 24) % 16 - 8,
+    "f4_e2m1": F4_VALUES,
+    "u8": torch.arange(256),
+    "s8": torch.arange(256).to(torch.int8),
+}
 
 
 @pytest.mark.parametrize("kernel", ["triton:vector", "triton:tiled"])
@@ -27,6 +35,47 @@ def test_the_product_and_its_gradient(name, kernel):
         if rows.requires_grad:
             result.backward(torch.ones_like(result))
             assert_near(rows.grad, true_product(torch.ones(result.shape), values.mT, sizes))
+
+
+def read_by_a_row(src, weights, **options):
+    """The product, and the reader that `triton:vector` took."""
+    with dt.using("triton:vector"):
+        reader = dt.explain(dt.matmul, src, weights, **options).kernels[-1].variant.split()[-1]
+        return dt.matmul(src, weights, **options), reader
+
+
+@pytest.mark.parametrize("codes", WORD_CODES)
+def test_every_code_in_every_place_of_a_word_is_rounded_once(codes):
+    table = WORD_CODES[codes].double()
+    stored = (torch.arange(len(table))[:, None] + 3 * torch.arange(16)) % len(table)
+    buffer = stored[:, ::2] | stored[:, 1::2] << 4 if len(table) == 16 else stored
+    scales, zero_points = (
+        torch.rand(2, len(table)) + 1,
+        table[stored[:, ::8].T].to(torch.int8 if codes[0] == "s" else torch.uint8),
+    )
+    tables = {"scales": scales} | ({} if codes == "f4_e2m1" else {"zero_points": zero_points})
+    weights = dt.Packed.from_buffer(buffer.flatten().byte(), (16, len(table)), codes, "ba", block=(8, 1), **tables)
+    shifts = tables.get("zero_points", 0 * scales).repeat_interleave(8, 0)
+    values = (table[stored.T] - shifts) * scales.repeat_interleave(8, 0)
+    for k in range(0, 16, 1 if len(table) == 16 else 3):
+        result, reader = read_by_a_row(torch.eye(16, device=DEVICE)[k : k + 1] * 2.0**100, weights.to(DEVICE))
+        assert reader == "words_to_f32"
+        assert_exact(result[0], values[k] * 2.0**100)
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "reader"),
+    [
+        *((name, 328, "words_to_f32") for name in ("GPTQ", "NVFP4", "Q4_K", "Q6_K", "s8 with zero points")),
+        ("GPTQ", 324, "through_f32"),
+        ("Q6_K", 326, "through_f32"),
+    ],
+)
+def test_a_row_reads_words_where_they_are_whole(name, k, reader):
+    (weights, values), src = matrix_of(CASES[name], k, 6), small(1, k, limit=2)
+    result, taken = read_by_a_row(src.to(DEVICE, HALF), weights.to(DEVICE, HALF))
+    assert taken == reader
+    assert_exact(result, src.double() @ values)
 
 
 @pytest.mark.parametrize("scattered", [0, 1 << 21], ids=["gathered", "scattered"])

@@ -7,6 +7,7 @@ import dnnl_torch as dt
 from dnnl_torch.formats.schemes import SCHEMES
 from dnnl_torch.ops.project import project
 from tests.products import F16, F32, assert_exact, assert_near, matmul, small, wide
+from tests.published_formats import CASES, matrix_of
 
 WIDTHS = (40, 9, 16)
 
@@ -54,9 +55,16 @@ def test_quantized_weights(target, scheme):
         floats = [torch.randn(n, 384).to(src).mT for n in (256, 130, 144)]
         weights, alike = ([dt.quantize(each, name) for each in floats] for name in (scheme, target.runs_as(scheme)))
         expected = torch.cat([dt.matmul(src, each, out_dtype=F32) for each in alike], 1)
-    if not SCHEMES[scheme].second_scales:  # The one launch has no reader for those.
-        expect_one_launch(target, 2, src, weights)
+    expect_one_launch(target, 2, src, weights)
     assert_near(project(src, weights).result, wide(expected))
+
+
+@pytest.mark.parametrize("name", ["GPTQ", "NVFP4", "Q4_K", "Q6_K"])
+def test_each_product_reads_its_own_tables(target, name):
+    src, drawn = small(2, 328, limit=2), [matrix_of(CASES[name], 328, n) for n in WIDTHS]
+    arguments = src.to(target.device, half(target)), [each.to(target.device, half(target)) for each, _ in drawn]
+    expect_one_launch(target, 2, *arguments)
+    assert_near(project(*arguments).result, matmul(wide(src), torch.cat([values for _, values in drawn], 1)))
 
 
 def test_weights_of_different_formats_take_a_product_each(device):

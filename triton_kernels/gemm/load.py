@@ -7,11 +7,25 @@ import triton
 import triton.language as tl
 
 from .decode import decode, prepare, scale_values, spread
+from .words import decode_words
 
 
 @triton.jit
 def _rows(pointer, strides, group, outer):
     return pointer + (tl.cast(group, tl.int64) * strides.group + outer.to(tl.int64) * strides.outer)
+
+
+@triton.jit
+def _load_codes(data, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, SIDE: tl.constexpr):
+    """In the units that the decoder takes: elements, bytes of two codes, or words."""
+    group, outer, outer_mask, first, end = region
+    UNIT: tl.constexpr = (2 if SIDE.paired else 1) * (4 if SIDE.decoder == "words_to_f32" else 1)
+    rows, inner = _rows(data, strides, group, outer), tl.arange(0, INNER // UNIT)
+    if SIDE.decoder == "words_to_f32":
+        rows = rows.to(tl.pointer_type(tl.int32))
+    pointers = rows[:, None] + inner.to(tl.int64)[None, :] * strides.inner
+    mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // UNIT)[None, :]
+    return tl.load(pointers + tl.cast(first // UNIT, tl.int64) * strides.inner, mask, 0.0)
 
 
 @triton.jit
@@ -44,30 +58,26 @@ def load_tile(factor, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
     region  group (one, or one for each outer index), outer indices, their mask, first inner index, end of those
     EVEN    the tile cannot pass that end
     """
-    group, outer, outer_mask, first, end = region
-    PER_BYTE: tl.constexpr = 2 if SIDE.paired else 1
-    inner = tl.arange(0, INNER // PER_BYTE)
-    pointers = (
-        _rows(factor.data, strides.data, group, outer)[:, None] + inner.to(tl.int64)[None, :] * strides.data.inner
-    )
-    mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // PER_BYTE)[None, :]
-    codes = tl.load(pointers + tl.cast(first // PER_BYTE, tl.int64) * strides.data.inner, mask, 0.0)
+    codes = _load_codes(factor.data, strides.data, region, INNER, EVEN, SIDE)
     scales = None
     if SIDE.scaled == "decode":
         scales = _load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
     zero_points = None
     if factor.zero_points is not None:
         zero_points = _load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block)
+    offsets = None
     if SIDE.has_further:
         scales = _scaled(scales, factor.second_scales, strides.further[0], region, INNER, EVEN, SIDE.second_block)
-        values = decode(codes, prepare(scales, zero_points, SIDE), SIDE, tl.float32)
         if factor.float_offsets is not None:
             offsets = _load_runs(factor.float_offsets, strides.further[1], region, INNER, EVEN, SIDE.offset_block)
             offsets = _scaled(
                 offsets, factor.offset_scales, strides.further[2], region, INNER, EVEN, SIDE.offset_scale_block
             )
-            values += spread(offsets, INNER)
-        tile = values.to(C.operand)
+    if SIDE.decoder == "words_to_f32":
+        tile = decode_words(codes, scales, zero_points, offsets, tl.num_programs(1) - 1, SIDE)
+    elif offsets is not None:
+        values = decode(codes, prepare(scales, zero_points, SIDE), SIDE, tl.float32)
+        tile = (values + spread(offsets, INNER)).to(C.operand)
     else:
         tile = decode(codes, prepare(scales, zero_points, SIDE), SIDE, C.operand)
     return tile

@@ -21,6 +21,17 @@ class Weights(NamedTuple):
     data: tl.tensor
     scales: tl.tensor | None
     zero_points: tl.tensor | None
+    second_scales: tl.tensor | None
+    float_offsets: tl.tensor | None
+    offset_scales: tl.tensor | None
+
+
+@triton.jit
+def _pick(index, pointers):
+    picked = pointers[0]
+    for i in tl.static_range(1, len(pointers)):
+        picked = tl.where(index == i, pointers[i], picked)
+    return picked
 
 
 @triton.jit
@@ -45,24 +56,22 @@ def project(
     """`weights`, `biases` and `widths` have an entry for each product. With CODES, rows are quantized on the fly."""
     TYPE: tl.constexpr = dst.dtype.element_ty
     product, width, start, column = _locate(widths, C.columns)
-    data, scales, zero_points, bias = weights[0].data, weights[0].scales, weights[0].zero_points, biases[0]
-    for i in tl.static_range(1, len(widths)):
-        data = tl.where(product == i, weights[i].data, data)
-        if weights[0].scales is not None:
-            scales = tl.where(product == i, weights[i].scales, scales)
-        if weights[0].zero_points is not None:
-            zero_points = tl.where(product == i, weights[i].zero_points, zero_points)
-        if biases[0] is not None:
-            bias = tl.where(product == i, biases[i], bias)
-
-    own = Weights(data, scales, zero_points)
+    first = weights[0]
+    own = Weights(
+        _pick(product, [w.data for w in weights]),
+        None if first.scales is None else _pick(product, [w.scales for w in weights]),
+        None if first.zero_points is None else _pick(product, [w.zero_points for w in weights]),
+        None if first.second_scales is None else _pick(product, [w.second_scales for w in weights]),
+        None if first.float_offsets is None else _pick(product, [w.float_offsets for w in weights]),
+        None if first.offset_scales is None else _pick(product, [w.offset_scales for w in weights]),
+    )
     columns, depths = column + tl.arange(0, C.columns), tl.arange(0, C.depth)
     in_width, in_depth = columns < width, depths < s.dense_size
     tile = load_tile(own, s.weights, (0, columns, in_width, 0, s.dense_size), C.depth, C.even_k, C.weights, C)
     if C.weights.scaled == "finish":
         column_scales = load_scales(own, s.weights, 0, columns, 0, in_width, C.weights)
     if biases[0] is not None:
-        addends = widen(tl.load(bias + columns * s.bias.inner, in_width, 0.0))
+        addends = widen(tl.load(_pick(product, biases) + columns * s.bias.inner, in_width, 0.0))
     if norm is not None:
         gains = tl.load(norm + depths, in_depth, 0.0)
     wait_for_previous_kernel(C.dependent_launch)

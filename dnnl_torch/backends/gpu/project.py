@@ -45,8 +45,6 @@ def _objections(p: Project) -> Iterator[str]:
     yield from arithmetic.objections(first)
     if not arithmetic.arithmetic(first).weights.k_major:
         yield f"{Reason.TAG}: K is not the weights' fastest dimension"
-    if first.weights.further_tables:
-        yield f"{Reason.SCALES}: the weights have second scales or float offsets"
     if any(_layout(other) != _layout(first) for other in others):
         yield f"{Reason.TAG}: the weights or the biases differ in more than N"
     if any(spec and spec.strides[-1] != 1 for spec in (p.src, *((p.norm.weight, p.norm.residual) if p.norm else ()))):

@@ -46,7 +46,7 @@ class Side:
     stored: str  # The type's name.
     paired: bool  # Two codes to a byte.
     k_major: bool
-    decoder: str  # One of decode.py's.
+    decoder: str  # One of decode.py's, or that of words.py.
     scaled: str  # "decode", after each "step" of K, at the "finish", or "".
     scale_block: TableBlock
     zero_block: TableBlock
@@ -123,6 +123,17 @@ def _pairs_share_entries(factor: Factor) -> bool:
     return all((block.inner if _k_major(factor.data) else block.outer) % 2 == 0 for block in blocks)
 
 
+def _lies_in_words(factor: Factor) -> bool:
+    """Whether K is aligned 32-bit words of integer or f4 codes, each with one entry of every table."""
+    data, zero_points = factor.data, factor.zero_points
+    if zero_points and (data.type is F4 or zero_points.type not in (S8, U8)):
+        return False
+    blocks = (_block(table, factor.block(name)).inner for name, table in factor.tables.items())
+    lengths = data.shape[-1], *data.strides[:-1], *blocks
+    is_whole = data.alignment >= 4 and all(length * data.type.bits % 32 == 0 for length in lengths)
+    return data.type in (S8, U8, S4, U4, F4) and _k_major(data) and is_whole
+
+
 def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> str:
     if operand is S8 and factor.data.type is U4:
         return "nibbles_to_s8"
@@ -148,11 +159,14 @@ def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
         is_stored = as_stored or (to_bytes and factor is p.src)
         blocked = _scale_depth(factor) < WHOLE or bool(factor.further_tables)
         scaled = "" if not factor.scales else "finish" if not blocked else "step" if is_stored else "decode"
+        decoder = _decoder(factor, operand, scaled, p.gpu.backend == "cuda")
+        if decoder == "through_f32" and not tensor_cores and factor is not p.src and _lies_in_words(factor):
+            decoder = "words_to_f32"
         return Side(
             factor.data.type.name,
             factor.data.type.bits == 4,
             _k_major(factor.data),
-            _decoder(factor, operand, scaled, p.gpu.backend == "cuda"),
+            decoder,
             scaled,
             _block(factor.scales, factor.scales_block),
             _block(factor.zero_points, factor.zero_points_block),
