@@ -64,6 +64,7 @@ CALLS = {
     "dense, few rows": lambda: dt.matmul(*dense(16)),
     "projections": lambda: projections(None),
     "projections, w8a8": lambda: projections("w8a8"),
+    "projections, nvfp4": lambda: projections("nvfp4"),
     "one token, interleaved": interleaved_token,
     "4 bits paired along N": scale_for_each_code,
     "one row": lambda: product(1),
@@ -82,6 +83,9 @@ CALLS = {
     "adapters on int4": lambda: layer(64, "int4", rank=16),
     "w4a8": lambda: dt.matmul(*dense(8192, "w4a8")),
     "nvfp4, few tokens": lambda: layer(8, "nvfp4"),
+    "nvfp4, one token": lambda: layer(1, "nvfp4"),
+    "int4 in f16, one token": lambda: layer(1, "int4", dtype=torch.float16),
+    "a gradient through fp8": lambda: dt.matmul(empty(256, 512), dense(1, "fp8_block")[1].mT),
     "w8a8": lambda: layer(4096, "w8a8"),
     "fp8_block": lambda: layer(4096, "fp8_block"),
 }

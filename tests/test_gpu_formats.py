@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import dnnl_torch as dt
+from dnnl_torch.backends.gpu import device
 from dnnl_torch.backends.gpu.gemm import permutation
 from tests.cpu_products import F4_VALUES
 from tests.products import assert_exact, assert_near, ends, layer, small, true_layer, true_product
-from tests.published_formats import CASES, matrix_of, weights_of
+from tests.published_formats import CASES, E4M3, matrix_of, weights_of
 from tests.targets import DEVICES, HAS_TRITON
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -35,6 +36,26 @@ def test_the_product_and_its_gradient(name, kernel):
         if rows.requires_grad:
             result.backward(torch.ones_like(result))
             assert_near(rows.grad, true_product(torch.ones(result.shape), values.mT, sizes))
+
+
+@pytest.fixture
+def no_fp8(monkeypatch, own_plans):
+    monkeypatch.setattr(device.Gpu, "has_fp8", False)
+
+
+@pytest.mark.parametrize("kernel", ["triton:vector", "triton:tiled"])
+@pytest.mark.parametrize("name", ["fp8", "fp8 in blocks", "NVFP4"])
+def test_a_gpu_with_no_fp8_decodes_it(no_fp8, name, kernel):
+    test_the_product_and_its_gradient(name, kernel)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_gpu_with_no_fp8_does_not_take_such_scales_for_e8m0(no_fp8, rows):
+    src, codes, scales = small(rows, 128), small(32, 128, dtype=torch.int8).mT, small(1, 32, dtype=E4M3)
+    arguments = src.to(DEVICE, HALF), codes[None].to(DEVICE), ends([rows], DEVICE)
+    with dt.using("triton"):
+        result = dt.grouped_gemm(*arguments, weight_scales=scales.to(DEVICE))
+    assert_exact(result, src.double() @ codes.double() * scales.double())
 
 
 def read_by_a_row(src, weights, **options):

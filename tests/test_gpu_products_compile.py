@@ -42,8 +42,6 @@ def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count()
 def test_other_gpus(gpu, large):
     names = compiled(gpu, "names", module=MODULE)["names"]
     assert names["many rows"] == [large]
-    declined = {name for name, kernels in names.items() if kernels is None}
-    if gpu == "gfx942":
-        assert declined == {"fp8_block", "nvfp4, few tokens"}  # Its scales are fp8.
-    else:
-        assert not declined and all(products(names[name]) == {"quantized_blocks"} for name in FEW_QUANTIZED_ROWS)
+    assert [name for name, kernels in names.items() if kernels is None] == []
+    quantized = "tiled" if gpu == "gfx942" else "quantized_blocks"
+    assert all(products(names[name]) == {quantized} for name in FEW_QUANTIZED_ROWS)

@@ -6,6 +6,7 @@ A factor is a `Stored`. Its data and each table have strides by group, by `outer
 import triton
 import triton.language as tl
 
+from ..common.codes import e4m3_values
 from .decode import decode, prepare, scale_values, spread
 from .words import decode_words
 
@@ -13,6 +14,12 @@ from .words import decode_words
 @triton.jit
 def _rows(pointer, strides, group, outer):
     return pointer + (tl.cast(group, tl.int64) * strides.group + outer.to(tl.int64) * strides.outer)
+
+
+@triton.jit
+def _typed(loaded, TYPE: tl.constexpr):
+    """A GPU with no fp8 is given e4m3 as bytes."""
+    return e4m3_values(loaded.to(tl.int32)) if TYPE == "f8_e4m3" and loaded.dtype.is_uint8() else loaded
 
 
 @triton.jit
@@ -25,7 +32,7 @@ def _load_codes(data, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
         rows = rows.to(tl.pointer_type(tl.int32))
     pointers = rows[:, None] + inner.to(tl.int64)[None, :] * strides.inner
     mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // UNIT)[None, :]
-    return tl.load(pointers + tl.cast(first // UNIT, tl.int64) * strides.inner, mask, 0.0)
+    return _typed(tl.load(pointers + tl.cast(first // UNIT, tl.int64) * strides.inner, mask, 0.0), SIDE.stored)
 
 
 @triton.jit
@@ -62,6 +69,7 @@ def load_tile(factor, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
     scales = None
     if SIDE.scaled == "decode":
         scales = _load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
+        scales = _typed(scales, SIDE.stored_scales)
     zero_points = None
     if factor.zero_points is not None:
         zero_points = _load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block)
@@ -98,4 +106,5 @@ def entry_offset(strides, k, BLOCK: tl.constexpr):
 def load_scales(factor, strides, group, indices, k, mask, SIDE: tl.constexpr):
     """As f32, the scales of these rows of src or columns of weights at depth k."""
     pointers = entry_pointers(factor.scales, strides.scales, group, indices, SIDE.scale_block)
-    return scale_values(tl.load(pointers + entry_offset(strides.scales, k, SIDE.scale_block), mask, 0.0))
+    entries = tl.load(pointers + entry_offset(strides.scales, k, SIDE.scale_block), mask, 0.0)
+    return scale_values(_typed(entries, SIDE.stored_scales))

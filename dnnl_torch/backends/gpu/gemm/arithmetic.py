@@ -44,6 +44,7 @@ class Side:
     """A factor as device code sees it: rows of src or columns of the weights are `outer`, and K is `inner`."""
 
     stored: str  # The type's name.
+    stored_scales: str  # That of the scales', or "".
     paired: bool  # Two codes to a byte.
     k_major: bool
     decoder: str  # One of decode.py's, or that of words.py.
@@ -164,6 +165,7 @@ def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
             decoder = "words_to_f32"
         return Side(
             factor.data.type.name,
+            factor.scales.type.name if factor.scales else "",
             factor.data.type.bits == 4,
             _k_major(factor.data),
             decoder,
@@ -192,15 +194,14 @@ def is_exact(p: Product) -> bool:
     return p.dst.type is S32 and not any(factor.data.type.is_float or factor.scales for factor in factors)
 
 
-def objections(p: Product, *, decodes_fp8: bool = False) -> Iterator[str]:
-    """What no Triton GEMM takes. A kernel that `decodes_fp8` needs no instructions for weights of that type."""
+def objections(p: Product) -> Iterator[str]:
+    """What no Triton GEMM takes."""
     factors = p.src, p.weights.mT
     tables = (item for factor in factors for item in factor.tables.items())
     scales = [table.type for name, table in tables if name not in ("zero_points", "permutation")]
     others = [spec.type for spec in (p.bias, *(spec for step in p.chain for spec in step.operands)) if spec]
     stored = [factor.data.type for factor in factors]
-    converted = stored[:1] if decodes_fp8 else [*stored, *set(scales) & set(FP8)]
-    yield from device.objections(p.device, (*converted, *others, p.dst.type))
+    yield from device.objections(p.device, (*_converted_types(p), *others, p.dst.type))
     for kind, given, known in (
         ("factor", stored, _FACTORS),
         ("scale", scales, _SCALES),
@@ -224,6 +225,16 @@ def objections(p: Product, *, decodes_fp8: bool = False) -> Iterator[str]:
     quantized = p.weights.data.type.bits <= 8 or p.weights.scales
     if quantized and p.strips == 2 and not _k_major(factors[1].data) and p.sizes.n % 128:
         yield f"{Reason.TAG}: quantized weights have N fastest, and the gate's halves are no multiple of 128"
+
+
+def _converted_types(p: Product) -> Iterator[DataType]:
+    """Those that need the GPU's own instructions. Weights and their first scales in e4m3 can do without."""
+    yield p.src.data.type
+    if p.weights.data.type is not E4M3:
+        yield p.weights.data.type
+    for name, table in (*p.src.tables.items(), *p.weights.tables.items()):
+        if table.type in FP8 and (name, table.type) != ("scales", E4M3):
+            yield table.type
 
 
 def _bytes_are_whole(p: Product, factor: Factor) -> bool:

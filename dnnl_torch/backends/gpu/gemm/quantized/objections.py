@@ -19,7 +19,7 @@ SMALL_MATRIX = 1 << 26
 
 
 def objections(p: Product) -> Iterator[str]:
-    if shared := list(arithmetic.objections(p, decodes_fp8=True)):
+    if shared := list(arithmetic.objections(p)):
         yield from shared
         return
     codes = readers.as_stored(p).data
@@ -42,7 +42,7 @@ def objections(p: Product) -> Iterator[str]:
         yield f"{Reason.POST_OPS}: there are {len(p.chain)}, and {LONGEST_CHAIN} is the most"
     if p.src.data.type is codes.type and p.mean_rows > MOST_STORED_ROWS and p.gpu.capability in (90, 100):
         yield f"{Reason.HEURISTIC}: nothing is decoded, and a group has {p.mean_rows:.3g} rows on average"
-    if not p.offsets and p.sizes.m <= 64 and codes.numel < SMALL_MATRIX and not any(arithmetic.objections(p)):
+    if not p.offsets and p.sizes.m <= 64 and codes.numel < SMALL_MATRIX:
         yield f"{Reason.HEURISTIC}: one small matrix meets {p.sizes.m} rows"
 
 
