@@ -21,7 +21,7 @@ def product(rows, dtype=torch.bfloat16, groups=8, **options):
     dt.grouped_gemm(empty(rows, 2048, dtype=dtype), weights, offsets, **options)
 
 
-def layer(tokens, scheme=None, trained=False, dtype=torch.bfloat16, rank=0):
+def layer(tokens, scheme=None, trained=False, dtype=torch.bfloat16, rank=0, **options):
     weights = [torch.zeros(8, 256, 256, dtype=dtype).mT, torch.zeros(8, 256, 128, dtype=dtype).mT]
     with dt.using("ref"):
         weights = [dt.quantize(one, scheme) if scheme else one.requires_grad_(trained) for one in weights]
@@ -32,7 +32,7 @@ def layer(tokens, scheme=None, trained=False, dtype=torch.bfloat16, rank=0):
         if rank
     }
     hidden = empty(tokens, 256, dtype=dtype).requires_grad_(trained)
-    result = dt.moe(hidden, *weights, ids, empty(tokens, 2), **adapters)
+    result = dt.moe(hidden, *weights, ids, empty(tokens, 2), **adapters, **options)
     if trained:
         result.backward(result)
 
@@ -91,6 +91,13 @@ CALLS = {
 }
 
 
+CROWDED = {
+    "f32 rows of an f16 layer": lambda: layer(8192, "int4", dtype=torch.float16),
+    "w4a8 that saves pairs": lambda: layer(8192, "w4a8", trained=True, interleaved=True),
+}
+"""Hopper's kernel for quantized weights has little shared memory to spare for these."""
+
+
 def kernels_of(gpu, call):
     with offline.compiling_for(gpu) as kernels:
         try:
@@ -104,6 +111,10 @@ def names(gpu):
     """Each call's kernels, or None if Triton declines it."""
     compiled = {name: kernels_of(gpu, call) for name, call in CALLS.items()}
     return {name: kernels and sorted({kernel.name for kernel in kernels}) for name, kernels in compiled.items()}
+
+
+def crowded(gpu):
+    return {name: [kernel.name for kernel in kernels_of(gpu, call)] for name, call in CROWDED.items()}
 
 
 def barriers(gpu):
@@ -121,4 +132,8 @@ def variants(gpu):
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)  # Gluon's kernel must not fall back.
     gpu, *parts = sys.argv[1:]
-    print(json.dumps({part.__name__: part(gpu) for part in (names, barriers, variants) if part.__name__ in parts}))
+    print(
+        json.dumps(
+            {part.__name__: part(gpu) for part in (names, crowded, barriers, variants) if part.__name__ in parts}
+        )
+    )

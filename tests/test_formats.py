@@ -88,10 +88,9 @@ def test_products_and_their_gradients(weights, device):
     assert_near(result, true_layer(tensors | {"gate_up": values, "down": values}, "relu"))
 
 
-def test_a_family_with_no_reader_says_which_table_it_lacks(weights, device):
+def test_a_tuned_kernel_takes_every_table(weights, device):
     explanation = dt.explain(dt.grouped_gemm, small(5, K, device=device), weights[0], ends([3, 2], device))
-    assert (explanation.impl == "ref:any") == (device.type == "cuda")
-    assert device.type == "cpu" or all(name in str(explanation) for name in packed.further_tables(weights[0]))
+    assert explanation.impl != "ref:any"
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

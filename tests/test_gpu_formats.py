@@ -99,6 +99,15 @@ def test_a_row_reads_words_where_they_are_whole(name, k, reader):
     assert_exact(result, src.double() @ values)
 
 
+def test_a_gradient_through_act_order_weights_too_deep_for_a_block(monkeypatch, own_plans):
+    monkeypatch.setattr(permutation, "LONGEST_GATHERED", 512)
+    (weights, values), grad = matrix_of(CASES["act-order"], 1088, 32), small(3, 32)
+    src = small(3, 1088, dtype=HALF, device=DEVICE).requires_grad_()
+    with dt.using("triton"):
+        dt.matmul(src, weights.to(DEVICE, HALF)).backward(grad.to(src))
+    assert_near(src.grad, grad.double() @ values.T)
+
+
 @pytest.mark.parametrize("scattered", [0, 1 << 21], ids=["gathered", "scattered"])
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 8), (9, 3)], ids=["unsorted", "sorted"])
 def test_act_order_in_a_layer_with_an_adapter(tokens, experts, scattered, monkeypatch, own_plans):

@@ -258,3 +258,24 @@ def test_bad_offsets_stay_in_bounds_and_are_reported(kernel, ends):
         dt.grouped_gemm(randn(400, 64), weights, offsets, out=guarded[1])
         dt.synchronize()
     assert (guarded[::2] == 7).all()
+
+
+def test_a_layer_whose_ordered_products_fail_to_compile_warns_once_and_does_without_them(monkeypatch, own_plans):
+    from dnnl_torch.backends.gpu import device
+    from dnnl_torch.backends.gpu.gemm import choose
+    from dnnl_torch.backends.gpu.moe import rows
+    from dnnl_torch.core.dispatch import Program
+
+    ordered, plain = Mock(side_effect=RuntimeError("pointers_into was rejected")), Mock()
+    monkeypatch.setattr(choose, "_compile_failures", {})
+    monkeypatch.setattr(choose, "_multiply", lambda kernel, p: ordered if p.is_ordered else plain)
+    monkeypatch.setattr(rows, "plan_routing", lambda p: Program(Mock(), ()))
+    monkeypatch.setattr(rows, "plan_combine", lambda p: Mock())
+    monkeypatch.setattr(device, "stand_in", device.Gpu("cuda", 90, 3, 227 * 1024))
+    gate_up, down = (dt.quantize(randn(2, 128, n), "int4") for n in (256, 128))
+    arguments = randn(9, 128), gate_up, down, torch.zeros(9, 1, dtype=torch.int64, device=DEVICE), randn(9, 1)
+    with dt.using("triton"), pytest.warns(RuntimeWarning, match="pointers_into was rejected") as caught:
+        for _ in range(3):
+            plain.reset_mock()
+            dt.moe(*arguments)
+    assert (len(caught), ordered.call_count, plain.call_count) == (1, 1, 2)

@@ -16,7 +16,7 @@ def products(kernels):
 
 
 def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count():
-    report = compiled("sm_90", "names", "barriers", "variants", module=MODULE)
+    report = compiled("sm_90", "names", "crowded", "barriers", "variants", module=MODULE)
     for name in ("few tiles", "many rows", "chain", "training", "w8a8", "fp8_block"):
         assert products(report["names"][name]) == {"warp_specialized"}, name
     for name in ("int4", "w4a8"):
@@ -24,6 +24,7 @@ def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count()
     for name in FEW_QUANTIZED_ROWS:
         assert products(report["names"][name]) == {"quantized_blocks"}, name
     assert report["names"]["one token"] == ["by_slot", "by_token"]
+    assert all(names.count("quantized_persistent") == 2 for names in report["crowded"].values())
     assert report["variants"] == 0
     started, ended = report["barriers"]
     assert started == ended > 0

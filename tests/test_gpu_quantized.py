@@ -49,7 +49,7 @@ def values_of(weights):
         return dt.reorder(weights, out_dtype=torch.float32)
 
 
-@pytest.mark.parametrize(("load", "dtype"), [("few", BF16), ("few", F16), ("waves", BF16)], ids=name_of)
+@pytest.mark.parametrize(("load", "dtype"), [("few", BF16), ("few", F16), ("waves", BF16), ("waves", F16)], ids=name_of)
 @pytest.mark.parametrize("name", READ, ids="cuda-{}".format)
 def test_each_format(name, load, dtype):
     """Rows of tables that are an even number long are loaded two entries at once."""
@@ -118,7 +118,8 @@ def test_w4a8_rounds_both_factors_in_blocks_so_that_an_outlier_spoils_only_its_o
     weights, src = dt.quantize(floats.cuda(), "w4a8"), torch.randn(sum(sizes), 864).bfloat16()
     src[:, 37], src[:, 512:] = 1e20, src[:, 512:] / 100
     arguments = src.cuda(), weights.cuda(), ends(sizes, "cuda")
-    assert dt.explain(dt.grouped_gemm, *arguments).kernels[-1].variant.endswith("s8 nibbles_to_s8")
+    form = "persistent" if gpu.capability == 90 and load == "waves" else "blocks"
+    assert dt.explain(dt.grouped_gemm, *arguments).kernels[-1].variant.endswith(f"s8 from u4, {form}")
     wanted = true_product(rounded(src, 256), values_of(weights), sizes)
     assert (multiply(src, weights, sizes).cpu() - wanted).norm() < 0.01 * wanted.norm()
 
@@ -139,3 +140,10 @@ def test_a_layer_hands_its_rows_over_in_order_unless_it_is_trained(gpu, activati
     assert_near((result := ours(leaves, ids, activation)).detach(), wanted.detach())
     gradients = (torch.autograd.grad(y, leaves[0], grad.to(y))[0] for y in (result, wanted))
     assert_near(*gradients, tolerance=4e-2)
+
+
+def test_an_f16_layer_of_many_rows_stores_them_in_f32(gpu):
+    leaves, ids = layer(3500, 6, 3, 352, 2208)
+    leaves = [leaf.half() for leaf in leaves]
+    leaves[1:3] = (dt.quantize(weights, "int4") for weights in leaves[1:3])
+    assert_near(ours(leaves, ids), expected([leaves[0], *map(values_of, leaves[1:3]), leaves[3]], ids))

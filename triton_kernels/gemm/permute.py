@@ -37,9 +37,9 @@ def _whose(t, s, ragged_size, row, id_strides, C: tl.constexpr):
 @triton.jit(do_not_specialize=["ragged_size"])
 def permute_rows(
     t, dst, src, table, s, ragged_size, dst_strides, src_strides, table_strides, id_strides, width,
-    SCATTERS: tl.constexpr, C: tl.constexpr,
+    SCATTERS: tl.constexpr, HOLDS_ROW: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
-    """Column i goes to column table[i] if it SCATTERS. Otherwise it comes from there, and a block has a whole row.
+    """Column i goes to column table[i] if it SCATTERS. Otherwise it comes from there.
 
     With `id_strides`, which end in top k, rows are moe's slots and `t.offsets` its ids.
     """
@@ -48,7 +48,8 @@ def permute_rows(
     row, columns = tl.program_id(0) // pieces, tl.program_id(0) % pieces * C.depth + tl.arange(0, C.depth)
     group, source = _whose(t, s, ragged_size, row, id_strides, C)
     places = _load_places(table, table_strides, group, columns, width)
-    x = tl.load(src + source.to(tl.int64) * src_strides[0] + columns.to(tl.int64) * src_strides[1], columns < width)
+    origins = (columns if SCATTERS or HOLDS_ROW else places).to(tl.int64)
+    x = tl.load(src + source.to(tl.int64) * src_strides[0] + origins * src_strides[1], columns < width)
     targets = (places if SCATTERS else columns).to(tl.int64)
     pointers = dst + row.to(tl.int64) * dst_strides[0] + targets * dst_strides[1]
-    tl.store(pointers, x if SCATTERS else tl.gather(x, places, 0), columns < width)
+    tl.store(pointers, tl.gather(x, places, 0) if HOLDS_ROW else x, columns < width)

@@ -21,8 +21,8 @@ from .rounding import power_of_two
 MOST_ROWS = 4
 """A block takes the rows one after another, so more of them are better served by tensor cores."""
 LONGEST_K = 16384
-WEIGHTS_OF_A_THREAD = 128
-"""They are decoded and wait in registers."""
+WEIGHTS_OF_A_THREAD, WEIGHTS_OF_A_BLOCK = 128, 32768
+"""They are decoded and wait in registers, of which they may take half."""
 
 
 def _products(p: Project) -> list[Product]:
@@ -59,7 +59,7 @@ def tile(p: Project) -> Tile:
     """A block holds all of K for a few columns. There are at least as many blocks as multiprocessors, if N allows."""
     depth = power_of_two(p.src.shape[1], 128, LONGEST_K)
     warps = power_of_two(depth / 1024, 4, 16)
-    most = max(WEIGHTS_OF_A_THREAD * 32 * warps // depth, 1)
+    most = min(WEIGHTS_OF_A_THREAD * 32 * warps, WEIGHTS_OF_A_BLOCK) // depth
     return Tile(1, power_of_two(p.dst.shape[1] / device.gpu_for(p.device).processors / 2, 1, most), depth, warps, 1)
 
 
@@ -100,7 +100,9 @@ def _plan(p: Project) -> Program:
         weights, biases = zip(*call.factors(), strict=True)
         launch(weights, biases, dst, total, normed, call.src, call.residual, call.norm)
 
-    return Program(run, (Kernel("norm and products", "project", arithmetic.variant(first, chosen, False)),))
+    return Program(
+        run, (Kernel("norm and products", "project", arithmetic.variant(first, chosen, tensor_cores=False)),)
+    )
 
 
 IMPLEMENTATIONS = (Implementation("triton:vector", _objections, _plan),)

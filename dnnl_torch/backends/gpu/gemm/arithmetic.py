@@ -47,7 +47,7 @@ class Side:
     stored_scales: str  # That of the scales', or "".
     paired: bool  # Two codes to a byte.
     k_major: bool
-    decoder: str  # One of decode.py's, or that of words.py.
+    decoder: str  # Of decode.py or words.py. `triton:quantized` has its own, and alone takes "nibbles_to_s8".
     scaled: str  # "decode", after each "step" of K, at the "finish", or "".
     scale_block: TableBlock
     zero_block: TableBlock
@@ -181,7 +181,7 @@ def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
     return Arithmetic(operand, *map(side, factors))
 
 
-def variant(p: Product, tile: Tile, tensor_cores: bool) -> str:
+def variant(p: Product, tile: Tile, *, tensor_cores: bool = True) -> str:
     """For `explain`: the tile, the type that is multiplied, and the reader of quantized weights."""
     how = arithmetic(p, tensor_cores=tensor_cores)
     reader = "" if how.weights.decoder == "none" else f" {how.weights.decoder}"

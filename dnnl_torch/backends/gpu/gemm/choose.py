@@ -31,7 +31,7 @@ def objections(kernel: GemmKernel, p: Product) -> Iterator[str]:
     yield from kernel.objections(launched)
     if launched.dynamic:
         yield f"{Reason.SCALES}: only a plain float src is quantized on the fly"
-    if kernel is not QUANTIZED and (p.ordered_src or p.ordered_dst):
+    if kernel is not QUANTIZED and p.is_ordered:
         yield f"{Reason.TAG}: rows are in the quantized kernel's order"
     if kernel.is_gluon and _compile_failures and (cause := _compile_failures.get(_variant(kernel, p))):
         yield f"{Reason.ISA}: this Triton failed to compile it: {cause}"
@@ -39,7 +39,7 @@ def objections(kernel: GemmKernel, p: Product) -> Iterator[str]:
 
 def _plan(kernel: GemmKernel, p: Product) -> Program:
     whole = staged(p, kernel.stages)
-    variant = arithmetic.variant(whole.launched, kernel.tile(whole.launched), kernel is not VECTOR)
+    variant = kernel.variant(whole.launched, kernel.tile(whole.launched))
     multiply = _with_fallback(kernel, p) if kernel.is_gluon else _multiply(kernel, p)
     return Program(multiply, (*whole.kernels, Kernel("product", kernel.name, variant)))
 
@@ -84,11 +84,14 @@ def _variant(kernel: GemmKernel, given: Product) -> Hashable:
     """What a Gluon kernel is compiled for. The number of rows is no part of it."""
     p = staged(given, kernel.stages).launched
     stages = p.ragged_k, p.gather, p.gate, bool(p.saved), bool(p.bias), tuple(step.alg for step in p.chain)
-    return kernel.name, p.gpu, kernel.tile(p), arithmetic.arithmetic(p), p.dst.type, stages
+    return kernel.name, p.gpu, kernel.tile(p), arithmetic.arithmetic(p), p.dst.type, stages, given.is_ordered
 
 
 def _with_fallback(kernel: GemmKernel, p: Product) -> Multiply:
-    """Gluon is experimental. Where a release of Triton does not compile our kernel, the next best takes over."""
+    """Gluon is experimental. Where a release of Triton does not compile our kernel, the next best takes over.
+
+    No other knows ordered rows, so such a product raises `Unimplemented`, and its layer must be planned anew.
+    """
     from triton import TritonError
 
     chosen: Multiply
@@ -101,11 +104,11 @@ def _with_fallback(kernel: GemmKernel, p: Product) -> Multiply:
         except torch.OutOfMemoryError:  # A RuntimeError, as the compiler's own failures are.
             raise
         except (TritonError, ImportError, RuntimeError) as error:
+            if p.is_ordered:
+                raise Unimplemented(_give_up(kernel, p, error)) from error
             multiply = plan_step("product", p, [each for each in IMPLEMENTATIONS if each.name != kernel.name]).run
             multiply(t)  # If this fails too, the fault was not Gluon's, and nothing is remembered.
-            cause = _compile_failures[_variant(kernel, p)] = _root_cause(error)
-            cache.clear()
-            warnings.warn(f"dnnl_torch does without its Gluon kernel: {cause}", RuntimeWarning, stacklevel=2)
+            _give_up(kernel, p, error)
         else:
             if is_rehearsing():  # Only a real call shows whether it has compiled.
                 return
@@ -113,6 +116,14 @@ def _with_fallback(kernel: GemmKernel, p: Product) -> Multiply:
 
     chosen = first_call
     return lambda t: chosen(t)
+
+
+def _give_up(kernel: GemmKernel, p: Product, error: BaseException) -> str:
+    """From now on the kernel objects to this variant. It returns the cause."""
+    cause = _compile_failures[_variant(kernel, p)] = _root_cause(error)
+    cache.clear()
+    warnings.warn(f"dnnl_torch does without its Gluon kernel: {cause}", RuntimeWarning, stacklevel=3)
+    return cause
 
 
 def _root_cause(error: BaseException) -> str:

@@ -76,4 +76,4 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     return multiply
 
 
-GLUON = GemmKernel("triton:gluon", _objections, _tile, _plan, is_gluon=True)
+GLUON = GemmKernel("triton:gluon", _objections, _tile, _plan, arithmetic.variant, is_gluon=True)

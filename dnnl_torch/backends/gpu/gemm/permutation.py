@@ -22,7 +22,7 @@ from .product import Multiply, Product, Stage, Tensors, Tile
 
 MOST_SCATTERED = 1 << 21
 """Elements of src. More are gathered, which needs the inverse first, but writes whole lines."""
-LONGEST_GATHERED = 1 << 14  # A block holds the row.
+LONGEST_GATHERED = 1 << 14  # A block holds such a row, and gathers in its registers.
 _PIECE = 512
 
 
@@ -39,12 +39,13 @@ def _plan_moves(
     from .arguments import bind, options, sizes
 
     rows, width = dst.shape
-    depth = _PIECE if scatters else power_of_two(width, _PIECE, LONGEST_GATHERED)
+    holds_row = not scatters and width <= LONGEST_GATHERED
+    depth = power_of_two(width, _PIECE, LONGEST_GATHERED) if holds_row else _PIECE
     tile = Tile(1, 1, depth, power_of_two(depth / 1024, 4, 16), 1)
     return bind(
         permute_rows, rows * math.ceil(width / depth), p, sizes(p, tile), options(p, tile, arithmetic.arithmetic(p)),
         dst_strides=dst.strides, src_strides=src.strides, table_strides=table_strides, width=width, SCATTERS=scatters,
-        id_strides=p.ids and (*p.ids.strides, p.ids.shape[1]),
+        HOLDS_ROW=holds_row, id_strides=p.ids and (*p.ids.strides, p.ids.shape[1]),
     )  # fmt: skip
 
 
@@ -78,7 +79,7 @@ def _permuting_src(p: Product, rest: Product, multiply: Multiply) -> Multiply:
 
 
 def _with_permuted_dst(p: Product) -> Product | None:
-    if not _is_permuted(p, -1) or p.bias or p.chain or p.gate or p.gather or p.sizes.n > LONGEST_GATHERED:
+    if not _is_permuted(p, -1) or p.bias or p.chain or p.gate or p.gather:
         return None
     rows = Spec.dense(p.dst.shape, p.dst.type, p.device)
     low_rank = p.low_rank and Spec.dense(p.low_rank.shape, p.low_rank.type, p.device)

@@ -51,6 +51,10 @@ class Product(GroupedGemm):
         return 2 if self.gate and self.gate.gated else 1
 
     @property
+    def is_ordered(self) -> bool:
+        return self.ordered_src or self.ordered_dst
+
+    @property
     def is_narrow(self) -> bool:
         """Whether dst would fill little of a usual tile, as with an adapter's products."""
         _, m, _, n = self.sizes
@@ -121,5 +125,6 @@ class GemmKernel(NamedTuple):
     objections: Callable[[Product], Iterable[str]]
     tile: Callable[[Product], Tile]
     plan: Callable[[Product, Tile], Multiply]
+    variant: Callable[[Product, Tile], str]
     stages: tuple[Stage, ...] | None = None  # If they are not the usual ones.
     is_gluon: bool = False

@@ -71,4 +71,4 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     return bind(tiled, p.most_row_tiles(tile.rows) * s.column_tiles, p, s, options(p, tile, arithmetic.arithmetic(p)))
 
 
-TILED = GemmKernel("triton:tiled", arithmetic.objections, _tile, _plan)
+TILED = GemmKernel("triton:tiled", arithmetic.objections, _tile, _plan, arithmetic.variant)

@@ -57,7 +57,7 @@ def _objections(p: Product) -> Iterator[str]:
     if not p.gpu.has_tma:
         yield f"{Reason.ISA}: TMA needs sm_90 or later"
     if p.ragged_k or p.gate or p.gather or p.low_rank:
-        yield f"{Reason.ATTRIBUTE}: K is ragged_size, or there is a gate or an adapter"
+        yield f"{Reason.ATTRIBUTE}: K is ragged, or there is a gate or an adapter"
     if arithmetic.arithmetic(p).scales_steps:
         yield f"{Reason.SCALES}: they vary along K"
 
@@ -86,4 +86,4 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     return lambda t: launch(t, dst(t.dst), src(t.src.data), weights(t.weights.data))
 
 
-TMA = GemmKernel("triton:tma", _objections, _tile, _plan)
+TMA = GemmKernel("triton:tma", _objections, _tile, _plan, arithmetic.variant)

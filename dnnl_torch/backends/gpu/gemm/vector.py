@@ -24,7 +24,7 @@ def objections(p: Product) -> Iterator[str]:
     yield from arithmetic.objections(p)
     groups, m, k, n = p.sizes
     if p.ragged_k or not arithmetic.arithmetic(p).weights.k_major:
-        yield f"{Reason.TAG}: K is ragged_size, or is not the weights' fastest dimension"
+        yield f"{Reason.TAG}: K is ragged, or is not the weights' fastest dimension"
     if arithmetic.is_exact(p):
         yield f"{Reason.DATATYPE}: it adds in f32, and the result must be exact"
     if m > min(MOST_ROWS, max(groups // 4, 1)):
@@ -64,6 +64,10 @@ def bind(kernel: JITFunction, rows: int, p: Product, tile: Tile, **others: objec
     return arguments.bind(kernel, rows * s.column_tiles, p, s, c, **others)
 
 
+def variant(p: Product, tile: Tile) -> str:
+    return arithmetic.variant(p, tile, tensor_cores=False)
+
+
 def _plan(p: Product, tile: Tile) -> Multiply:
     from ....triton_kernels.gemm.vector import by_offsets
 
@@ -76,4 +80,4 @@ def _sorted_objections(p: Product) -> Iterator[str]:
         yield f"{Reason.SHAPE}: there are no rows, or they come from moe's routing"
 
 
-VECTOR = GemmKernel("triton:vector", _sorted_objections, tile, _plan)
+VECTOR = GemmKernel("triton:vector", _sorted_objections, tile, _plan, variant)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -46,12 +45,11 @@ def thin_products(p: Moe) -> tuple[Product | None, Product | None]:
 
 
 def product_objections(p: Moe, *parts: Product) -> Iterator[str]:
-    """The last kernel has no objections of its own. Only the quantized one takes anything that it does not."""
+    """The last kernel has no objections of its own."""
     if absent := list(device.objections(p.device, (p.expert_weights.type,))):
         yield from absent
         return
-    refused = (part for part in parts if any(choose.objections(QUANTIZED, part)))
-    yield from dict.fromkeys(reason for part in refused for reason in choose.objections(TILED, part))
+    yield from dict.fromkeys(reason for part in parts for reason in choose.objections(TILED, part))
     if not p.sizes.top_k:
         yield f"{Reason.SHAPE}: top k is 0"
 
@@ -67,13 +65,15 @@ def plan(p: Moe) -> Program:
     has_one_reader = not (p.training or p.down_lora)
     if not (has_one_reader and needs_only_order(second) and all(choose.takes(QUANTIZED, one) for one in ordered)):
         return _plan(p, first, second)
-    (best, kernels), plain = _plan(p, *ordered), functools.cache(lambda: _plan(p, first, second).run)
+    best, kernels = _plan(p, *ordered)
 
     def run(dst: Tensor, call: MoeCall[Tensor], saved: None) -> None:
+        nonlocal best
         try:
             best(dst, call, saved)
         except Unimplemented:  # Gluon has failed to compile, and no other kernel knows that order.
-            plain()(dst, call, saved)
+            best = _plan(p, first, second).run
+            best(dst, call, saved)
 
     return Program(run, kernels)
 

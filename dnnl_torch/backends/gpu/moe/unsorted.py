@@ -15,7 +15,6 @@ from ....formats.stored import Stored
 from ....problems.lora import Adapter
 from ....problems.moe import Moe, MoeCall
 from ..gemm import vector
-from ..gemm.arithmetic import variant
 from ..gemm.product import Tensors
 from ..gemm.stages import Staged, staged
 from . import forward
@@ -90,8 +89,8 @@ def plan(p: Moe) -> Program:
         (
             *adapted,
             *(kernel._replace(step="gate_up's src") for kernel in gate_up.kernels),
-            Kernel("gate_up", vector.VECTOR.name, variant(first, first_tile, False)),
+            Kernel("gate_up", vector.VECTOR.name, vector.variant(first, first_tile)),
             *(kernel._replace(step="down's src") for kernel in down.kernels),
-            Kernel("down and sum", vector.VECTOR.name, variant(second, second_tile, False)),
+            Kernel("down and sum", vector.VECTOR.name, vector.variant(second, second_tile)),
         ),
     )

@@ -3,9 +3,9 @@
 from ..product import GemmKernel
 from .objections import objections
 from .ordering import STAGES, needs_only_order
-from .plans import plan
+from .plans import plan, variant
 from .tiles import tile
 
 __all__ = ["QUANTIZED", "needs_only_order"]
 
-QUANTIZED = GemmKernel("triton:quantized", objections, tile, plan, STAGES, is_gluon=True)
+QUANTIZED = GemmKernel("triton:quantized", objections, tile, plan, variant, STAGES, is_gluon=True)

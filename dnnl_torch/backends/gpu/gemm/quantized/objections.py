@@ -58,7 +58,7 @@ def _to_src(p: Product) -> Iterator[str]:
         return
     if p.weights.data.type.bits != 4 or how.weights.scaled != "decode":
         yield f"{Reason.TAG}: the codes run along N, and are not of 4 bits with scales that vary along K"
-    if p.gate or p.gather or p.src.tables or p.ordered_src or p.ordered_dst:
+    if p.gate or p.gather or p.src.tables or p.is_ordered:
         yield f"{Reason.ATTRIBUTE}: the codes run along N, and there is a gate, or rows are scaled or out of order"
     if not src.aligned or src.strides[1] != 1 or src.strides[0] % 16 or src.shape[1] % 16:  # All that Triton knows.
         yield f"{Reason.STRIDES}: src's rows are not dense, and a multiple of 16 elements long and apart"

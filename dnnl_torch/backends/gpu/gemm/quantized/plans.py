@@ -80,6 +80,14 @@ def _plan_blocks(p: Product, tile: Tile, schedule: Schedule) -> Multiply:
     return lambda t: launch(t, new_partials())
 
 
+def variant(p: Product, tile: Tile) -> str:
+    """For `explain`."""
+    form = "persistent" if tiles.is_persistent(p) else "blocks"
+    return (
+        f"{tile.rows}x{tile.columns * p.strips}x{tile.depth} {arithmetic(p).operand} from {p.weights.data.type}, {form}"
+    )
+
+
 def plan(p: Product, tile: Tile) -> Multiply:
     schedule = Schedule(
         reader=readers.reader(p),

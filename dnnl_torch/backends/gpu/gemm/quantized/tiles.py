@@ -10,7 +10,6 @@ from .readers import RUN, is_transposed, reader
 
 SHORTEST_SLICE = 1024
 _WAVES = 1.1  # K is cut until the blocks make so many, if they would not otherwise.
-_SCRATCH = 14 * 1024  # Of the persistent kernel, for barriers and for transposing results.
 
 
 def span(p: Product) -> int:
@@ -52,12 +51,22 @@ def _best(p: Product) -> Tile:
     return Tile(64, 128, 128, 4, 3)
 
 
+def _spare_bytes(p: Product) -> int:
+    """Shared memory beside the stages and the entries. A block of its own transposes its results where those were."""
+    barriers = 1024
+    if not is_persistent(p):
+        return barriers
+    row_scales = 4096 if p.src.data.type.bits == 8 else 0
+    saves_pairs = p.saved and p.gate and p.gate.interleaved
+    return barriers + row_scales + 1024 * (32 if p.dst.type.bits != 16 else 16 if saves_pairs else 8)
+
+
 def tile(p: Product) -> Tile:
     """With no more stages than shared memory holds beside the tables' entries."""
     best, how = _best(p), reader(p)
-    width, spare = (2 * best.columns, _SCRATCH) if is_persistent(p) else (best.columns, 1024)
+    width = 2 * best.columns if is_persistent(p) else best.columns
     stage = (best.rows * p.src.data.type.bits + width * how.bits) * best.depth // 8
-    stages = (p.gpu.shared_memory - spare - 4 * how.words * width * span(p) // how.depth) // stage
+    stages = (p.gpu.shared_memory - _spare_bytes(p) - 4 * how.words * width * span(p) // how.depth) // stage
     return best._replace(columns=best.columns // p.strips, stages=min(best.stages, stages), swap=True)
 
 
