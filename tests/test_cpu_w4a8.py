@@ -76,6 +76,14 @@ def test_the_bytes_of_gguf_are_streamed_as_integers(family, name, k):
     assert_same_sums(result, rounded(src), values, sizes)
 
 
+@pytest.mark.parametrize("block", [(128, 1), None], ids=["deep blocks", "a scale for a column"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_K"])
+def test_a_block_of_bytes_may_meet_several_of_a_row(family, name, block):
+    case = GGUF_BYTES[name]._replace(block=block, second_block=block and GGUF_BYTES[name].second_block)
+    (weights, values), src = weights_of(case, 1, 1024 + 352, 6, scheme="gguf"), torch.randn(1, 1024 + 352)
+    assert_same_sums(dt.grouped_gemm(guarded(src), weights, ends([1])), rounded(src), values, [1])
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 def test_the_largest_products_of_bytes_do_not_overflow(family, rows):
     weights, _ = weights_of(GGUF_BYTES["Q8_0"], 1, 288, 3)

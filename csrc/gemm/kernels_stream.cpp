@@ -85,7 +85,8 @@ Table one_row_dots(TypeList<Readers...>) {
   [[maybe_unused]] const auto kernel_of = [](auto reader) {
     using Reader = decltype(reader);
     const int64_t run = Reader::kElements * lanes<StreamVector<Reader>>();
-    StreamKernel kernel{Reader::kFormat, Type::f32, true, 1, dots<Reader, 1>, run, run, Reader::prepare};
+    StreamKernel kernel{Reader::kFormat, Type::f32, true, 1, dots<Reader, 1>, run, 0, Reader::prepare};
+    if (kernel.prepare_floats) kernel.prepared_words = run;
     kernel.least_block = run, kernel.depth_grain = Reader::kElements;
     return kernel;
   };

@@ -4,6 +4,10 @@
 #include "gemm/arch/tile_rvv.h"
 #include "gemm/codes.h"
 
+#if defined(__riscv_zvfh)
+#include "gemm/arch/e4m3_rvv.h"
+#endif
+
 namespace dt::DT_ISA {
 
 using Tiles = TypeList<TileShapes<1, 12>, TileShapes<2, 12>, TileShapes<4, 2, 4, 6>>;
@@ -14,7 +18,11 @@ using StreamRows = std::integer_sequence<int, 1, 2, 4>;
 using ByteRuns = TypeList<ByteRun<1, 4>, ByteRun<1, 2>>;
 using DotProducts = TypeList<>;
 using MatrixProducts = TypeList<>;
+#if defined(__riscv_zvfh)
+using OneRowReaders = TypeList<E4M3Runs>;
+#else
 using OneRowReaders = TypeList<>;
+#endif
 using AxpyProducts = TypeList<>;
 
 // Bytes are packed as s32, and the panel is then narrowed to s16 for widening multiply-adds. That halves its loads.
