@@ -10,6 +10,8 @@ from xml.sax.saxutils import escape
 from . import report
 
 WIDTH, LABELS, LONGEST_BAR, LINE = 760, 290, 400, 20
+JOBS = {"generating": "generate()", "prompt": "Reading a prompt", "step": "A fine-tuning step"}
+"""The tables of whole jobs, with their headings."""
 OURS, INK, FAINT = "#2563eb", "#1f2937", "#9ca3af"
 
 
@@ -41,7 +43,8 @@ def draw(rows: list[report.Row], device: str) -> str:
         y += LINE * 3 // 2
         for index, row in enumerate(members):
             if index == 0:
-                shapes.append(_text(12, y, f"{group}: speed over {next(iter(_speed_ups(row)))}", 'font-weight="bold"'))
+                heading = f"{JOBS.get(group, group)}: speed over {next(iter(_speed_ups(row)))}"
+                shapes.append(_text(12, y, heading, 'font-weight="bold"'))
             y += LINE
             ours, other = _ratios(row)
             shapes += [
@@ -49,7 +52,7 @@ def draw(rows: list[report.Row], device: str) -> str:
                 _mark(LABELS, y + 3, LINE - 6, OURS, ours * unit),
                 _mark(LABELS + unit, y, LINE, FAINT, 1),
                 _mark(LABELS + other * unit - 1, y + 1, LINE - 2, INK) if other else "",
-                _text(LABELS + max(ours, other, 1) * unit + 8, y, f"{ours:.2f}x"),
+                _text(LABELS + max(ours, other, 1) * unit + 8, y, f"{ours:#.3g}x"),
             ]
     height = y + LINE + 12
     style = f'font-family="sans-serif" font-size="13" fill="{INK}"'
@@ -61,9 +64,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="files that `python -m benchmarks --json` wrote")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
-    parser.add_argument(
-        "--groups", nargs="+", type=str.lower, default=["generating", "prompt", "step"], help="tables to draw"
-    )
+    parser.add_argument("--groups", nargs="+", type=str.lower, default=list(JOBS), help="tables to draw")
     options = parser.parse_args(argv)
     if options.chart.suffix.lower() != ".svg" or not options.chart.parent.is_dir():
         parser.error(f"chart is {options.chart}; expected a name ending in .svg, in a folder that exists")
