@@ -108,6 +108,16 @@ def test_a_gradient_through_act_order_weights_too_deep_for_a_block(monkeypatch, 
     assert_near(src.grad, grad.double() @ values.T)
 
 
+@pytest.mark.parametrize("name", ["act-order", "NVFP4", "fp8 in blocks"])
+def test_a_layer_with_no_tokens(name):
+    gate_up, down = (weights_of(CASES[name], 2, 128, n)[0].to(DEVICE, HALF) for n in (256, 128))
+    hidden, shares = (torch.empty(0, n, dtype=HALF, device=DEVICE) for n in (128, 2))
+    with dt.using("triton"):
+        result = dt.moe(hidden.requires_grad_(), gate_up, down, shares.long(), shares)
+        result.sum().backward()
+    assert result.shape == hidden.grad.shape == (0, 128)
+
+
 @pytest.mark.parametrize("scattered", [0, 1 << 21], ids=["gathered", "scattered"])
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 8), (9, 3)], ids=["unsorted", "sorted"])
 def test_act_order_in_a_layer_with_an_adapter(tokens, experts, scattered, monkeypatch, own_plans):

@@ -226,7 +226,7 @@ def _retype(p: Product, t: Tensors) -> Tensors:
 
 
 def bind(kernel: triton.JITFunction, blocks: int, p: Product, s: Sizes, c: Options, **others: object) -> Launch:
-    """A launch that takes the call's `Tensors` first."""
+    """A launch that takes the call's `Tensors` first. It has a block even with no rows, to check the offsets."""
     if "ragged_size" in kernel.arg_names:
         others["ragged_size"] = p.sizes.k if p.ragged_k else p.rows
     others = {"num_warps": c.warps, "num_stages": c.stages, **p.gpu.launch_options, **others}

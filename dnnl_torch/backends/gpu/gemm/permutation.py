@@ -38,6 +38,8 @@ def _plan_moves(
     from ....triton_kernels.gemm.permute import permute_rows
     from .arguments import bind, options, sizes
 
+    if not dst.numel:
+        return lambda *tensors: None
     rows, width = dst.shape
     holds_row = not scatters and width <= LONGEST_GATHERED
     depth = power_of_two(width, _PIECE, LONGEST_GATHERED) if holds_row else _PIECE
