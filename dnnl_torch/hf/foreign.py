@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ from ..core.errors import InvalidArguments
 from ..layout.packed import Packed
 from .accounting import require_shape
 from .dense import packable
-from .internals import Entry, Load, Requested, Rules, WeightTransform
+from .entries import Entry
+from .internals import Load, Requested, Rules, WeightTransform
 from .model_internals import with_linear_experts
 from .offloading import device_of
 from .projections import Projection, layers_of
@@ -26,7 +27,7 @@ from .quantizing import LoadingQuantizer, QuantizationConfig
 from .readers import FORMATS
 from .readers.reader import Parts, Reader, Settings, Weight
 from .readers.rows import CODES, Rows
-from .stacking import stack
+from .stacking import Sources, batches, stack
 from .storage import DESCRIBED_VERSION, METHOD, Config, all_projections
 
 
@@ -71,19 +72,24 @@ Layer = dict[str, list[str]]
 """The projections of a module, by their paths, with the keys that each has in a float checkpoint."""
 
 
-class _Source(NamedTuple):
-    """A quantized weight that has been taken out of a load, and is not yet read."""
+class _Taken(NamedTuple):
+    """The quantized weights that have been taken out of a load, and are not yet read."""
 
     reader: Reader
-    parts: Parts
+    weights: Mapping[str, Weight]
+    entries: Mapping[str, Entry]
+    k_first: set[str]  # The keys of those that a float checkpoint has as [..., K, N].
 
-    def rows(self) -> Rows:
-        return self.reader.read(self.parts)
+    def parts_of(self, key: str) -> dict[str, Entry]:
+        return {name: self.entries[part] for name, part in self.weights[key].keys.items()}
 
-    def values(self, dtype: torch.dtype) -> Tensor:
+    def rows(self, batch: Sequence[str]) -> Rows:
+        return self.reader.read(Parts([self.weights[key] for key in batch], self.entries, batch[0] in self.k_first))
+
+    def values(self, key: str, dtype: torch.dtype) -> Tensor:
         """As a float checkpoint would hold them."""
-        values = self.rows().values(dtype)
-        return values.mT.contiguous() if self.parts.k_first else values
+        values = self.rows([key]).first().values(dtype)
+        return values.mT.contiguous() if key in self.k_first else values
 
 
 class _ForeignQuantizer(Quantizer):
@@ -119,28 +125,26 @@ class _ForeignQuantizer(Quantizer):
         projections = {projection.path: projection for projection in all_projections(load.model)}
         weights = self._reader.find(load.entries)
         layers = self._kept_layers(weights, load.entries, load.rules)
-        sources = {
-            key: self._take(load, key, weight, projections.get(load.rules.route(key).target))
-            for key, weight in weights.items()
-            if load.rules.route(key).target in load.rules.targets
-        }
+        waiting = {key: each for key, each in weights.items() if load.rules.route(key).target in load.rules.targets}
+        k_first = {key for key, weight in waiting.items() if _is_k_first(load.rules, key, weight, projections)}
+        taken = _Taken(self._reader, weights, _take(load, waiting), k_first)
         mixed = []
         for layer in tqdm(layers, desc="Reading quantized weights", unit="layer", disable=not layers):
-            if (stacks := self._stack(load, layer, sources)) is None:
+            if (stacks := _stack(load, layer, taken)) is None:
                 mixed.append(next(iter(layer)).rpartition(".")[0])
                 continue
             for path in list(stacks):
                 yield projections[path], _packed(load, projections[path], stacks.pop(path))
             for key in (key for keys in layer.values() for key in keys):
-                del sources[key]
+                del waiting[key]
         if mixed:
             warnings.warn(
                 f"dequantizing {len(mixed)} of the checkpoint's layers, such as {mixed[0]}: the matrices of one "
                 "projection differ in format or in the order of their inputs",
                 stacklevel=2,
             )
-        for key, source in sources.items():
-            load.supply(key, functools.partial(source.values, load.dtype_of(load.rules.route(key).target)))
+        for key in waiting:
+            load.supply(key, functools.partial(taken.values, key, load.dtype_of(load.rules.route(key).target)))
 
     def _kept_layers(self, weights: Mapping[str, Weight], entries: Mapping[str, Entry], rules: Rules) -> list[Layer]:
         """A module stays quantized only if all of it is."""
@@ -165,25 +169,36 @@ class _ForeignQuantizer(Quantizer):
                 layers.append(stored)
         return [{each.path: sources[each.path] for each in layer} for layer in layers if all(map(is_kept, layer))]
 
-    def _take(self, load: Load, key: str, weight: Weight, projection: Projection | None) -> _Source:
+
+def _is_k_first(rules: Rules, key: str, weight: Weight, projections: Mapping[str, Projection]) -> bool:
+    if weight.shape is None:
+        return False
+    projection = projections.get((route := rules.route(key)).target)
+    if projection is None or projection.role != "experts":
+        return False
+    return projection.is_transposed != route.transposes(weight.shape, rules.targets[route.target].shape)
+
+
+def _take(load: Load, weights: Mapping[str, Weight]) -> dict[str, Entry]:
+    entries = {}
+    for key, weight in weights.items():
         for part in weight.keys.values():
             if part not in load.entries:
                 raise InvalidArguments(f"the checkpoint lacks {part}")
-        route, k_first = load.rules.route(key), False
-        if projection is not None and projection.role == "experts" and weight.shape is not None:
-            k_first = projection.is_transposed != route.transposes(weight.shape, load.rules.targets[route.target].shape)
+            entries[part] = load.take(part)
         _drop_empty_bias(load, key)
-        entries = {name: load.take(part) for name, part in weight.keys.items()}
-        return _Source(self._reader, Parts(weight.keys, entries, k_first))
+    return entries
 
-    def _stack(self, load: Load, layer: Layer, sources: Mapping[str, _Source]) -> dict[str, Rows] | None:
-        stacks: dict[str, Rows] = {}
-        for path, keys in layer.items():
-            k_first, device = sources[keys[0]].parts.k_first, device_of(load, path)
-            if (stacked := stack(load.rules, keys, lambda key: sources[key].rows(), k_first, device)) is None:
-                return None
-            stacks |= stacked
-        return stacks
+
+def _stack(load: Load, layer: Layer, taken: _Taken) -> dict[str, Rows] | None:
+    stacks: dict[str, Rows] = {}
+    for path, keys in layer.items():
+        sources = Sources.of(load.rules, keys)
+        reads = [functools.partial(taken.rows, batch) for batch in batches(sources.keys, taken.parts_of)]
+        if (stacked := stack(sources, reads, keys[0] in taken.k_first, device_of(load, path))) is None:
+            return None
+        stacks |= stacked
+    return stacks
 
 
 def _drop_empty_bias(load: Load, key: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import math
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
@@ -23,6 +22,8 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils import ModelOutput
 from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .entries import Entry
 
 Requested: TypeAlias = QuantizationConfigMixin | dict[str, object] | None
 """The `quantization_config` argument of `from_pretrained`."""
@@ -46,23 +47,11 @@ class _Slice(Protocol):
     def __getitem__(self, index: types.EllipsisType) -> Tensor: ...
 
 
-class Entry(NamedTuple):
-    """A tensor of a checkpoint, which is not read until `read` is called."""
-
-    dtype: torch.dtype | None  # None is a type that transformers has no name for.
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 1)
-
-    @staticmethod
-    def of(stored: _Slice | Tensor) -> Entry:
-        if isinstance(stored, Tensor):
-            return Entry(stored.dtype, tuple(stored.shape), lambda: stored)
-        dtype = modeling_utils.str_to_torch_dtype.get(stored.get_dtype())
-        return Entry(dtype, tuple(stored.get_shape()), lambda: stored[...])
+def entry_of(stored: _Slice | Tensor) -> Entry:
+    if isinstance(stored, Tensor):
+        return Entry(stored.dtype, tuple(stored.shape), lambda: stored)
+    dtype = modeling_utils.str_to_torch_dtype.get(stored.get_dtype())
+    return Entry(dtype, tuple(stored.get_shape()), lambda: stored[...])
 
 
 class Route(NamedTuple):
@@ -180,7 +169,7 @@ class Load:
     @functools.cached_property
     def entries(self) -> dict[str, Entry]:
         """The checkpoint's tensors that we have neither taken nor replaced."""
-        return {key: Entry.of(stored) for key, stored in self._stored.items()}
+        return {key: entry_of(stored) for key, stored in self._stored.items()}
 
     @functools.cached_property
     def rules(self) -> Rules:

@@ -14,7 +14,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Weight
 from transformers.utils import output_capturing
 
 from ..layout.packed import Packed
-from .internals import Entry
+from .entries import Entry
 
 
 class Unread(NamedTuple):

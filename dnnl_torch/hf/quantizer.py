@@ -16,7 +16,8 @@ from ..formats.stored import TABLES
 from ..layout.packed import Packed
 from ..ops.reorder import reorder
 from .dense import declared_groups, tied_groups
-from .internals import Entry, Load, Rules, WeightTransform, only_renamings, save_as_held, saves_only_an_adapter
+from .entries import Entry
+from .internals import Load, Rules, WeightTransform, entry_of, only_renamings, save_as_held, saves_only_an_adapter
 from .model_internals import published_transforms, save_as_published
 from .offloading import DISK, device_of, is_offloaded, on_disk, take_over
 from .other_libraries import refuse_mixture
@@ -162,7 +163,7 @@ class Quantizer(HfQuantizer):
 def _read_header(file: str) -> dict[str, Entry]:
     with safe_open(file, "pt") as opened:
         keys = opened.keys()
-        return {key: Entry.of(opened.get_slice(key)) for key in keys}
+        return {key: entry_of(opened.get_slice(key)) for key in keys}
 
 
 def _quantized_keys(entries: Mapping[str, Entry], rules: Rules) -> dict[Projection, str]:

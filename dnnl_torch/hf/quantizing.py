@@ -17,12 +17,13 @@ from ..layout.packed import Packed
 from ..ops import quantize as quantization
 from .accounting import FLOATS, require_shape
 from .dense import head_scheme, packable
-from .internals import Entry, Load, Rules, WeightTransform
+from .entries import Entry, read_stacked
+from .internals import Load, Rules, WeightTransform
 from .models import quantize
 from .offloading import DISK, device_of, is_offloaded, offloaded_values, on_disk, take_over
 from .projections import Projection, projections_of
 from .quantizer import Quantizer
-from .stacking import Sources
+from .stacking import Sources, batches
 from .storage import DESCRIBED_VERSION, METHOD, Config
 
 
@@ -113,7 +114,9 @@ def _read(load: Load, keys: Sequence[str]) -> dict[str, Tensor]:
     route = load.rules.route(keys[0])
     device, dtype = device_of(load, route.target), load.dtype_of(route.target)
     entries = {key: load.take(key) for key in keys}
-    combined = Sources.of(load.rules, keys).combine(lambda key: entries[key].read().to(dtype), device)
+    sources = Sources.of(load.rules, keys)
+    runs = batches(sources.keys, lambda key: {"": entries[key]})
+    combined = sources.combine(lambda: (read_stacked([entries[key] for key in run]).to(dtype) for run in runs), device)
     return {
         path: weights.mT if route.transposes(weights.shape, load.rules.targets[path].shape) else weights
         for path, weights in combined.items()

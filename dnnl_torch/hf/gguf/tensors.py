@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ...core.errors import InvalidArguments, Unimplemented
-from ..internals import Entry
+from ..entries import Entry
 from ..readers.ggml import TYPES
 from .architectures import OUTER_NAMES, Architecture
 from .file import Blocks

@@ -9,7 +9,7 @@ import torch
 
 from ...core.types import E4M3, S8, DataType
 from ...layout.scales import check_block
-from ..internals import Entry
+from ..entries import Entry
 from .floats import block_fp8_rows, mxfp4_rows, nvfp4_rows
 from .integers import WIDTHS, integer_rows, sorted_by_group
 from .reader import SCALE_TYPES, Parts, Reader, Settings, Weight, group_sizes, linear, section, sections, unreadable
@@ -59,36 +59,38 @@ class CompressedTensors:
             outputs, pairs = parts.matrix_shape("weight_packed")
             scales = parts.read("weight_scale", (outputs, math.ceil(pairs / 16)), (torch.uint8,))
             return mxfp4_rows(parts.read("weight_packed"), scales)
-        # The library fills the index with -1 until it has an order.
-        if "weight_g_idx" in parts.keys and not (parts.read("weight_g_idx") == -1).all():
-            return sorted_by_group(rows, parts, "weight_g_idx")
+        if "weight_g_idx" in parts.keys:  # The library fills it with -1 until it has an order.
+            return sorted_by_group(rows, parts, "weight_g_idx", unset=-1)
         return rows
 
     def _words(self, parts: Parts) -> Rows:
         """Signed codes and zero points are both stored with half of their range added."""
         outputs, words = parts.matrix_shape("weight_packed")
-        shape = parts.read("weight_shape", [2], (torch.int64, torch.int32)).tolist()
+        shape, *others = parts.read("weight_shape", [2], (torch.int64, torch.int32)).tolist()
         bits = next((bits for bits in WIDTHS if (shape[0], math.ceil(shape[1] * bits / 32)) == (outputs, words)), None)
         if bits is None:
             raise parts.fault("weight_shape", f"says {shape}, which is not {[outputs, words]} words of 4 or 8 bits")
+        for at, other in enumerate(others, 1):
+            if other != shape:
+                raise parts.fault("weight_shape", f"says {other}, and {parts.keys['weight_shape']} says {shape}", at)
         if shape[1] * bits % 8:
             raise unreadable(f"compressed-tensors with an odd number of inputs ({parts.keys['weight_packed']})")
         self._require_tables(parts, bits)
         scales = self._scales(parts, outputs)
-        depth = parts.depth("weight_scale", shape[1], scales.shape[1], self._sizes)
+        depth = parts.depth("weight_scale", shape[1], scales.shape[-1], self._sizes)
         zero_points = self._zero_points(parts, scales, bits) + (1 << bits - 1)
-        codes = unpack(parts.read("weight_packed", dtypes=(torch.int32,)), 8)[:, : shape[1] * bits // 8]
+        codes = unpack(parts.read("weight_packed", dtypes=(torch.int32,)), 8)[..., : shape[1] * bits // 8]
         return integer_rows(codes, bits, depth, scales, zero_points.to(torch.uint8))
 
     def _bytes(self, parts: Parts) -> Rows:
-        (outputs, inputs), kind = parts.matrix_shape("weight"), _BYTES[parts.entries["weight"].dtype]
+        (outputs, inputs), kind = parts.matrix_shape("weight"), _BYTES[parts.entry("weight").dtype]
         codes, quantizes_inputs = parts.read("weight"), self._quantizes_inputs(kind)
         for width, depth in self._blocks if kind is E4M3 else ():
-            if parts.entries["weight_scale"].shape == (math.ceil(outputs / width), math.ceil(inputs / depth)):
+            if parts.entry("weight_scale").shape == (math.ceil(outputs / width), math.ceil(inputs / depth)):
                 scales = parts.read("weight_scale", dtypes=SCALE_TYPES)
                 return block_fp8_rows(codes, scales, depth, width, "fp8_block" if quantizes_inputs else None)
         scales = self._scales(parts, outputs)
-        layout = Layout(kind, inputs, parts.depth("weight_scale", inputs, scales.shape[1], self._sizes))
+        layout = Layout(kind, inputs, parts.depth("weight_scale", inputs, scales.shape[-1], self._sizes))
         tables = {CODES: codes.view(torch.uint8), "scales": scales if layout.depth else scales.float()}
         if kind is S8:
             self._require_tables(parts, 8)
@@ -106,20 +108,21 @@ class CompressedTensors:
             parts.require("weight_g_idx")
 
     def _scales(self, parts: Parts, outputs: int) -> torch.Tensor:
-        """[N, groups], from those of the tensor, of each channel or of each group."""
-        if math.prod(parts.entries["weight_scale"].shape) == 1:
-            return parts.scalar("weight_scale").expand(outputs, 1)
+        """[batch, N, groups], from those of the tensor, of each channel or of each group."""
+        if math.prod(parts.entry("weight_scale").shape) == 1:
+            return parts.scalar("weight_scale").expand(-1, outputs, 1)
         return parts.read("weight_scale", (outputs, parts.matrix_shape("weight_scale")[1]), SCALE_TYPES)
 
     def _zero_points(self, parts: Parts, scales: torch.Tensor, bits: int) -> torch.Tensor:
         """Signed, in int16 and in the shape of `scales`. The library packs them along N, and once left them bytes."""
-        name, (outputs, groups) = "weight_zero_point", scales.shape
+        name, (_, outputs, groups) = "weight_zero_point", scales.shape
         if name not in parts.keys:
             return torch.zeros_like(scales, dtype=torch.int16)
-        if parts.entries[name].dtype == torch.int8:
-            return parts.read(name, parts.entries["weight_scale"].shape).short().expand_as(scales)
+        if parts.entry(name).dtype == torch.int8:
+            stored = parts.read(name, parts.entry("weight_scale").shape)
+            return stored.reshape(len(stored), -1, groups).short().expand_as(scales)
         words = parts.read(name, (math.ceil(outputs * bits / 32), groups), (torch.int32,))
-        return unpack(words.T, bits)[:, :outputs].T.short() - (1 << bits - 1)
+        return unpack(words.mT, bits)[..., :outputs].mT.short() - (1 << bits - 1)
 
     def _quantizes_inputs(self, codes: DataType) -> bool:
         """Whether every group of such weights quantizes its activations to the same type."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core.errors import Unimplemented
 from ...core.types import E4M3, F4
 from ...layout.scales import check_block
-from ..internals import Entry
+from ..entries import Entry
 from .reader import Parts, Reader, Settings, Weight, linear, unreadable
 from .rows import CODES, Layout, Rows
 
@@ -27,7 +27,7 @@ def nvfp4_rows(parts: Parts, codes_name: str, second_scale: Tensor) -> Rows:
     tables = {
         CODES: parts.read(codes_name, dtypes=(torch.uint8,)),
         "scales": parts.read("weight_scale", (outputs, math.ceil(pairs / 8)), (torch.float8_e4m3fn,)),
-        "second_scales": second_scale.expand(outputs, 1),
+        "second_scales": second_scale.expand(-1, outputs, 1),
     }
     return Rows(Layout(F4, pairs * 2, 16, scheme="nvfp4"), tables)
 
@@ -56,7 +56,7 @@ class BlockFp8:
 
     def read(self, parts: Parts) -> Rows:
         codes = parts.read(CODES)
-        *stack, rows, columns = codes.shape
+        _, *stack, rows, columns = codes.shape
         height, width = (self._depth, self._width) if parts.k_first else (self._width, self._depth)
         scales = parts.read("scales", (*stack, math.ceil(rows / height), math.ceil(columns / width)))
         if scales.dtype == torch.uint8:  # The bytes of e8m0, which is an exponent alone.
@@ -80,10 +80,10 @@ class Mxfp4:
         return weights
 
     def read(self, parts: Parts) -> Rows:
-        scales = parts.read("scales", parts.entries[CODES].shape[:3])
+        scales = parts.read("scales", shape := parts.entry(CODES).shape[:3])
         if scales.element_size() != 1:
             raise parts.fault("scales", f"is {scales.dtype}; expected the bytes of e8m0")
-        return mxfp4_rows(parts.read(CODES, (*scales.shape, 16)).flatten(2), scales)
+        return mxfp4_rows(parts.read(CODES, (*shape, 16)).flatten(-2), scales)
 
 
 class ModelOptNvfp4:

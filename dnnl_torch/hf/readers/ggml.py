@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.types import S8, U4
 from ...formats.schemes import GGUF
-from ..internals import Entry
+from ..entries import Entry
 from .floats import mxfp4_rows
 from .reader import Parts, Weight
 from .rows import CODES, Layout, Rows

@@ -9,18 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..internals import Entry
+from ..entries import Entry
 from .integers import WIDTHS, integer_rows, sorted_by_group
 from .reader import SCALE_TYPES, Parts, Reader, Settings, Weight, group_sizes, linear, section, sections, unreadable
-from .rows import Rows, unpack
+from .rows import Rows, transposed, unpack
 
 _WORDS = (torch.int32,)
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where a word holds each of its eight outputs.
 
 
 class _Groups(NamedTuple):
-    scales: Tensor  # [N, groups]
-    zero_words: Tensor  # [groups, words along N]
+    scales: Tensor  # [batch, N, groups]
+    zero_words: Tensor  # [batch, groups, words along N]
     depth: int | None
 
 
@@ -33,7 +32,7 @@ def _groups(parts: Parts, inputs: int, outputs: int, bits: int, sizes: Collectio
     count, _ = parts.matrix_shape("scales")
     depth = parts.depth("scales", inputs, count, sizes)
     scales = parts.read("scales", (count, outputs), SCALE_TYPES)
-    return _Groups(scales.T, parts.read("qzeros", (count, -(-outputs * bits // 32)), _WORDS), depth)
+    return _Groups(scales.mT, parts.read("qzeros", (count, -(-outputs * bits // 32)), _WORDS), depth)
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,13 @@ class Gptq:
             zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
         if self.has_act_order and depth:
             parts.require("g_idx")
-        codes = unpack(parts.read("qweight", dtypes=_WORDS).T, 8)
-        rows = integer_rows(codes, bits, depth, scales, unpack(zeros, bits)[:, :outputs].T)
+        codes = unpack(transposed(parts.read("qweight", dtypes=_WORDS)), 8)
+        rows = integer_rows(codes, bits, depth, scales, unpack(zeros, bits)[..., :outputs].mT)
         return sorted_by_group(rows, parts, "g_idx") if "g_idx" in parts.keys else rows
 
 
 class Awq:
-    """A word holds neighbours along N, interleaved."""
+    """A word holds neighbours along N: its nibbles are the outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
 
     keeps_dense = True
 
@@ -78,14 +77,16 @@ class Awq:
         if inputs % 2:
             raise unreadable(f"AWQ with an odd number of inputs ({parts.keys['qweight']})")
         scales, zeros, depth = _groups(parts, inputs, words * 8, 4, self._sizes)
-        # Pairing the inputs first lets whole words be transposed. Byte b of each then holds nibble 2b, or 2b + 1.
-        even, odd = parts.read("qweight", dtypes=_WORDS).unflatten(0, (-1, 2)).permute(1, 2, 0).contiguous()
-        low = 0x0F0F0F0F
-        halves = (even & low) | ((odd & low) << 4), ((even >> 4) & low) | (odd & ~low)
-        pairs = [unpack(half, 8).view(words, -1, 4) for half in halves]
-        codes = torch.stack([pairs[nibble % 2][..., nibble // 2] for nibble in _AWQ_NIBBLES], 1).flatten(0, 1)
-        zero_points = unpack(zeros, 4).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1)
-        return integer_rows(codes, 4, depth, scales, zero_points.T)
+        even, odd = parts.read("qweight", dtypes=_WORDS).view(torch.uint8).unflatten(1, (-1, 2)).unbind(2)
+        # Two inputs share a byte first, so that whole bytes can be transposed: the low nibbles, and then the high.
+        paired = even.new_empty(*even.shape[:2], 2, words * 4)
+        torch.add(even & 15, odd, alpha=16, out=paired[:, :, 0])
+        torch.add(even >> 4, odd & 240, out=paired[:, :, 1])
+        by_nibble = transposed(paired.flatten(2)).unflatten(1, (2, words, 4))
+        # A word's output 4a + 2h + b is in nibble h of its byte 2b + a.
+        codes = by_nibble.unflatten(3, (2, 2)).permute(0, 2, 4, 1, 3, 5).flatten(1, 4)
+        zero_points = unpack(zeros, 4).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+        return integer_rows(codes, 4, depth, scales, zero_points.mT)
 
 
 def _checked_groups(settings: Settings, name: str, widths: Collection[int]) -> list[Settings]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import InvalidArguments, Unimplemented
-from ..internals import Entry
+from ..entries import Entry, read_stacked
 from .rows import Rows
 
 Settings = Mapping[str, object]
@@ -33,28 +33,41 @@ def linear(module: str, entries: Collection[str], required: Sequence[str], optio
 
 
 class Parts(NamedTuple):
-    """The tensors of one weight. They come from a file, so each is checked as it is read."""
+    """The tensors of a batch of weights that are alike in their types and shapes, so that one pass converts them all.
 
-    keys: Mapping[str, str]
-    entries: Mapping[str, Entry]  # By the same names.
-    k_first: bool  # Whether a float checkpoint has the weight as [..., K, N].
+    They come from a file, so each is checked as it is read.
+    """
+
+    weights: Sequence[Weight]
+    stored: Mapping[str, Entry]  # By the checkpoint's keys.
+    k_first: bool  # Whether a float checkpoint has a weight as [..., K, N].
+
+    @property
+    def keys(self) -> Mapping[str, str]:
+        """Of the first weight."""
+        return self.weights[0].keys
+
+    def entry(self, name: str) -> Entry:
+        """Of the first weight."""
+        return self.stored[self.keys[name]]
 
     def matrix_shape(self, name: str) -> tuple[int, ...]:
-        if len(shape := self.entries[name].shape) != 2 or 0 in shape:
+        if len(shape := self.entry(name).shape) != 2 or 0 in shape:
             raise self.fault(name, f"has shape {list(shape)}; expected a matrix")
         return shape
 
     def read(self, name: str, shape: Sequence[int] | None = None, dtypes: Sequence[torch.dtype] = ()) -> Tensor:
-        entry = self.entries[name]
+        """Each weight's tensor of this `shape`, stacked along a new first dimension. It must not be written to."""
+        entry = self.entry(name)
         if shape is not None and entry.shape != tuple(shape):
             raise self.fault(name, f"has shape {list(entry.shape)}; expected {list(shape)}")
         if dtypes and entry.dtype not in dtypes:
             raise self.fault(name, f"is {entry.dtype}; expected {' or '.join(map(str, dtypes))}")
-        return entry.read()
+        return read_stacked([self.stored[weight.keys[name]] for weight in self.weights])
 
     def scalar(self, name: str) -> Tensor:
-        """In f32, as [1, 1]."""
-        return self.read(name, [1] * len(self.entries[name].shape), SCALE_TYPES).float().reshape(1, 1)
+        """In f32, as [batch, 1, 1]."""
+        return self.read(name, [1] * len(self.entry(name).shape), SCALE_TYPES).float().reshape(-1, 1, 1)
 
     def depth(self, name: str, inputs: int, groups: int, stated: Collection[int]) -> int | None:
         """Of the group sizes that the config states, the one that divides `inputs` into so many `groups`."""
@@ -71,8 +84,9 @@ class Parts(NamedTuple):
             module = next(iter(self.keys.values())).rpartition(".")[0]
             raise InvalidArguments(f"the checkpoint lacks {module}.{name}")
 
-    def fault(self, name: str, what: str) -> InvalidArguments:
-        return InvalidArguments(f"the checkpoint's {self.keys[name]} {what}")
+    def fault(self, name: str, what: str, at: int = 0) -> InvalidArguments:
+        """`at` is the weight's place in the batch."""
+        return InvalidArguments(f"the checkpoint's {self.weights[at].keys[name]} {what}")
 
 
 class Reader(Protocol):
@@ -85,7 +99,8 @@ class Reader(Protocol):
     def find(self, entries: Mapping[str, Entry]) -> dict[str, Weight]:
         """The quantized weights, by the keys that they would have in a float checkpoint."""
 
-    def read(self, parts: Parts) -> Rows: ...
+    def read(self, parts: Parts) -> Rows:
+        """The batch is the first dimension of each table."""
 
 
 def section(settings: Settings, name: str) -> Settings:

@@ -39,6 +39,10 @@ class Rows(NamedTuple):
     layout: Layout
     tables: dict[str, Tensor]
 
+    def first(self) -> Rows:
+        """Of a batch."""
+        return self._replace(tables={name: table[0] for name, table in self.tables.items()})
+
     def pack(self, dtype: torch.dtype) -> Packed:
         """As weights [G, K, N] or [K, N]."""
         layout, tables = self.layout, dict(self.tables)
@@ -68,6 +72,11 @@ class Rows(NamedTuple):
         scales = self.tables["scales"].reshape(-1, *self.tables["scales"].shape[-2:])
         differs_from_next = (scales[:, :-1] != scales[:, 1:]).any(2).any(0)
         return math.gcd(self.layout.width, *(differs_from_next.nonzero().flatten() + 1).tolist())
+
+
+def transposed(matrices: Tensor) -> Tensor:
+    """`mT`, made contiguous several times as fast as PyTorch does it."""
+    return reorder(matrices.mT)
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:
