@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -24,6 +24,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .entries import Entry
+from .mapped import mapped_entries
 
 Requested: TypeAlias = QuantizationConfigMixin | dict[str, object] | None
 """The `quantization_config` argument of `from_pretrained`."""
@@ -162,6 +163,7 @@ class Load:
         self.dtype: torch.dtype = settings.dtype
         self.ignores_mismatches: bool = settings.ignore_mismatched_sizes
         self.offload_folder: str | None = settings.disk_offload_folder
+        self.files: Sequence[str] = ()  # The safetensors that it comes from, if known before `entries` is used.
         self._tensors: dict[str, _Slice | Tensor | _Decoded] = dict(tensors)
         self._stored, self._settings, self._offloaded = tensors, settings, offloaded
         self._filled: set[str] = set()
@@ -169,7 +171,12 @@ class Load:
     @functools.cached_property
     def entries(self) -> dict[str, Entry]:
         """The checkpoint's tensors that we have neither taken nor replaced."""
-        return {key: entry_of(stored) for key, stored in self._stored.items()}
+        mapped: dict[str, Entry] = {}
+        # transformers reads the files whole where they must not be mapped.
+        if not isinstance(next(iter(self._stored.values()), None), Tensor):
+            for file in self.files:
+                mapped |= mapped_entries(file, modeling_utils.str_to_torch_dtype)
+        return {key: mapped.get(key) or entry_of(stored) for key, stored in self._stored.items()}
 
     @functools.cached_property
     def rules(self) -> Rules:

@@ -127,9 +127,11 @@ def fill(load: Load) -> None:
     """Load the tensors of a model that asked for our experts, whoever reads their format."""
     if _IS_REHEARSAL.get():
         load.onto_meta()
-    splitting.check(load)
     quantizer = load.quantizer
     is_ours = isinstance(quantizer, Quantizer)
+    if isinstance(quantizer, Quantizer):
+        load.files = quantizer.files
+    splitting.check(load)
     if isinstance(quantizer, Quantizer):
         quantizer.fill_weights(load)
     is_exact = type(quantizer) is Quantizer or getattr(load.model.config, MIXED_TYPES, False)

@@ -34,6 +34,7 @@ class Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: Config, **options: object) -> None:
         super().__init__(quantization_config, **options)
+        self.files: list[str] = []  # The checkpoint's safetensors.
         self._element_sizes: dict[str, float] = {}  # In bytes, by the projection's path.
         self._pending: dict[Projection, Packed] = {}
 
@@ -89,11 +90,12 @@ class Quantizer(HfQuantizer):
     ) -> None:
         if getattr(model.config, "distributed_config", None):
             raise Unimplemented("quantized experts cannot be sharded as they load; leave distributed_config out")
-        for file in (files := self._with_headers(checkpoint_files or ())):
+        self.files = self._with_headers(checkpoint_files or ())
+        for file in self.files:
             self._check_header(file)
         model.set_experts_implementation(METHOD)
         if device_map is not None:
-            entries = {key: entry for file in files for key, entry in _read_header(file).items()}
+            entries = {key: entry for file in self.files for key, entry in _read_header(file).items()}
             rules = Rules(model, self.update_weight_conversions(published_transforms(model)))
             planned = self.planned_bytes(entries, rules)
             self._element_sizes = {path: size / rules.targets[path].numel() for path, size in planned.items()}
