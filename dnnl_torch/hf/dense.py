@@ -115,6 +115,8 @@ def _weights_read(kind: type[nn.Module]) -> frozenset[str]:
 
 
 def _owners_of_weights(function: FunctionType) -> Iterator[str]:
+    if "weight" not in function.__code__.co_names:  # Taking every method apart would add 0.1 s to a load.
+        return
     steps = [step for step in dis.get_instructions(function) if step.opname != "EXTENDED_ARG"]
     for owner, step, use in zip(steps, steps[1:], steps[2:], strict=False):
         if (step.opname, step.argval) == ("LOAD_ATTR", "weight") and use.argval not in _DESCRIPTIONS:

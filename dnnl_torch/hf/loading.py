@@ -25,6 +25,7 @@ from .gguf.file import read_shards, shard_names
 from .gguf.tensors import model_tensors
 from .host.placement import keep_on_host
 from .internals import Load, Report
+from .memory import collector_paused
 from .model_internals import Unread
 from .quantizer import METHOD, Quantizer
 from .readers.ggml import Ggml
@@ -123,6 +124,7 @@ def model_class(name: str) -> type[PreTrainedModel] | None:
     return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None
 
 
+@collector_paused()
 def fill(load: Load) -> None:
     """Load the tensors of a model that asked for our experts, whoever reads their format."""
     if _IS_REHEARSAL.get():

@@ -23,7 +23,7 @@ from .models import quantize
 from .offloading import DISK, device_of, is_offloaded, offloaded_values, on_disk, take_over
 from .projections import Projection, projections_of
 from .quantizer import Quantizer
-from .stacking import Sources, batches
+from .stacking import Sources, Tables, batches
 from .storage import DESCRIBED_VERSION, METHOD, Config
 
 
@@ -115,8 +115,12 @@ def _read(load: Load, keys: Sequence[str]) -> dict[str, Tensor]:
     device, dtype = device_of(load, route.target), load.dtype_of(route.target)
     entries = {key: load.take(key) for key in keys}
     sources = Sources.of(load.rules, keys)
-    runs = batches(sources.keys, lambda key: {"": entries[key]})
-    combined = sources.combine(lambda: (read_stacked([entries[key] for key in run]).to(dtype) for run in runs), device)
+    runs = batches(sources.keys, lambda key: {"weight": entries[key]})
+
+    def each_batch() -> Iterator[Tables]:
+        return ({"weight": read_stacked([entries[key] for key in run]).to(dtype)} for run in runs)
+
+    combined = {path: tables["weight"] for path, tables in sources.combine(each_batch, lambda _: device).items()}
     return {
         path: weights.mT if route.transposes(weights.shape, load.rules.targets[path].shape) else weights
         for path, weights in combined.items()
@@ -125,5 +129,8 @@ def _read(load: Load, keys: Sequence[str]) -> dict[str, Tensor]:
 
 def _quantized(projection: Projection, weights: Tensor, scheme: str) -> Packed:
     require_shape(projection.path, weights.shape, projection.turned(projection.get()).shape)
-    quantization.check_weights(projection.turned(weights), f"the checkpoint's {projection.path}")
-    return quantization.quantize(projection.turned(weights), scheme)
+    try:
+        return quantization.quantize(projection.turned(weights), scheme)
+    except InvalidArguments:  # Checking takes two passes over the weights, so it is repeated only to name them.
+        quantization.check_weights(projection.turned(weights), f"the checkpoint's {projection.path}")
+        raise

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ..core.errors import InvalidArguments
-from ..core.types import S8
 from .entries import Entry
 from .internals import Rules
-from .readers.rows import CODES, Rows
+from .memory import empty_to_fill
+from .readers.rows import CODES, Layout, Rows
+
+Tables = dict[str, Tensor]
 
 _BATCH_BYTES = 1 << 19
 """Enough that the cost of a call into PyTorch fades, and few enough that a reader's temporaries stay in the cache."""
@@ -46,45 +47,32 @@ def stack(
     Each of `reads` gives the next batch of the sources. None means that one `Packed` cannot hold them: they differ in
     format, or a gate and an up in the order of K.
     """
-    seen: list[Rows] = []  # Without their codes, which are stacked as they are read.
+    layouts: list[Layout] = []
 
-    def turned(table: Tensor) -> Tensor:
-        return table.mT if k_first else table
+    def turned(tables: Tables) -> Tables:
+        return {name: table.mT for name, table in tables.items()} if k_first else tables
 
-    def each_codes() -> Iterator[Tensor]:
-        seen.clear()
+    def each_batch() -> Iterator[Tables]:
+        formats = set()
         for read in reads:
-            seen.append(rows := read())
-            if rows.layout._replace(inputs=0) != seen[0].layout._replace(inputs=0):
+            layout, tables = read()
+            layouts.append(layout)
+            formats.add((layout._replace(inputs=0), *tables))
+            if len(formats) > 1:
                 raise _MixedFormats
-            yield turned(rows.tables.pop(CODES))
-
-    def each_table(name: str) -> Iterator[Tensor]:
-        return (turned(_table(rows, name)) for rows in seen)
+            yield turned(tables)
 
     try:
-        stacked = {path: {CODES: turned(codes)} for path, codes in sources.combine(each_codes, device).items()}
+        combined = sources.combine(each_batch, lambda name: device if name == CODES else torch.device("cpu"))
     except _MixedFormats:
         return None
-    for name in dict.fromkeys(name for rows in seen for name in rows.tables):
-        for path, table in sources.combine(functools.partial(each_table, name), torch.device("cpu")).items():
-            stacked[path][name] = turned(table)
-    layout = seen[0].layout
+    stacked = {path: turned(tables) for path, tables in combined.items()}
     for tables in stacked.values():
         if (orders := tables.get("permutation")) is not None:
             tables["permutation"] = orders[..., :1, :]
-            if (orders != tables["permutation"]).any():
+            if not torch.equal(orders, tables["permutation"].expand_as(orders)):
                 return None
-        if layout.codes is S8 and "zero_points" in tables and not tables["zero_points"].any():
-            del tables["zero_points"]
-    return {path: Rows(layout, tables) for path, tables in stacked.items()}
-
-
-def _table(rows: Rows, name: str) -> Tensor:
-    """An expert that calibration never reached has no act-order, though its neighbours do."""
-    if name == "permutation" and name not in rows.tables:
-        return torch.arange(rows.layout.inputs, dtype=torch.int32).expand(len(rows.tables["scales"]), 1, -1)
-    return rows.tables[name]
+    return {path: Rows(layouts[0], tables) for path, tables in stacked.items()}
 
 
 class Sources(NamedTuple):
@@ -104,31 +92,45 @@ class Sources(NamedTuple):
             return Sources(rules, in_order, 0)
         return Sources(rules, [key for expert in zip(*parts, strict=True) for key in expert], len(parts[0]))
 
-    def combine(self, read: Callable[[], Iterable[Tensor]], device: torch.device) -> dict[str, Tensor]:
-        """The model's tensors, by their paths. `read` gives those of `keys` in batches, and may be called twice."""
-        path = self.rules.route(self.keys[0]).target
-        if self.experts and (whole := self._copy_into_place(read(), device)) is not None:
-            return {path: whole}
-        tensors = dict(zip(self.keys, (tensor for batch in read() for tensor in batch.to(device)), strict=True))
-        try:
-            return self.rules.combine(tensors)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise InvalidArguments(f"the checkpoint's tensors for {path} do not fit together: {error}") from error
+    def combine(
+        self, read: Callable[[], Iterable[Tables]], device_of: Callable[[str], torch.device]
+    ) -> dict[str, Tables]:
+        """The tables of the model's weights, by their paths.
 
-    def _copy_into_place(self, stacks: Iterable[Tensor], device: torch.device) -> Tensor | None:
+        `read` gives those of `keys` in batches, and may be called twice. `device_of` goes by a table's name.
+        """
+        path = self.rules.route(self.keys[0]).target
+        if self.experts and (whole := self._copy_into_place(read(), device_of)) is not None:
+            return {path: whole}
+        every_batch = list(read())
+        combined: dict[str, Tables] = defaultdict(dict)
+        for name in list(every_batch[0]):
+            tensors = [tensor for batch in every_batch for tensor in batch.pop(name).to(device_of(name))]
+            try:
+                for target, table in self.rules.combine(dict(zip(self.keys, tensors, strict=True))).items():
+                    combined[target][name] = table
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise InvalidArguments(f"the checkpoint's tensors for {path} do not fit together: {error}") from error
+        return combined
+
+    def _copy_into_place(
+        self, every_batch: Iterable[Tables], device_of: Callable[[str], torch.device]
+    ) -> Tables | None:
         """What the rule gives, if the tensors are all alike.
 
         The rule itself needs them all at once and copies them twice. That takes longer, and the allocator keeps much
         of the memory afterwards.
         """
-        whole, filled = None, 0
-        for batch in stacks:
-            if whole is None:
-                whole = torch.empty(len(self.keys), *batch.shape[1:], dtype=batch.dtype, device=device)
-            if (batch.shape[1:], batch.dtype) != (whole.shape[1:], whole.dtype):
-                return None
-            whole[filled : (filled := filled + len(batch))] = batch
-        assert whole is not None
-        return whole.view(self.experts, -1, *whole.shape[2:])
+        whole: Tables = {}
+        filled: Counter[str] = Counter()
+        for batch in every_batch:
+            for name, table in batch.items():
+                if name not in whole:
+                    whole[name] = empty_to_fill((len(self.keys), *table.shape[1:]), table.dtype, device_of(name))
+                if (table.shape[1:], table.dtype) != (whole[name].shape[1:], whole[name].dtype):
+                    return None
+                whole[name].narrow(0, filled[name], len(table)).copy_(table)
+                filled[name] += len(table)
+        return {name: table.view(self.experts, -1, *table.shape[2:]) for name, table in whole.items()}

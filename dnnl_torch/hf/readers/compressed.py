@@ -13,7 +13,7 @@ from ..entries import Entry
 from .floats import block_fp8_rows, mxfp4_rows, nvfp4_rows
 from .integers import WIDTHS, integer_rows, sorted_by_group
 from .reader import SCALE_TYPES, Parts, Reader, Settings, Weight, group_sizes, linear, section, sections, unreadable
-from .rows import CODES, Layout, Rows, unpack
+from .rows import CODES, Layout, Rows, in_place, unpack
 
 _PACKED_LAYOUTS = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _LAYOUTS = (*_PACKED_LAYOUTS, "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
@@ -95,6 +95,7 @@ class CompressedTensors:
         if kind is S8:
             self._require_tables(parts, 8)
             tables["zero_points"] = self._zero_points(parts, scales, 8).to(torch.int8)
+            tables["permutation"] = in_place((len(codes), 1, inputs))
         if quantizes_inputs and not layout.depth and "weight_zero_point" not in parts.keys:
             layout = layout._replace(scheme="w8a8" if kind is S8 else "fp8")
         return Rows(layout, tables)

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from ...core.types import S8, U4
 from .reader import Parts
-from .rows import CODES, Layout, Rows, transposed
+from .rows import CODES, Layout, Rows, in_place, transposed
 
 WIDTHS = (4, 8)
 
 
 def integer_rows(codes: Tensor, bits: int, depth: int | None, scales: Tensor, zero_points: Tensor) -> Rows:
-    """From the bytes of each output's codes, and tables [..., N, groups]. 8-bit codes become signed for the kernels."""
+    """From the bytes of each output's codes, and tables [batch, N, groups]. The kernels need 8-bit codes signed."""
     if bits == 8:
         codes, zero_points = codes ^ 128, (zero_points ^ 128).view(torch.int8)
     layout = Layout(U4 if bits == 4 else S8, codes.shape[-1] * 8 // bits, depth)
-    return Rows(layout, {CODES: codes, "scales": scales, "zero_points": zero_points})
+    order = in_place((len(codes), 1, layout.inputs))
+    return Rows(layout, {CODES: codes, "scales": scales, "zero_points": zero_points, "permutation": order})
 
 
 def sorted_by_group(rows: Rows, parts: Parts, name: str, unset: int | None = None) -> Rows:
@@ -40,7 +41,7 @@ def sorted_by_group(rows: Rows, parts: Parts, name: str, unset: int | None = Non
         if len(bad := groups[at][(groups[at] < 0) | (groups[at] > last)]):
             raise parts.fault(name, f"names group {int(bad[0])}; expected 0 to {last}", at)
         raise parts.fault(name, f"makes groups of unequal sizes; expected {rows.layout.depth} inputs in each", at)
-    places = torch.arange(inputs, dtype=torch.int32, device=order.device).expand_as(order)
+    places = in_place(order.shape).to(order.device)
     permutation = places.scatter(1, order, places)[:, None]
     return rows._replace(
         tables=rows.tables | {CODES: _reordered(rows.tables[CODES], bits, order), "permutation": permutation}

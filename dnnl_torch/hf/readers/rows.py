@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...core.types import DataType
+from ...core.types import S8, DataType
 from ...formats.stored import with_tables
 from ...layout.form import Form
 from ...layout.packed import Packed, from_stored
@@ -45,7 +46,7 @@ class Rows(NamedTuple):
 
     def pack(self, dtype: torch.dtype) -> Packed:
         """As weights [G, K, N] or [K, N]."""
-        layout, tables = self.layout, dict(self.tables)
+        layout, tables = self.layout, self._needed_tables()
         codes, width = tables.pop(CODES), self._shared_width()
         *stack, outputs, _ = codes.shape
         form = Form.checked(
@@ -65,6 +66,15 @@ class Rows(NamedTuple):
         weights = self._replace(tables=stacked).pack(dtype)
         return reorder(weights.mT, out_dtype=dtype).view(*self.tables[CODES].shape[:-1], self.layout.inputs)
 
+    def _needed_tables(self) -> dict[str, Tensor]:
+        """A reader gives every matrix the same tables, since one expert may need a table that its neighbours do not."""
+        tables = dict(self.tables)
+        if (orders := tables.get("permutation")) is not None and torch.equal(orders.cpu(), in_place(orders.shape)):
+            del tables["permutation"]
+        if self.layout.codes is S8 and "zero_points" in tables and not tables["zero_points"].any():
+            del tables["zero_points"]
+        return tables
+
     def _shared_width(self) -> int:
         """Blocks start afresh where gate and up were joined, so those of the whole may have to be narrower."""
         if self.layout.width == 1:
@@ -72,6 +82,11 @@ class Rows(NamedTuple):
         scales = self.tables["scales"].reshape(-1, *self.tables["scales"].shape[-2:])
         differs_from_next = (scales[:, :-1] != scales[:, 1:]).any(2).any(0)
         return math.gcd(self.layout.width, *(differs_from_next.nonzero().flatten() + 1).tolist())
+
+
+def in_place(shape: Sequence[int]) -> Tensor:
+    """The `permutation` that moves nothing."""
+    return torch.arange(shape[-1], dtype=torch.int32, device="cpu").expand(*shape)
 
 
 def transposed(matrices: Tensor) -> Tensor:
