@@ -10,18 +10,21 @@ from torch import Tensor
 
 from ...core.types import S8, U4
 from ...formats.schemes import GGUF
+from ...ops.reorder import reorder
 from ..entries import Entry
+from ..memory import empty_to_fill
 from .floats import mxfp4_rows
 from .reader import Parts, Weight
 from .rows import CODES, Layout, Rows
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 19
 
-# Each function below takes bytes [N, blocks, bytes of a block].
+# Each function below takes bytes [N, blocks, bytes of a block]. PyTorch is slow over runs of a few bytes, so `reorder`
+# gathers them, and they are then moved as wider integers.
 
 
 def _f16(blocks: Tensor, at: int) -> Tensor:
-    return blocks[..., at : at + 2].flatten(-2).clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return reorder(blocks[..., at : at + 2]).flatten(-2).view(torch.float16)
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -32,13 +35,15 @@ def _fields(data: Tensor, bits: int, run: int) -> Tensor:
 
 def _nibbles(data: Tensor, run: int) -> Tensor:
     """The same for 4 bits, with the result in our order: two neighbours to a byte."""
-    pairs = data.clone(memory_format=torch.contiguous_format).view(torch.int16)
-    halves = (pairs & 15) | (pairs >> 4 & 240), (pairs >> 4 & 15) | (pairs >> 8 & 240)
-    return torch.stack([half.to(torch.uint8).unflatten(-1, (-1, run // 2)) for half in halves], -2).flatten(-4)
+    pairs = reorder(data).view(torch.int16)
+    # In each pair of bytes, the first's high nibble changes places with the second's low one.
+    pairs ^= (pairs >> 4).bitwise_xor_(pairs).bitwise_and_(0xF0).mul_(0x11)
+    halves = (half.to(torch.uint8).view(torch.int64).unflatten(-1, (-1, run // 16)) for half in (pairs, pairs >> 8))
+    return torch.stack(list(halves), -2).flatten(-4).view(torch.uint8)
 
 
 def _q8_0(blocks: Tensor) -> Rows:
-    codes = blocks[..., 2:].flatten(-2)
+    codes = reorder(blocks[..., 2:]).flatten(-2)
     return Rows(Layout(S8, codes.shape[-1], 32, scheme=GGUF), {CODES: codes, "scales": _f16(blocks, 0)})
 
 
@@ -59,10 +64,11 @@ def _mxfp4(blocks: Tensor) -> Rows:
 
 def _k_tables(blocks: Tensor) -> dict[str, Tensor]:
     """Twelve bytes hold eight scales and eight minimums of 6 bits. The minimums are subtracted."""
-    scales, minimums, rest = blocks[..., 4:16].split(4, -1)
+    scales, minimums, rest = reorder(reorder(blocks[..., 4:16]).view(torch.int32).movedim(-1, 0)).view(torch.uint8)
 
     def whole(first_four: Tensor, low_bits: Tensor) -> Tensor:
-        return torch.cat((first_four & 63, low_bits | (first_four >> 6) << 4), -1).flatten(-2).view(torch.int8)
+        halves = first_four & 63, low_bits | (first_four >> 6) << 4
+        return torch.stack([half.view(torch.int32) for half in halves], -1).flatten(-2).view(torch.int8)
 
     return {
         "scales": whole(scales, rest & 15),
@@ -102,7 +108,9 @@ class GgmlType(NamedTuple):
         assert self.read
         blocks, step = data.reshape(-1, data.shape[-1] // self.nbytes, self.nbytes), _CHUNK_BYTES // data.shape[-1] + 1
         layout, likes = self.read(blocks[:1])
-        tables = {name: like.new_empty(len(blocks), like.shape[-1]) for name, like in likes.items()}
+        tables = {
+            name: empty_to_fill((len(blocks), like.shape[-1]), like.dtype, like.device) for name, like in likes.items()
+        }
         for first in range(0, len(blocks), step):
             for name, part in self.read(blocks[first : first + step]).tables.items():
                 tables[name][first : first + step] = part
