@@ -256,8 +256,8 @@ FAULTS = {  # The folder, what is done to it, and the message.
     "another fp8": ("fp8", change(ATTENTION, lambda codes: codes.view(torch.float8_e5m2)), "q_proj.weight is .*e5m2"),
     "too many scales": ("fp8", change(f"{ATTENTION}_scale_inv", lambda s: s.repeat(2, 1)), r"_inv has shape \[2, 1\]"),
     "an expert's scales lost": ("fp8", remove(r"2\.up_proj\.weight_"), r"lacks .*2\.up_proj\.weight_scale_inv"),
-    "a matrix lost": ("fp8", remove(r"2\.up_proj"), "gate_up_proj do not fit together"),
-    "an expert lost": ("fp8", remove(r"experts\.2"), r"gate_up_proj make up \[3, "),
+    "a matrix lost": ("fp8", remove(r"2\.up_proj"), r"lacks .*experts\.2\.up_proj"),
+    "an expert lost": ("fp8", remove(r"experts\.2"), r"lacks .*experts\.2\.gate_proj"),
     "all experts lost": ("plain", remove("experts"), r"lacks 2 .*experts\.down_proj"),
     "a norm lost": ("fp8", remove(r"model\.norm"), r"lacks 1 .*model\.norm"),
 }

@@ -68,8 +68,11 @@ def test_a_device_map_counts_the_quantized_size(tmp_path):
 
 FAULTS = {
     "NaN": (lambda f: edit_tensors(f, lambda t: t[f"{FIRST}.2.up_proj.weight"].fill_(torch.nan)), "NaN in expert 2"),
-    "a matrix lost": (lambda f: edit_tensors(f, lambda t: t.pop(f"{FIRST}.2.up_proj.weight")), "do not fit together"),
-    "an expert lost": (lambda f: edit_tensors(f, lambda t: t.pop(f"{FIRST}.2.down_proj.weight")), r"make up \[3, "),
+    "a matrix lost": (lambda f: edit_tensors(f, lambda t: t.pop(f"{FIRST}.2.up_proj.weight")), r"lacks .*2\.up_proj"),
+    "an expert lost": (
+        lambda f: edit_tensors(f, lambda t: t.pop(f"{FIRST}.2.down_proj.weight")),
+        r"lacks .*2\.down_proj",
+    ),
     "quantized": (lambda f: edit_config(f, settings={"quant_method": "gptq"}), "already in gptq"),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from .readers.rows import CODES, Layout, Rows
 
 Tables = dict[str, Tensor]
 
+_NUMBERED = re.compile(r"(.*\.)(\d+)(\..*)")
 _BATCH_BYTES = 1 << 19
 """Enough that the cost of a call into PyTorch fades, and few enough that a reader's temporaries stay in the cache."""
 
@@ -75,6 +77,18 @@ def stack(
     return {path: Rows(layouts[0], tables) for path, tables in stacked.items()}
 
 
+def _by_number(rules: Rules, keys: Sequence[str], experts: int) -> list[str]:
+    """One matrix of each expert, in order. With a gap, the later experts would take the places of others."""
+    matches = [match for key in keys if (match := _NUMBERED.fullmatch(key))]
+    if not matches or len(matches) < len(keys):
+        return rules.in_order(keys)
+    numbers = [int(match[2]) for match in matches]
+    if missing := set(range(experts)).difference(numbers):
+        before, _, after = matches[0].groups()
+        raise InvalidArguments(f"the checkpoint lacks {before}{min(missing)}{after.removesuffix('.weight')}")
+    return [key for _, key in sorted(zip(numbers, keys, strict=True))]
+
+
 class Sources(NamedTuple):
     """The tensors of a checkpoint that one of the model's rules puts together."""
 
@@ -84,12 +98,11 @@ class Sources(NamedTuple):
 
     @staticmethod
     def of(rules: Rules, keys: Collection[str]) -> Sources:
-        in_order, by_pattern = rules.in_order(keys), defaultdict(list)
-        for key in in_order:
-            by_pattern[rules.route(key).pattern].append(key)
-        parts = [by_pattern[pattern] for pattern in rules.route(in_order[0]).stacked_patterns]
-        if len(set(map(len, parts))) != 1:
-            return Sources(rules, in_order, 0)
+        route = rules.route(next(iter(keys)))
+        parts = [[key for key in keys if rules.route(key).pattern == each] for each in route.stacked_patterns]
+        parts = [_by_number(rules, part, len(rules.targets[route.target])) for part in parts]
+        if len(set(map(len, parts))) != 1 or sum(map(len, parts)) < len(keys):
+            return Sources(rules, rules.in_order(keys), 0)
         return Sources(rules, [key for expert in zip(*parts, strict=True) for key in expert], len(parts[0]))
 
     def combine(
