@@ -19,7 +19,7 @@ from .readers.rows import CODES, Layout, Rows
 Tables = dict[str, Tensor]
 
 _NUMBERED = re.compile(r"(.*\.)(\d+)(\..*)")
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 18
 """Enough that the cost of a call into PyTorch fades, and few enough that a reader's temporaries stay in the cache."""
 
 
