@@ -15,6 +15,7 @@ from tests.targets import SHARED_DATA
 from tests.tiny_models import some_tokens
 
 from dnnl_torch.hf.gguf.file import Blocks, read_shards  # isort: skip
+from dnnl_torch.hf.gguf.tensors import _as_floats  # isort: skip
 from dnnl_torch.hf.readers.ggml import TYPES  # isort: skip
 
 hf = dt.hf
@@ -146,6 +147,19 @@ def test_options_reach_from_pretrained():
     pytest.importorskip("accelerate")
     options = {"device_map": "auto", "max_memory": {"cpu": model.get_memory_footprint() * 9 // 10}}
     assert_same_tensors(hf.load(file, **options), model)
+
+
+def test_a_file_of_floats_is_quantized_or_left_as_it_is(tmp_path):
+    metadata, tensors = sample()
+    file = write(tmp_path / "MODEL.GGUF", metadata, {name: _as_floats(each) for name, each in tensors.items()})
+    expected = hf.load(FOLDER / "qwen3_moe.gguf")
+    assert_same_tensors(floats := hf.load(file, quantization_config={"dequantize": True}), expected)
+    assert_same_tensors(hf.load(file, quantization_config=hf.QuantizationConfig("int4")), hf.quantize(floats, "int4"))
+
+
+def test_a_folder_of_files_is_refused_with_the_name_of_one():
+    with pytest.raises(dt.InvalidArguments, match=r"name a file, such as .*deepseek_v2\.gguf"):
+        hf.load(FOLDER)
 
 
 def retyped(tensors, name):

@@ -243,6 +243,10 @@ def remove(pattern):
     return lambda tensors: [tensors.pop(key) for key in list(tensors) if re.search(pattern, key)]
 
 
+def renumber(old, new):
+    return lambda tensors: tensors.update({key.replace(old, new): tensors.pop(key) for key in list(tensors)})
+
+
 def change(key, function):
     return lambda tensors: tensors.update({key: function(tensors[key])})
 
@@ -258,6 +262,9 @@ FAULTS = {  # The folder, what is done to it, and the message.
     "an expert's scales lost": ("fp8", remove(r"2\.up_proj\.weight_"), r"lacks .*2\.up_proj\.weight_scale_inv"),
     "a matrix lost": ("fp8", remove(r"2\.up_proj"), r"lacks .*experts\.2\.up_proj"),
     "an expert lost": ("fp8", remove(r"experts\.2"), r"lacks .*experts\.2\.gate_proj"),
+    "a float matrix lost": ("plain", remove(r"2\.up_proj"), r"lacks .*experts\.2\.up_proj"),
+    "a float expert misnumbered": ("plain", renumber("experts.1.", "experts.7."), r"lacks .*experts\.1\.gate_proj"),
+    "an expert misnumbered": ("fp8", renumber("experts.1.", "experts.7."), r"lacks .*experts\.1\.gate_proj"),
     "all experts lost": ("plain", remove("experts"), r"lacks 2 .*experts\.down_proj"),
     "a norm lost": ("fp8", remove(r"model\.norm"), r"lacks 1 .*model\.norm"),
 }
@@ -273,6 +280,13 @@ def test_every_tensor_is_accounted_for(name, load, tmp_path):
         load(tmp_path / folder)
 
 
+def test_a_truncated_shard_of_floats_is_named(tmp_path):
+    qwen().save_pretrained(tmp_path, max_shard_size="40KB")
+    (file := max(tmp_path.glob("*.safetensors"))).write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(dt.InvalidArguments, match=f"{file.name} is truncated"):
+        hf.load(tmp_path)
+
+
 def test_a_draft_layer_and_the_scales_of_activations_stay_left_out(tmp_path):
     folder = tmp_path / "fp8"
     write_block_fp8(qwen(2), folder)
@@ -280,7 +294,8 @@ def test_a_draft_layer_and_the_scales_of_activations_stay_left_out(tmp_path):
     with pytest.raises(dt.InvalidArguments, match=r"no place .* model\.layers\.1\."):
         hf.load(folder)
     edit_config(folder, num_nextn_predict_layers=1)
-    edit_tensors(folder, add("model.layers.0.self_attn.k_proj.k_scale"))
+    for name in ("k_proj.k_scale", "k_proj.output_scale", "q_scale", "kv_scale", "v_zero_point"):
+        edit_tensors(folder, add(f"model.layers.0.self_attn.{name}"))
     assert_same_tensors(hf.load(folder), from_pretrained(tmp_path / "plain", num_hidden_layers=1))
 
 

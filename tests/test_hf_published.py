@@ -1,5 +1,6 @@
 """GPTQ, AWQ, compressed-tensors and ModelOpt: weights keep their codes and values, or the load is refused by name."""
 
+import gc
 import json
 import re
 import shutil
@@ -171,6 +172,99 @@ def test_groups_of_compressed_tensors_in_shards_under_a_multimodal_prefix(tmp_pa
     assert_keeps_the_values(model, expected, tmp_path)
 
 
+@pytest.mark.parametrize("batch_bytes", [1, 16000])
+@pytest.mark.parametrize("name", ["GPTQ with act-order", "AWQ", "NVFP4"])
+def test_experts_keep_their_places_in_batches_of_any_size(name, batch_bytes, tmp_path, monkeypatch):
+    """Expert 10 comes before expert 2 in a file. The first experts have no act-order."""
+    monkeypatch.setattr("dnnl_torch.hf.stacking._BATCH_BYTES", batch_bytes)
+    others = [(FORMATS["GPTQ"], r"experts\.[012]\.")] if "GPTQ" in name else []
+    expected = write(small(num_experts=12), tmp_path, FORMATS[name], others=others)
+    model = hf.load(tmp_path)
+    assert packed_names(model) > EXPERTS
+    assert_same_tensors(model, expected)
+
+
+def test_a_file_whose_tensors_are_not_aligned(tmp_path):
+    expected, data = write(small(), tmp_path, FORMATS["GPTQ"]), (file := tmp_path / "model.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :])
+    assert_same_tensors(hf.load(tmp_path), expected)
+
+
+def test_a_pickled_checkpoint(tmp_path):
+    expected, file = write(small(), tmp_path, FORMATS["GPTQ with act-order"]), tmp_path / "model.safetensors"
+    torch.save(safetensors.load(file.read_bytes()), tmp_path / "pytorch_model.bin")
+    file.unlink()
+    assert_same_tensors(hf.load(tmp_path, use_safetensors=False), expected)
+
+
+def test_a_load_leaves_the_collector_as_it_was(tmp_path):
+    write(small(), tmp_path, FORMATS["AWQ"])
+    gc.disable()
+    try:
+        hf.load(tmp_path)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    edit_tensors(tmp_path, lose(f"{UP}.scales"))
+    with pytest.raises(dt.InvalidArguments):
+        hf.load(tmp_path)
+    assert gc.isenabled()
+
+
+SPELLINGS = {
+    "GPTQ": {"quant_method": "GPTQ", "bits": "4", "group_size": "32", "pack_dtype": "torch.int32"},
+    "AWQ": {"quant_method": "AWQ", "pack_dtype": None},
+    "W8A8": {"quant_method": "compressed_tensors", "format": "INT-QUANTIZED", "sparsity_config": {"format": None}},
+    "W4A16": {"transform_config": {"config_groups": {}}},
+    "ModelOpt": {"quant_method": None, "quant_algo": "nvfp4"},
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_settings_may_be_spelled_in_other_ways(name, tmp_path):
+    expected = write(small(), tmp_path, FORMATS[name])
+    edit_config(tmp_path, settings=SPELLINGS[name])
+    assert_same_tensors(hf.load(tmp_path), expected)
+
+
+def test_compressed_tensors_under_its_old_key(tmp_path):
+    expected = write(small(), tmp_path, FORMATS["W4A16"])
+    edit_config(tmp_path, quantization_config=None, compression_config=FORMATS["W4A16"].settings)
+    assert_keeps_the_values(hf.load(tmp_path), expected, tmp_path)
+    assert "compression_config" not in (tmp_path / "again" / "config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings"),
+    [
+        ("ModelOpt", "hf_quant_config.json", {"producer": {}, "quantization": {"quant_algo": "NVFP4"}}),
+        ("GPTQ", "quantize_config.json", {"bits": 4, "group_size": 32}),
+    ],
+)
+def test_settings_in_a_file_of_their_own_count_only_where_codes_need_them(name, file, settings, tmp_path):
+    expected = write(small(), tmp_path, FORMATS[name])
+    edit_config(tmp_path, quantization_config=None)
+    with pytest.raises(dt.InvalidArguments, match=f"names no format .*{file}"):
+        hf.load(tmp_path)
+    (tmp_path / file).write_text(json.dumps(settings))
+    model = hf.load(tmp_path)
+    assert packed_names(model) > EXPERTS
+    assert_same_tensors(model, expected)
+    assert_same_tensors(floats := hf.load(tmp_path, quantization_config={"dequantize": True}), expected)
+    hf.save(floats, tmp_path)
+    (tmp_path / file).write_text(json.dumps({"bits": 3}))
+    assert_same_tensors(hf.load(tmp_path), expected)
+
+
+def test_linear_experts_are_refused_for_a_model_that_holds_them_transposed(tmp_path):
+    transformers.AutoModelForCausalLM.from_config(tiny_config("gpt_oss")).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({f"{UP}.{k}": v for k, v in EIGHT_BITS.draw(32, 32).items()}))
+    edit_config(tmp_path, settings=EIGHT_BITS.settings)
+    with pytest.raises(dt.Unimplemented, match="splits GptOssForCausalLM's experts into linear layers"):
+        hf.load(tmp_path)
+
+
 def change(key, function):
     return lambda tensors: tensors.update({key: function(tensors[key]).contiguous()})
 
@@ -197,7 +291,7 @@ FAULTS = {  # The format, what is done to it, and the message.
     "no zero points": ("W4A16 with zero points", lose(f"{UP}.weight_zero_point"), r"lacks .*weight_zero_point"),
     "no global scale": ("NVFP4", lose(f"{UP}.weight_global_scale"), r"lacks .*up_proj\.weight_global_scale"),
     "no second scale": ("ModelOpt", lose(f"{UP}.weight_scale_2"), r"lacks .*up_proj\.weight_scale_2"),
-    "a high group": ("GPTQ", change(f"{UP}.g_idx", lambda g: g + 1), r"up_proj\.g_idx names group 2; expected 0 to 1"),
+    "a high group": ("GPTQ", change(f"{UP}.g_idx", lambda g: g + 1), r"1\.up_proj\.g_idx names group 2; .* 0 to 1"),
     "a negative group": ("GPTQ", change(f"{QUERY}.g_idx", lambda g: g - 1), r"q_proj\.g_idx names group -1"),
     "uneven groups": ("GPTQ", change(f"{UP}.g_idx", torch.zeros_like), r"g_idx makes groups of unequal sizes"),
     "too many groups": ("AWQ", change(f"{UP}.scales", lambda s: s.repeat(2, 1)), "scales has 4 groups for 64 inputs"),
@@ -205,6 +299,7 @@ FAULTS = {  # The format, what is done to it, and the message.
     "float codes": ("AWQ", change(f"{UP}.qweight", torch.Tensor.float), "qweight is torch.float32"),
     "another shape": ("W4A16", change(f"{UP}.weight_shape", lambda s: s * 3), r"weight_shape says \[288, 192\]"),
     "a short layer": ("W8A8", change(f"{QUERY}.weight", lambda w: w[:, :32]), r"q_proj\.weight make up \[64, 32\]"),
+    "floats too": ("GPTQ", lambda t: t.update({f"{UP}.weight": torch.ones(96, 64)}), r"both .*weight and .*qweight"),
     "smoothing": ("ModelOpt", lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(64)}), "no place .*pre_quant"),
 }
 

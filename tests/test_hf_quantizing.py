@@ -9,7 +9,7 @@ import torch
 
 import dnnl_torch as dt
 from tests.checkpoints import FIRST, assert_same_tensors, edit_config, edit_tensors, logits, safetensors
-from tests.tiny_models import some_tokens, tiny_config, transformers
+from tests.tiny_models import some_tokens, tiny_config, tiny_pair, transformers
 
 hf = dt.hf
 Auto = transformers.AutoModelForCausalLM
@@ -84,6 +84,20 @@ def test_what_it_refuses(name, tmp_path):
     fault(tmp_path)
     with pytest.raises(dt.InvalidArguments, match=message):
         Auto.from_pretrained(tmp_path, quantization_config=hf.QuantizationConfig("int4"))
+
+
+def test_the_config_may_be_given_as_its_dict_and_as_nothing_else(tmp_path):
+    (model := tiny_pair("qwen3_moe")[0]).save_pretrained(tmp_path)
+    settings = hf.QuantizationConfig("int4", "int8").to_dict()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=settings)
+    assert_same_tensors(loaded, hf.quantize(model, "int4", "int8"))
+    with pytest.raises(dt.InvalidArguments, match="quantization_config is 'int4'; expected"):
+        hf.load(tmp_path, quantization_config="int4")
+    with pytest.raises(dt.InvalidArguments, match=r"asks to dequantize, and .* names no format"):
+        hf.load(tmp_path, quantization_config={"dequantize": True})
+    hf.save(model, tmp_path)
+    with pytest.raises(dt.Unimplemented, match=r"call model\.dequantize"):
+        hf.load(tmp_path, quantization_config={"dequantize": True})
 
 
 def test_a_scheme_is_checked_at_once():

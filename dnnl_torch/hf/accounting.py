@@ -11,24 +11,42 @@ from transformers import PreTrainedModel
 
 from ..core.errors import InvalidArguments
 from .internals import Load, Report
-from .projections import layers_of
+from .projections import layers_of, projections_of
+from .settings import SIDE_FILES
+from .stacking import Sources
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 # These serve to quantize activations or the cache. The weights are whole without them.
-_ACTIVATION_SCALE = re.compile(r"[._](activation_scale|input_scale|k_scale|v_scale)$")
+_ACTIVATION_SCALE = re.compile(r"[._]activation_scale$|[._](input|output|q|k|v|kv)(_global)?_(scale|zero_point)$")
+_CODES = re.compile(r"\.(qweight|weight_packed)$")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+class UnstatedFormat(InvalidArguments):
+    """config.json does not say how the weights are quantized. Another file may."""
 
 
 def refuse_raw_codes(load: Load) -> None:
     """transformers would cast the codes of a format that nobody decoded, and run them as if they were the weights."""
     for key, entry in load.entries.items():
-        if entry.dtype not in FLOATS and (route := load.rules.route(key)).moves_whole_rows:
+        if entry.dtype not in FLOATS and (route := load.rules.route(_CODES.sub(".weight", key))).moves_whole_rows:
             target = load.rules.targets.get(route.target)
             if isinstance(target, torch.nn.Parameter) and target.dtype in FLOATS:
-                raise InvalidArguments(
-                    f"the checkpoint's {key} is {entry.dtype}, and config.json names no format that decodes it"
+                raise UnstatedFormat(
+                    f"the checkpoint's {key} is {entry.dtype}, and config.json names no format that decodes it "
+                    f"(dnnl_torch.hf.load also looks in {' and '.join(SIDE_FILES)})"
                 )
+
+
+def refuse_gaps(load: Load) -> None:
+    """transformers stacks the float experts that it finds, whatever their numbers are."""
+    sources: dict[str, list[str]] = {each.path: [] for each in projections_of(load.model)}
+    for key in load.keys if sources else ():
+        if (target := load.rules.route(key).target) in sources:
+            sources[target].append(key)
+    for keys in filter(None, sources.values()):
+        Sources.of(load.rules, keys)
 
 
 def check_layers(load: Load, report: Report) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from ..core.errors import InvalidArguments
+from ..core.errors import InvalidArguments, Unimplemented
 from ..layout.packed import Packed
-from .accounting import require_shape
+from .accounting import UnstatedFormat, require_shape
 from .dense import packable
 from .entries import Entry
 from .internals import Load, Requested, Rules, WeightTransform
@@ -25,47 +25,54 @@ from .projections import Projection, layers_of
 from .quantizer import Quantizer
 from .quantizing import LoadingQuantizer, QuantizationConfig
 from .readers import FORMATS
-from .readers.reader import Parts, Reader, Settings, Weight
+from .readers.reader import Parts, Reader, Weight, unreadable
 from .readers.rows import CODES, Rows
+from .settings import as_dict, forget, stated_in
 from .stacking import Sources, batches, stack
 from .storage import DESCRIBED_VERSION, METHOD, Config, all_projections
 
 
 def choose_quantizer(config: PreTrainedConfig, requested: Requested) -> Quantizer | None:
     """Our quantizer for the checkpoint's format, or None for transformers' own choice."""
-    text = config.get_text_config(decoder=True)
-    stored = _as_dict(getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None))
     if isinstance(requested, _ForeignQuantizer):
         return requested
+    stored, requested = stated_in(config), _checked(requested)
     if isinstance(requested, QuantizationConfig):
         return LoadingQuantizer(requested, stored)
-    if (row := FORMATS.get(str(stored.get("quant_method")))) is None:
+    method, asked = stored.get("quant_method"), as_dict(requested)
+    if asked == {"dequantize": True} and method is None:
+        raise UnstatedFormat("quantization_config asks to dequantize, and config.json names no format; leave it out")
+    if asked == {"dequantize": True} and method == METHOD:
+        raise Unimplemented("dnnl_torch's own format is not dequantized as it loads; call model.dequantize() after")
+    if (row := FORMATS.get(str(method))) is None:
         return None
-    dequantize = bool(stored.get("dequantize") or _as_dict(requested).get("dequantize"))
+    dequantize = bool(stored.get("dequantize") or asked.get("dequantize"))
     if dequantize and getattr(config, "distributed_config", None):
         return None  # Only transformers' quantizers shard as they load.
-    reader = row({**stored, "dequantize": dequantize, "expert_dtype": getattr(text, "expert_dtype", "fp8")})
-    if reader is None:
+    expert_dtype = getattr(config.get_text_config(decoder=True), "expert_dtype", "fp8")
+    if (reader := row({**stored, "dequantize": dequantize, "expert_dtype": expert_dtype})) is None:
         return None
-    vars(text).pop("quantization_config", None)  # It would be saved again, and no longer be true.
+    forget(config)
     return _ForeignQuantizer(reader, dequantize)
 
 
 def request_reader(reader: Reader, entries: Mapping[str, Entry], requested: Requested) -> Quantizer:
     """The `quantization_config` for tensors that `from_pretrained` is given as a `state_dict`."""
-    dequantize = bool(_as_dict(requested).get("dequantize"))
+    dequantize = bool(as_dict(_checked(requested)).get("dequantize"))
     if requested is not None and not dequantize:
         raise InvalidArguments("quantization_config is given, and the checkpoint is already quantized; leave it out")
     return _ForeignQuantizer(reader, dequantize, entries)
 
 
-def _as_dict(settings: Requested) -> Settings:
-    if settings is None or isinstance(settings, dict):
-        return settings or {}
-    return settings.to_dict() | {
-        "quant_method": getattr(settings.quant_method, "value", settings.quant_method),
-        "dequantize": getattr(settings, "dequantize", False),
-    }
+def _checked(requested: Requested) -> Requested:
+    """A configuration file gives `QuantizationConfig` as its `to_dict()`."""
+    if isinstance(requested, dict) and requested.get("quant_method") == METHOD and "version" not in requested:
+        return QuantizationConfig(requested.get("scheme"), requested.get("dense"))  # type: ignore[arg-type]
+    if not (requested is None or isinstance(requested, dict) or hasattr(requested, "quant_method")):
+        raise InvalidArguments(
+            f"quantization_config is {requested!r:.60}; expected one such as dnnl_torch.hf.QuantizationConfig('int4')"
+        )
+    return requested
 
 
 Layer = dict[str, list[str]]
@@ -124,6 +131,7 @@ class _ForeignQuantizer(Quantizer):
     def read_weights(self, load: Load) -> Iterator[tuple[Projection, Packed]]:
         projections = {projection.path: projection for projection in all_projections(load.model)}
         weights = self._reader.find(load.entries)
+        self._refuse_unplaced_experts(load, weights)
         layers = self._kept_layers(weights, load.entries, load.rules)
         waiting = {key: each for key, each in weights.items() if load.rules.route(key).target in load.rules.targets}
         k_first = {key for key, weight in waiting.items() if _is_k_first(load.rules, key, weight, projections)}
@@ -145,6 +153,18 @@ class _ForeignQuantizer(Quantizer):
             )
         for key in waiting:
             load.supply(key, functools.partial(taken.values, key, load.dtype_of(load.rules.route(key).target)))
+
+    def _refuse_unplaced_experts(self, load: Load, weights: Iterable[str]) -> None:
+        """`with_linear_experts` has no rule for a model that holds its experts in another way."""
+        if self._has_plain_experts:
+            return
+        within = tuple(f"{layer[0].path.rpartition('.')[0]}." for layer in layers_of(load.model))
+        for key in weights:
+            if (target := load.rules.route(key).target) not in load.rules.targets and target.startswith(within):
+                model = type(load.model).__name__
+                raise unreadable(
+                    f"a form that splits {model}'s experts into linear layers ({key.removesuffix('.weight')})"
+                )
 
     def _kept_layers(self, weights: Mapping[str, Weight], entries: Mapping[str, Entry], rules: Rules) -> list[Layer]:
         """A module stays quantized only if all of it is."""
@@ -186,6 +206,10 @@ def _take(load: Load, weights: Mapping[str, Weight]) -> dict[str, Entry]:
             if part not in load.entries:
                 raise InvalidArguments(f"the checkpoint lacks {part}")
             entries[part] = load.take(part)
+        if key in load.entries:
+            raise InvalidArguments(
+                f"the checkpoint has both {key} and {next(iter(weight.keys.values()))}; expected one"
+            )
         _drop_empty_bias(load, key)
     return entries
 

@@ -178,6 +178,11 @@ class Load:
                 mapped |= mapped_entries(file, modeling_utils.str_to_torch_dtype)
         return {key: mapped.get(key) or entry_of(stored) for key, stored in self._stored.items()}
 
+    @property
+    def keys(self) -> Collection[str]:
+        """Of the tensors that transformers will load, with those that we have supplied."""
+        return self._tensors.keys()
+
     @functools.cached_property
     def rules(self) -> Rules:
         return Rules(self.model, self._settings.weight_mapping or [])
@@ -258,8 +263,10 @@ def patch_from_pretrained(
     def get_hf_quantizer(
         config: PreTrainedConfig, requested: Requested, device_map: object, *rest: object, **options: object
     ) -> tuple[HfQuantizer | None, PreTrainedConfig, object]:
-        asked = getattr(requested, "quant_method", None), *_experts_implementations(config)
-        if method in asked and (quantizer := choose(config, requested)):
+        named = (
+            requested.get("quant_method") if isinstance(requested, dict) else getattr(requested, "quant_method", None)
+        )
+        if method in (named, *_experts_implementations(config)) and (quantizer := choose(config, requested)):
             return quantizer, config, device_map
         return _get_hf_quantizer(config, requested, device_map, *rest, **options)
 

@@ -7,6 +7,7 @@ import re
 from contextvars import ContextVar
 from json import JSONDecodeError
 from pathlib import Path
+from typing import cast
 
 import torch
 import transformers
@@ -17,18 +18,20 @@ from transformers.utils import cached_file
 
 from ..core.errors import InvalidArguments
 from . import splitting
-from .accounting import FLOATS, check_layers, check_whole, refuse_raw_codes
+from .accounting import FLOATS, UnstatedFormat, check_layers, check_whole, refuse_gaps, refuse_raw_codes
 from .folders import CONFIG, GENERATION_CONFIG, current_files
-from .foreign import request_reader
+from .foreign import choose_quantizer, request_reader
 from .gguf.architectures import describe
 from .gguf.file import read_shards, shard_names
 from .gguf.tensors import model_tensors
 from .host.placement import keep_on_host
-from .internals import Load, Report
+from .internals import Load, Report, Requested
+from .mapped import metadata_of
 from .memory import collector_paused
 from .model_internals import Unread
 from .quantizer import METHOD, Quantizer
 from .readers.ggml import Ggml
+from .settings import stated_beside
 
 MIXED_TYPES = "dnnl_mixed_dtypes"
 """`save` sets this in config.json when a float model's tensors were of more than one type."""
@@ -58,12 +61,13 @@ def load(
 def _load(source: str | os.PathLike[str], options: dict[str, object]) -> PreTrainedModel:
     path, gguf_file = Path(source).expanduser(), options.pop("gguf_file", None)
     is_on_hub = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.exists()
-    if path.suffix == ".gguf" and not (gguf_file or path.is_dir()):
+    if path.suffix.lower() == ".gguf" and not (gguf_file or path.is_dir()):
         if not path.is_file():
             raise InvalidArguments(f"load: there is no file {path}")
         path, gguf_file = path.parent, path.name
     elif not (is_on_hub or (path / str(options.get("subfolder", "")) / str(gguf_file or CONFIG)).is_file()):
-        raise InvalidArguments(f"load: {path} is not a folder with a {gguf_file or CONFIG}")
+        advice = "".join(f"; name a file, such as {file}" for file in sorted(path.glob("*.gguf"))[:1])
+        raise InvalidArguments(f"load: {path} is not a folder with a {gguf_file or CONFIG}{advice}")
     try:
         return _open_gguf(path, str(gguf_file), **options) if gguf_file else _open(path, **options)
     except KeyError as error:
@@ -95,7 +99,18 @@ def _open(path: Path, **options: object) -> PreTrainedModel:
         generation = transformers.GenerationConfig.from_pretrained(files)
         if files != path:
             defaults["generation_config"] = generation
-    return _from_pretrained(kind, str(path), defaults | options)
+    try:
+        return _from_pretrained(kind, str(path), defaults | options)
+    except SafetensorError:
+        for file in sorted(Path(cached_file(str(path), CONFIG, **fetching)).parent.glob("model*.safetensors")):
+            metadata_of(str(file))
+        raise
+    except UnstatedFormat:  # Only now, since such a file may be left from a checkpoint that the folder once held.
+        config.quantization_config = stated_beside(path, fetching)
+        requested = cast(Requested, options.get("quantization_config"))
+        if not config.quantization_config or (quantizer := choose_quantizer(config, requested)) is None:
+            raise
+    return _from_pretrained(kind, str(path), defaults | options | {"quantization_config": quantizer})
 
 
 def _open_gguf(folder: Path, name: str, **options: object) -> PreTrainedModel:
@@ -105,6 +120,8 @@ def _open_gguf(folder: Path, name: str, **options: object) -> PreTrainedModel:
     entries = model_tensors(contents.tensors, architecture, config)
     if (reader := Ggml()).find(entries):
         options["quantization_config"] = request_reader(reader, entries, options.get("quantization_config"))
+    elif options.get("quantization_config") == {"dequantize": True}:  # All its tensors are read as floats anyway.
+        del options["quantization_config"]
     tensors = {key: Unread(entry) for key, entry in entries.items()}
     defaults = {"experts_implementation": METHOD, "config": config, "state_dict": tensors}
     model = _from_pretrained(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None, defaults | options)
@@ -142,6 +159,7 @@ def fill(load: Load) -> None:
     as_floats = is_ours or quantizer is None
     if as_floats:
         refuse_raw_codes(load)
+        refuse_gaps(load)
     if report := load.run(as_floats=as_floats):
         check_layers(load, report)
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
@@ -18,6 +18,7 @@ from ..ops.reorder import reorder
 from .dense import declared_groups, tied_groups
 from .entries import Entry
 from .internals import Load, Rules, WeightTransform, entry_of, only_renamings, save_as_held, saves_only_an_adapter
+from .mapped import metadata_of
 from .model_internals import published_transforms, save_as_published
 from .offloading import DISK, device_of, is_offloaded, on_disk, take_over
 from .other_libraries import refuse_mixture
@@ -90,7 +91,7 @@ class Quantizer(HfQuantizer):
     ) -> None:
         if getattr(model.config, "distributed_config", None):
             raise Unimplemented("quantized experts cannot be sharded as they load; leave distributed_config out")
-        self.files = self._with_headers(checkpoint_files or ())
+        self.files = [file for file in checkpoint_files or () if file.endswith(".safetensors")]
         for file in self.files:
             self._check_header(file)
         model.set_experts_implementation(METHOD)
@@ -144,17 +145,9 @@ class Quantizer(HfQuantizer):
                         state |= {projection.path + end: tensor for end, tensor in config.write(projection).items()}
         return state, {METHOD: self._description()}
 
-    def _with_headers(self, files: Sequence[str]) -> list[str]:
-        """Those that must be safetensors."""
-        return list(files)
-
     def _check_header(self, file: str) -> None:
         """Tensors of two schemes can be alike in shape and type, so each of our files repeats the configuration."""
-        try:
-            with safe_open(file, "pt") as opened:
-                described = (opened.metadata() or {}).get(METHOD)
-        except SafetensorError as error:
-            raise InvalidArguments(f"{file} is truncated or damaged ({error})") from None
+        described = metadata_of(file).get(METHOD)
         if described not in (None, self._description()):
             raise InvalidArguments(f"{file} holds {described:.200}, and config.json says {self._description()}")
 

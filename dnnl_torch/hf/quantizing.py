@@ -89,9 +89,6 @@ class LoadingQuantizer(Quantizer):
             schemes |= dict.fromkeys(lone, self._dense)
         return schemes
 
-    def _with_headers(self, files: Sequence[str]) -> list[str]:
-        return [file for file in files if file.endswith(".safetensors")]
-
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
         super()._process_model_after_weight_loading(model)
         if self._dense:

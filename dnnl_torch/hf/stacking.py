@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -77,16 +78,17 @@ def stack(
     return {path: Rows(layouts[0], tables) for path, tables in stacked.items()}
 
 
-def _by_number(rules: Rules, keys: Sequence[str], experts: int) -> list[str]:
-    """One matrix of each expert, in order. With a gap, the later experts would take the places of others."""
-    matches = [match for key in keys if (match := _NUMBERED.fullmatch(key))]
-    if not matches or len(matches) < len(keys):
-        return rules.in_order(keys)
-    numbers = [int(match[2]) for match in matches]
-    if missing := set(range(experts)).difference(numbers):
-        before, _, after = matches[0].groups()
-        raise InvalidArguments(f"the checkpoint lacks {before}{min(missing)}{after.removesuffix('.weight')}")
-    return [key for _, key in sorted(zip(numbers, keys, strict=True))]
+def _by_number(rules: Rules, parts: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Each part has one matrix of every expert. With a gap, the later experts would take the places of others."""
+    matches = [[match for key in part if (match := _NUMBERED.fullmatch(key))] for part in parts]
+    if not all(parts) or list(map(len, matches)) != list(map(len, parts)):
+        return [rules.in_order(part) for part in parts]
+    numbered = [sorted((int(match[2]), match[0]) for match in part) for part in matches]
+    for part, (first, *_) in zip(numbered, matches, strict=True):
+        present = {number for number, _ in part}
+        if (gap := next(at for at in itertools.count() if at not in present)) <= max(each[-1][0] for each in numbered):
+            raise InvalidArguments(f"the checkpoint lacks {first[1]}{gap}{first[3].removesuffix('.weight')}")
+    return [[key for _, key in part] for part in numbered]
 
 
 class Sources(NamedTuple):
@@ -98,9 +100,10 @@ class Sources(NamedTuple):
 
     @staticmethod
     def of(rules: Rules, keys: Collection[str]) -> Sources:
+        """It refuses a gap in the experts' numbers."""
         route = rules.route(next(iter(keys)))
         parts = [[key for key in keys if rules.route(key).pattern == each] for each in route.stacked_patterns]
-        parts = [_by_number(rules, part, len(rules.targets[route.target])) for part in parts]
+        parts = _by_number(rules, parts)
         if len(set(map(len, parts))) != 1 or sum(map(len, parts)) < len(keys):
             return Sources(rules, rules.in_order(keys), 0)
         return Sources(rules, [key for expert in zip(*parts, strict=True) for key in expert], len(parts[0]))

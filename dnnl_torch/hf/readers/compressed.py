@@ -145,12 +145,12 @@ def compressed_tensors(settings: Settings) -> Reader | None:
     groups = [group for group in sections(settings, "config_groups") if section(group, "weights")]
     layouts = {str(each.get("format") or settings.get("format")) for each in (settings, *groups)}
     sparsities = (section(settings, name) for name in ("sparsity_config", "moe_sparsity_config"))
-    layouts |= {str(each.get("format", "dense")) for each in sparsities}
+    layouts |= {str(each.get("format") or "dense") for each in sparsities}
     if unknown := layouts.difference(_LAYOUTS):
         raise unreadable(f"compressed-tensors' {min(unknown)} layout")
     if layouts == {"dense"}:
         return None
-    if settings.get("transform_config"):
+    if any(section(settings, "transform_config").values()):
         raise unreadable("compressed-tensors with rotations (transform_config)")
     for _, bits in map(_type_of, groups):
         if bits not in WIDTHS:

@@ -120,6 +120,6 @@ def block_fp8(settings: Settings) -> Reader | None:
 
 
 def modelopt(settings: Settings) -> Reader:
-    if (algorithm := settings.get("quant_algo")) != "NVFP4":
+    if (algorithm := str(settings.get("quant_algo")).upper()) != "NVFP4":
         raise unreadable(f"ModelOpt's {algorithm}")
     return ModelOptNvfp4()

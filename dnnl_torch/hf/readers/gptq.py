@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.errors import InvalidArguments
 from ..entries import Entry
 from .integers import WIDTHS, integer_rows, sorted_by_group
 from .reader import SCALE_TYPES, Parts, Reader, Settings, Weight, group_sizes, linear, section, sections, unreadable
@@ -92,10 +93,12 @@ class Awq:
 def _checked_groups(settings: Settings, name: str, widths: Collection[int]) -> list[Settings]:
     """The settings of the model, and those that `dynamic` gives some of its layers."""
     groups = [settings, *sections(settings, "dynamic")]
+    if settings.get("bits") is None:
+        raise InvalidArguments(f"the checkpoint's settings for {name} lack bits")
     for group in groups:
         if (bits := group.get("bits", settings.get("bits"))) not in widths:
             raise unreadable(f"{name} of {bits} bits")
-    if (words := settings.get("pack_dtype", "int32")) != "int32":
+    if (words := str(settings.get("pack_dtype") or "int32").removeprefix("torch.")) != "int32":
         raise unreadable(f"{name} packed into {words}")
     for extra in ("rotation", "adapter"):
         if settings.get(extra) or section(settings, "meta").get(extra):
@@ -104,7 +107,7 @@ def _checked_groups(settings: Settings, name: str, widths: Collection[int]) -> l
 
 
 def gptq(settings: Settings) -> Reader:
-    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq")
     if (layout := "marlin" if settings.get("is_marlin_format") else layout) not in ("gptq", "gptq_v2"):
         raise unreadable(f"GPTQ's {layout} layout")
     groups = _checked_groups(settings, "GPTQ", WIDTHS)
@@ -115,7 +118,7 @@ def gptq(settings: Settings) -> Reader:
 
 
 def awq(settings: Settings) -> Reader:
-    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    layout = str(settings.get("version") or settings.get("format") or "gemm")
     if (layout := "llm-awq" if settings.get("backend") == "llm-awq" else layout) != "gemm":
         raise unreadable(f"AWQ's {layout} layout")
     return Awq(group_sizes(_checked_groups(settings, "AWQ", (4,))))

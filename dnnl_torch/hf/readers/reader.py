@@ -14,7 +14,7 @@ from ..entries import Entry, read_stacked
 from .rows import Rows
 
 Settings = Mapping[str, object]
-"""`quantization_config`, as config.json has it."""
+"""`quantization_config`, as config.json has it but with its text in lower case."""
 
 SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
