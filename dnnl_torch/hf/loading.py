@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 from ..core.errors import InvalidArguments
 from . import splitting
 from .accounting import FLOATS, UnstatedFormat, check_layers, check_whole, refuse_gaps, refuse_raw_codes
+from .collector import collector_paused
 from .folders import CONFIG, GENERATION_CONFIG, current_files
 from .foreign import choose_quantizer, request_reader
 from .gguf.architectures import describe
@@ -27,7 +28,6 @@ from .gguf.tensors import model_tensors
 from .host.placement import keep_on_host
 from .internals import Load, Report, Requested
 from .mapped import metadata_of
-from .memory import collector_paused
 from .model_internals import Unread
 from .quantizer import METHOD, Quantizer
 from .readers.ggml import Ggml

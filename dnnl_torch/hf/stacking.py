@@ -14,7 +14,6 @@ from torch import Tensor
 from ..core.errors import InvalidArguments
 from .entries import Entry
 from .internals import Rules
-from .memory import empty_to_fill
 from .readers.rows import CODES, Layout, Rows
 
 Tables = dict[str, Tensor]
@@ -144,7 +143,7 @@ class Sources(NamedTuple):
         for batch in every_batch:
             for name, table in batch.items():
                 if name not in whole:
-                    whole[name] = empty_to_fill((len(self.keys), *table.shape[1:]), table.dtype, device_of(name))
+                    whole[name] = table.new_empty(len(self.keys), *table.shape[1:], device=device_of(name))
                 if (table.shape[1:], table.dtype) != (whole[name].shape[1:], whole[name].dtype):
                     return None
                 whole[name].narrow(0, filled[name], len(table)).copy_(table)

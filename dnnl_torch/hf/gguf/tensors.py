@@ -15,7 +15,6 @@ from transformers import PreTrainedConfig
 
 from ...core.errors import InvalidArguments, Unimplemented
 from ..entries import Entry
-from ..memory import empty_to_fill
 from ..readers.ggml import TYPES
 from .architectures import OUTER_NAMES, Architecture
 from .file import Blocks
@@ -120,10 +119,7 @@ def _gate_and_up(name: str, gate: Blocks, up: Blocks, interleaved: bool) -> Bloc
     groups, outputs, *inputs = gate.shape
 
     def read() -> Tensor:
-        halves, dim = (gate.read(), up.read()), 2 if interleaved else 1
-        shape, dtype = halves[0].shape, halves[0].dtype
-        both = empty_to_fill((*shape[:dim], 2, *shape[dim:]), dtype, halves[0].device)
-        return torch.stack(halves, dim, out=both).flatten(1, 2)
+        return torch.stack((gate.read(), up.read()), 2 if interleaved else 1).flatten(1, 2)
 
     return Blocks(gate.type, (groups, 2 * outputs, *inputs), read)
 

@@ -12,12 +12,11 @@ from ...core.types import S8, U4
 from ...formats.schemes import GGUF
 from ...ops.reorder import reorder
 from ..entries import Entry
-from ..memory import empty_to_fill
 from .floats import mxfp4_rows
 from .reader import Parts, Weight
 from .rows import CODES, Layout, Rows
 
-_CHUNK_BYTES = 1 << 19
+_CHUNK_BYTES = 1 << 18
 
 # Each function below takes bytes [N, blocks, bytes of a block]. PyTorch is slow over runs of a few bytes, so `reorder`
 # gathers them, and they are then moved as wider integers.
@@ -108,9 +107,7 @@ class GgmlType(NamedTuple):
         assert self.read
         blocks, step = data.reshape(-1, data.shape[-1] // self.nbytes, self.nbytes), _CHUNK_BYTES // data.shape[-1] + 1
         layout, likes = self.read(blocks[:1])
-        tables = {
-            name: empty_to_fill((len(blocks), like.shape[-1]), like.dtype, like.device) for name, like in likes.items()
-        }
+        tables = {name: like.new_empty(len(blocks), like.shape[-1]) for name, like in likes.items()}
         for first in range(0, len(blocks), step):
             for name, part in self.read(blocks[first : first + step]).tables.items():
                 tables[name][first : first + step] = part
