@@ -118,7 +118,7 @@ def _open_gguf(folder: Path, name: str, **options: object) -> PreTrainedModel:
     contents = read_shards([Path(cached_file(str(folder), each, **fetching)) for each in shard_names(name)])
     architecture, config = describe(contents)
     entries = model_tensors(contents.tensors, architecture, config)
-    if (reader := Ggml()).find(entries):
+    if (reader := Ggml(architecture.is_transposed)).find(entries):
         options["quantization_config"] = request_reader(reader, entries, options.get("quantization_config"))
     elif options.get("quantization_config") == {"dequantize": True}:  # All its tensors are read as floats anyway.
         del options["quantization_config"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import math
 import re
 import warnings
 from collections import Counter
@@ -15,7 +16,7 @@ from transformers import PreTrainedConfig
 
 from ...core.errors import InvalidArguments, Unimplemented
 from ..entries import Entry
-from ..readers.ggml import TYPES
+from ..readers.ggml import TYPES, UP
 from .architectures import OUTER_NAMES, Architecture
 from .file import Blocks
 
@@ -28,10 +29,16 @@ def model_tensors(
 ) -> dict[str, Entry]:
     """By the model's names. A quantized weight is bytes, and its name ends as the reader `Ggml` expects."""
     tensors = _with_known_types(found)
+    entries: dict[str, Entry] = {}
     for name in list(tensors):
         if ".ffn_gate_exps." in name:
             gate, up = tensors.pop(name), _take(tensors, name.replace("gate", "up"))
-            tensors[name.replace("gate", "gate_up")] = _gate_and_up(name, gate, up, architecture.is_transposed)
+            both, joined = name.replace("gate", "gate_up"), _gate_and_up(name, gate, up, architecture.is_transposed)
+            if gate.type.read and len(gate.shape) == 3:  # The reader joins them as it goes, which saves a copy of both.
+                key = f"{_model_name(both, architecture)}.{gate.type.name}"
+                entries |= {key: _bytes(gate), key + UP: _bytes(up)}
+            else:
+                tensors[both] = joined
         elif ".attn_k_b." in name:
             keys, values = tensors.pop(name), _take(tensors, name.replace("k_b", "v_b"))
             tensors.setdefault(name.replace("k_b", "kv_b"), _keys_and_values(name, keys, values))
@@ -41,12 +48,10 @@ def model_tensors(
             heads = config.num_attention_heads if ".attn_q." in name else config.num_key_value_heads
             tensors[name] = _in_halves(name, tensors[name], heads)
 
-    entries = {}
     for name, tensor in tensors.items():
         key = _model_name(name, architecture)
-        if (kind := tensor.type).read and len(tensor.shape) > 1:
-            shape = *tensor.shape[:-1], tensor.shape[-1] // kind.weights * kind.nbytes
-            entries[f"{key}.{kind.name}"] = Entry(torch.uint8, shape, tensor.read)
+        if tensor.type.read and len(tensor.shape) > 1:
+            entries[f"{key}.{tensor.type.name}"] = _bytes(tensor)
             continue
         tensor = _as_floats(tensor)
         if architecture.is_transposed and len(tensor.shape) == 3:
@@ -54,6 +59,11 @@ def model_tensors(
             tensor = _moved(tensor, (groups, inputs, outputs), lambda values: values.mT.contiguous())
         entries[key] = Entry(tensor.type.dtype, tensor.shape, tensor.read)
     return entries
+
+
+def _bytes(tensor: Blocks) -> Entry:
+    *rows, inputs = tensor.shape
+    return Entry(torch.uint8, (*rows, inputs // tensor.type.weights * tensor.type.nbytes), tensor.read)
 
 
 def _model_name(name: str, architecture: Architecture) -> str:
@@ -89,7 +99,7 @@ def _as_floats(tensor: Blocks) -> Blocks:
     def read() -> Tensor:
         data = tensor.read()
         if kind.read:
-            return kind.rows(data.reshape(-1, data.shape[-1])).values(torch.float32).view(tensor.shape)
+            return kind.rows([data], [math.prod(data.shape[:-1])]).values(torch.float32).view(tensor.shape)
         gguf = importlib.import_module("gguf")
         return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind.name]))
 

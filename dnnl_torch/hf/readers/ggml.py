@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from .floats import mxfp4_rows
 from .reader import Parts, Weight
 from .rows import CODES, Layout, Rows
 
-_CHUNK_BYTES = 1 << 18
+UP = "_up"
+_CHUNK_BYTES = 1 << 19
 
 # Each function below takes bytes [N, blocks, bytes of a block]. PyTorch is slow over runs of a few bytes, so `reorder`
 # gathers them, and they are then moved as wider integers.
@@ -102,16 +104,23 @@ class GgmlType(NamedTuple):
     read: Callable[[Tensor], Rows] | None = None  # For those that keep their codes.
     dtype: torch.dtype | None = None  # For floats.
 
-    def rows(self, data: Tensor) -> Rows:
-        """From bytes [..., N, bytes of a row]. A few rows are taken at a time, so that the temporaries stay small."""
+    def rows(self, slabs: Iterable[Tensor], shape: Sequence[int]) -> Rows:
+        """From bytes [..., bytes of a row], whose rows in turn make up `shape`.
+
+        A few rows are taken at a time, so that the temporaries stay small.
+        """
         assert self.read
-        blocks, step = data.reshape(-1, data.shape[-1] // self.nbytes, self.nbytes), _CHUNK_BYTES // data.shape[-1] + 1
-        layout, likes = self.read(blocks[:1])
-        tables = {name: like.new_empty(len(blocks), like.shape[-1]) for name, like in likes.items()}
-        for first in range(0, len(blocks), step):
-            for name, part in self.read(blocks[first : first + step]).tables.items():
-                tables[name][first : first + step] = part
-        return Rows(layout, {name: table.view(*data.shape[:-1], -1) for name, table in tables.items()})
+        tables, filled = {}, 0
+        for slab in slabs:
+            blocks = slab.reshape(-1, slab.shape[-1] // self.nbytes, self.nbytes)
+            for chunk in blocks.split(_CHUNK_BYTES // slab.shape[-1] + 1):
+                layout, parts = self.read(chunk)
+                for name, part in parts.items():
+                    if name not in tables:
+                        tables[name] = part.new_empty(math.prod(shape), part.shape[-1])
+                    tables[name][filled : filled + len(chunk)] = part
+                filled += len(chunk)
+        return Rows(layout, {name: table.view(*shape, -1) for name, table in tables.items()})
 
 
 TYPES = {
@@ -147,19 +156,33 @@ _KEPT = {each.name: each for each in TYPES.values() if each.read}
 
 
 class Ggml:
-    """A weight is one tensor of bytes, under its key, a dot and the name of its type."""
+    """A weight is one tensor of bytes, under its key, a dot and the name of its type.
+
+    The experts' gate and up are two. The gate is named so, and UP follows for the up.
+    """
 
     keeps_dense = True
+
+    def __init__(self, interleaves: bool) -> None:
+        self._interleaves = interleaves  # Whether the model has the outputs of gate and up in turn.
 
     def find(self, entries: Mapping[str, Entry]) -> dict[str, Weight]:
         weights = {}
         for key, entry in entries.items():
             name, _, suffix = key.rpartition(".")
             if kind := _KEPT.get(suffix):
-                *rows, nbytes = entry.shape
-                weights[name] = Weight({suffix: key}, (*rows, nbytes // kind.nbytes * kind.weights))
+                keys = {suffix: key} | ({UP: key + UP} if key + UP in entries else {})
+                *stack, outputs, nbytes = entry.shape
+                weights[name] = Weight(keys, (*stack, outputs * len(keys), nbytes // kind.nbytes * kind.weights))
         return weights
 
     def read(self, parts: Parts) -> Rows:
-        (name,) = parts.keys
-        return _KEPT[name].rows(parts.read(name))
+        name = next(iter(parts.keys))
+        kind, data = _KEPT[name], parts.read(name)
+        if UP not in parts.keys:
+            return kind.rows([data], data.shape[:-1])
+        *stack, outputs, nbytes = data.shape
+        step = max(_CHUNK_BYTES // (2 * outputs * nbytes), 1)
+        gates, ups = (each.reshape(-1, outputs, nbytes).split(step) for each in (data, parts.read(UP, data.shape[1:])))
+        slabs = (torch.stack(pair, 2 if self._interleaves else 1) for pair in zip(gates, ups, strict=True))
+        return kind.rows(slabs, (*stack, 2 * outputs))
