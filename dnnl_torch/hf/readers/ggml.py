@@ -18,7 +18,7 @@ from .reader import Parts, Weight
 from .rows import CODES, Layout, Rows
 
 UP = "_up"
-_CHUNK_BYTES = 1 << 19
+_CHUNK_BYTES = 1 << 18
 
 # Each function below takes bytes [N, blocks, bytes of a block]. PyTorch is slow over runs of a few bytes, so `reorder`
 # gathers them, and they are then moved as wider integers.
