@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import math
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -23,6 +22,9 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils import ModelOutput
 from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .entries import Entry
+from .mapped import mapped_entries
 
 Requested: TypeAlias = QuantizationConfigMixin | dict[str, object] | None
 """The `quantization_config` argument of `from_pretrained`."""
@@ -46,23 +48,11 @@ class _Slice(Protocol):
     def __getitem__(self, index: types.EllipsisType) -> Tensor: ...
 
 
-class Entry(NamedTuple):
-    """A tensor of a checkpoint, which is not read until `read` is called."""
-
-    dtype: torch.dtype | None  # None is a type that transformers has no name for.
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 1)
-
-    @staticmethod
-    def of(stored: _Slice | Tensor) -> Entry:
-        if isinstance(stored, Tensor):
-            return Entry(stored.dtype, tuple(stored.shape), lambda: stored)
-        dtype = modeling_utils.str_to_torch_dtype.get(stored.get_dtype())
-        return Entry(dtype, tuple(stored.get_shape()), lambda: stored[...])
+def entry_of(stored: _Slice | Tensor) -> Entry:
+    if isinstance(stored, Tensor):
+        return Entry(stored.dtype, tuple(stored.shape), lambda: stored)
+    dtype = modeling_utils.str_to_torch_dtype.get(stored.get_dtype())
+    return Entry(dtype, tuple(stored.get_shape()), lambda: stored[...])
 
 
 class Route(NamedTuple):
@@ -173,6 +163,7 @@ class Load:
         self.dtype: torch.dtype = settings.dtype
         self.ignores_mismatches: bool = settings.ignore_mismatched_sizes
         self.offload_folder: str | None = settings.disk_offload_folder
+        self.files: Sequence[str] = ()  # The safetensors that it comes from, if known before `entries` is used.
         self._tensors: dict[str, _Slice | Tensor | _Decoded] = dict(tensors)
         self._stored, self._settings, self._offloaded = tensors, settings, offloaded
         self._filled: set[str] = set()
@@ -180,7 +171,17 @@ class Load:
     @functools.cached_property
     def entries(self) -> dict[str, Entry]:
         """The checkpoint's tensors that we have neither taken nor replaced."""
-        return {key: Entry.of(stored) for key, stored in self._stored.items()}
+        mapped: dict[str, Entry] = {}
+        # transformers reads the files whole where they must not be mapped.
+        if not isinstance(next(iter(self._stored.values()), None), Tensor):
+            for file in self.files:
+                mapped |= mapped_entries(file, modeling_utils.str_to_torch_dtype)
+        return {key: mapped.get(key) or entry_of(stored) for key, stored in self._stored.items()}
+
+    @property
+    def keys(self) -> Collection[str]:
+        """Of the tensors that transformers will load, with those that we have supplied."""
+        return self._tensors.keys()
 
     @functools.cached_property
     def rules(self) -> Rules:
@@ -262,8 +263,10 @@ def patch_from_pretrained(
     def get_hf_quantizer(
         config: PreTrainedConfig, requested: Requested, device_map: object, *rest: object, **options: object
     ) -> tuple[HfQuantizer | None, PreTrainedConfig, object]:
-        asked = getattr(requested, "quant_method", None), *_experts_implementations(config)
-        if method in asked and (quantizer := choose(config, requested)):
+        named = (
+            requested.get("quant_method") if isinstance(requested, dict) else getattr(requested, "quant_method", None)
+        )
+        if method in (named, *_experts_implementations(config)) and (quantizer := choose(config, requested)):
             return quantizer, config, device_map
         return _get_hf_quantizer(config, requested, device_map, *rest, **options)
 

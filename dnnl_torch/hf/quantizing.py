@@ -17,12 +17,13 @@ from ..layout.packed import Packed
 from ..ops import quantize as quantization
 from .accounting import FLOATS, require_shape
 from .dense import head_scheme, packable
-from .internals import Entry, Load, Rules, WeightTransform
+from .entries import Entry, read_stacked
+from .internals import Load, Rules, WeightTransform
 from .models import quantize
 from .offloading import DISK, device_of, is_offloaded, offloaded_values, on_disk, take_over
 from .projections import Projection, projections_of
 from .quantizer import Quantizer
-from .stacking import Sources
+from .stacking import Sources, Tables, batches
 from .storage import DESCRIBED_VERSION, METHOD, Config
 
 
@@ -88,9 +89,6 @@ class LoadingQuantizer(Quantizer):
             schemes |= dict.fromkeys(lone, self._dense)
         return schemes
 
-    def _with_headers(self, files: Sequence[str]) -> list[str]:
-        return [file for file in files if file.endswith(".safetensors")]
-
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
         super()._process_model_after_weight_loading(model)
         if self._dense:
@@ -113,7 +111,13 @@ def _read(load: Load, keys: Sequence[str]) -> dict[str, Tensor]:
     route = load.rules.route(keys[0])
     device, dtype = device_of(load, route.target), load.dtype_of(route.target)
     entries = {key: load.take(key) for key in keys}
-    combined = Sources.of(load.rules, keys).combine(lambda key: entries[key].read().to(dtype), device)
+    sources = Sources.of(load.rules, keys)
+    runs = batches(sources.keys, lambda key: {"weight": entries[key]})
+
+    def each_batch() -> Iterator[Tables]:
+        return ({"weight": read_stacked([entries[key] for key in run]).to(dtype)} for run in runs)
+
+    combined = {path: tables["weight"] for path, tables in sources.combine(each_batch, lambda _: device).items()}
     return {
         path: weights.mT if route.transposes(weights.shape, load.rules.targets[path].shape) else weights
         for path, weights in combined.items()
@@ -122,5 +126,8 @@ def _read(load: Load, keys: Sequence[str]) -> dict[str, Tensor]:
 
 def _quantized(projection: Projection, weights: Tensor, scheme: str) -> Packed:
     require_shape(projection.path, weights.shape, projection.turned(projection.get()).shape)
-    quantization.check_weights(projection.turned(weights), f"the checkpoint's {projection.path}")
-    return quantization.quantize(projection.turned(weights), scheme)
+    try:
+        return quantization.quantize(projection.turned(weights), scheme)
+    except InvalidArguments:  # Checking takes two passes over the weights, so it is repeated only to name them.
+        quantization.check_weights(projection.turned(weights), f"the checkpoint's {projection.path}")
+        raise

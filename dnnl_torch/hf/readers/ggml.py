@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,18 +11,21 @@ from torch import Tensor
 
 from ...core.types import S8, U4
 from ...formats.schemes import GGUF
-from ..internals import Entry
+from ...ops.reorder import reorder
+from ..entries import Entry
 from .floats import mxfp4_rows
 from .reader import Parts, Weight
 from .rows import CODES, Layout, Rows
 
+UP = "_up"
 _CHUNK_BYTES = 1 << 18
 
-# Each function below takes bytes [N, blocks, bytes of a block].
+# Each function below takes bytes [N, blocks, bytes of a block]. PyTorch is slow over runs of a few bytes, so `reorder`
+# gathers them, and they are then moved as wider integers.
 
 
 def _f16(blocks: Tensor, at: int) -> Tensor:
-    return blocks[..., at : at + 2].flatten(-2).clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return reorder(blocks[..., at : at + 2]).flatten(-2).view(torch.float16)
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -32,13 +36,15 @@ def _fields(data: Tensor, bits: int, run: int) -> Tensor:
 
 def _nibbles(data: Tensor, run: int) -> Tensor:
     """The same for 4 bits, with the result in our order: two neighbours to a byte."""
-    pairs = data.clone(memory_format=torch.contiguous_format).view(torch.int16)
-    halves = (pairs & 15) | (pairs >> 4 & 240), (pairs >> 4 & 15) | (pairs >> 8 & 240)
-    return torch.stack([half.to(torch.uint8).unflatten(-1, (-1, run // 2)) for half in halves], -2).flatten(-4)
+    pairs = reorder(data).view(torch.int16)
+    # In each pair of bytes, the first's high nibble changes places with the second's low one.
+    pairs ^= (pairs >> 4).bitwise_xor_(pairs).bitwise_and_(0xF0).mul_(0x11)
+    halves = (half.to(torch.uint8).view(torch.int64).unflatten(-1, (-1, run // 16)) for half in (pairs, pairs >> 8))
+    return torch.stack(list(halves), -2).flatten(-4).view(torch.uint8)
 
 
 def _q8_0(blocks: Tensor) -> Rows:
-    codes = blocks[..., 2:].flatten(-2)
+    codes = reorder(blocks[..., 2:]).flatten(-2)
     return Rows(Layout(S8, codes.shape[-1], 32, scheme=GGUF), {CODES: codes, "scales": _f16(blocks, 0)})
 
 
@@ -59,10 +65,11 @@ def _mxfp4(blocks: Tensor) -> Rows:
 
 def _k_tables(blocks: Tensor) -> dict[str, Tensor]:
     """Twelve bytes hold eight scales and eight minimums of 6 bits. The minimums are subtracted."""
-    scales, minimums, rest = blocks[..., 4:16].split(4, -1)
+    scales, minimums, rest = reorder(reorder(blocks[..., 4:16]).view(torch.int32).movedim(-1, 0)).view(torch.uint8)
 
     def whole(first_four: Tensor, low_bits: Tensor) -> Tensor:
-        return torch.cat((first_four & 63, low_bits | (first_four >> 6) << 4), -1).flatten(-2).view(torch.int8)
+        halves = first_four & 63, low_bits | (first_four >> 6) << 4
+        return torch.stack([half.view(torch.int32) for half in halves], -1).flatten(-2).view(torch.int8)
 
     return {
         "scales": whole(scales, rest & 15),
@@ -97,16 +104,23 @@ class GgmlType(NamedTuple):
     read: Callable[[Tensor], Rows] | None = None  # For those that keep their codes.
     dtype: torch.dtype | None = None  # For floats.
 
-    def rows(self, data: Tensor) -> Rows:
-        """From bytes [..., N, bytes of a row]. A few rows are taken at a time, so that the temporaries stay small."""
+    def rows(self, slabs: Iterable[Tensor], shape: Sequence[int]) -> Rows:
+        """From bytes [..., bytes of a row], whose rows in turn make up `shape`.
+
+        A few rows are taken at a time, so that the temporaries stay small.
+        """
         assert self.read
-        blocks, step = data.reshape(-1, data.shape[-1] // self.nbytes, self.nbytes), _CHUNK_BYTES // data.shape[-1] + 1
-        layout, likes = self.read(blocks[:1])
-        tables = {name: like.new_empty(len(blocks), like.shape[-1]) for name, like in likes.items()}
-        for first in range(0, len(blocks), step):
-            for name, part in self.read(blocks[first : first + step]).tables.items():
-                tables[name][first : first + step] = part
-        return Rows(layout, {name: table.view(*data.shape[:-1], -1) for name, table in tables.items()})
+        tables, filled = {}, 0
+        for slab in slabs:
+            blocks = slab.reshape(-1, slab.shape[-1] // self.nbytes, self.nbytes)
+            for chunk in blocks.split(_CHUNK_BYTES // slab.shape[-1] + 1):
+                layout, parts = self.read(chunk)
+                for name, part in parts.items():
+                    if name not in tables:
+                        tables[name] = part.new_empty(math.prod(shape), part.shape[-1])
+                    tables[name][filled : filled + len(chunk)] = part
+                filled += len(chunk)
+        return Rows(layout, {name: table.view(*shape, -1) for name, table in tables.items()})
 
 
 TYPES = {
@@ -142,19 +156,33 @@ _KEPT = {each.name: each for each in TYPES.values() if each.read}
 
 
 class Ggml:
-    """A weight is one tensor of bytes, under its key, a dot and the name of its type."""
+    """A weight is one tensor of bytes, under its key, a dot and the name of its type.
+
+    The experts' gate and up are two. The gate is named so, and UP follows for the up.
+    """
 
     keeps_dense = True
+
+    def __init__(self, interleaves: bool) -> None:
+        self._interleaves = interleaves  # Whether the model has the outputs of gate and up in turn.
 
     def find(self, entries: Mapping[str, Entry]) -> dict[str, Weight]:
         weights = {}
         for key, entry in entries.items():
             name, _, suffix = key.rpartition(".")
             if kind := _KEPT.get(suffix):
-                *rows, nbytes = entry.shape
-                weights[name] = Weight({suffix: key}, (*rows, nbytes // kind.nbytes * kind.weights))
+                keys = {suffix: key} | ({UP: key + UP} if key + UP in entries else {})
+                *stack, outputs, nbytes = entry.shape
+                weights[name] = Weight(keys, (*stack, outputs * len(keys), nbytes // kind.nbytes * kind.weights))
         return weights
 
     def read(self, parts: Parts) -> Rows:
-        (name,) = parts.keys
-        return _KEPT[name].rows(parts.read(name))
+        name = next(iter(parts.keys))
+        kind, data = _KEPT[name], parts.read(name)
+        if UP not in parts.keys:
+            return kind.rows([data], data.shape[:-1])
+        *stack, outputs, nbytes = data.shape
+        step = max(_CHUNK_BYTES // (2 * outputs * nbytes), 1)
+        gates, ups = (each.reshape(-1, outputs, nbytes).split(step) for each in (data, parts.read(UP, data.shape[1:])))
+        slabs = (torch.stack(pair, 2 if self._interleaves else 1) for pair in zip(gates, ups, strict=True))
+        return kind.rows(slabs, (*stack, 2 * outputs))
