@@ -49,6 +49,8 @@ def allows(kernel, task):
 def test_each_format_streams_few_rows_and_tiles_more(family, name, tag):
     stream, most, tiles = expected_kernels(family, name, tag)
     streaming, tiling = ("dot_stream", "strip_tiles") if tag == "acb" else ("axpy_stream", "panel_tiles")
+    if name == "w4a8" and family.startswith("avx") and "AMX" not in tiles:
+        tiling = "panel_tiles"
     sizes, dtype = [1, 2, most, most + 1, MANY], PLAIN.get(name, BF16)
     if name in PLAIN:
         weights = values = laid_out(small(len(sizes), K, N, dtype=dtype), tag)

@@ -11,7 +11,11 @@ from tests.products import BF16, EMULATED, F32, assert_exact, ends, layer, matmu
 from tests.published_formats import CASES, GGUF_BYTES, weights_of
 
 # Every stream, and every tile's height and width.
-ROWS = [1, 2, 3, 4, 0, 5, 8, 9, 17, 33] + ([] if EMULATED else [49, 65, 257])
+ROWS = [1, 2, 3, 4, 0, 5, 8, 9, 14, 16, 17, 33] + ([] if EMULATED else [49, 65, 257])
+
+
+def tiling(family):
+    return "panel_tiles" if family.startswith("avx") else "strip_tiles"
 
 
 def rounded(src, block=32):
@@ -29,7 +33,7 @@ def assert_same_sums(actual, src, values, sizes):
 
 @pytest.mark.parametrize(
     ("sizes", "k", "n"),
-    [(ROWS, 96, 29), ([1, 3, 13], 512 + 160, 51), ([1, 3, 13], 8192 + 544, 5), ([1, 3, 13], 80, 7)],
+    [(ROWS, 96, 37), ([1, 3, 13], 512 + 160, 51), ([1, 3, 13], 8192 + 544, 5), ([1, 3, 13], 80, 7)],
     ids=["every tile", "several panels", "deep", "a partial block"],
 )
 def test_blocks_of_any_magnitude_stay_in_bounds(family, sizes, k, n):
@@ -53,7 +57,7 @@ def test_the_4_bit_types_of_gguf_are_multiplied_as_integers(family, name, sizes,
         result = dt.grouped_gemm(guarded(src), weights, ends(sizes))
     widened = f"{CASES[name].reader} as {'f32' if family == 'portable' else 's8'}"
     streamed = f"{name} as s8" if family.startswith("avx") else widened
-    assert {task[:2] for task in tasks} == {("dot_stream", streamed), ("strip_tiles", widened)}
+    assert {task[:2] for task in tasks} == {("dot_stream", streamed), (tiling(family), widened)}
     assert_same_sums(result, src, values, sizes)
 
 
@@ -106,6 +110,23 @@ def test_the_largest_products_do_not_overflow(family, zero_point, rows):
         with recorded() as tasks:
             assert_exact(dt.grouped_gemm(src, packed, ends([rows]), **options), true_product(src, values, [rows]))
         assert family == "portable" or tasks[0].reader == "int4 as s8"
+
+
+def test_a_zero_point_beyond_the_codes_changes_no_other_column(family):
+    """x86's tiles take another loop for the columns around it."""
+    src, (packed, values) = torch.randn(13, 1024 + 96), quantized("w4a8", 1, 1024 + 96, 70)
+    before = dt.grouped_gemm(src, packed, ends([13]))
+    for block, column, zero_point in (0, 3, 16), (20, 33, 255), (34, 69, 128):
+        entry = (0, block, column)
+        values[0, 32 * block : 32 * block + 32, column] += (int(packed.zero_points[entry]) - zero_point) * wide(
+            packed.scales[entry]
+        )
+        packed.zero_points[entry] = zero_point
+    with recorded() as tasks:
+        after = dt.grouped_gemm(src, packed, ends([13]))
+    assert {task[:2] for task in tasks} == {(tiling(family), f"int4 as {'f32' if family == 'portable' else 's8'}")}
+    assert_same_sums(after, rounded(src), values, [13])
+    assert (after != before).any(0).nonzero().flatten().tolist() == [3, 33, 69]
 
 
 def test_an_outlier_spoils_only_its_own_block(family):

@@ -96,6 +96,7 @@ bool weights_fit_bf16(const Operand& weights, Precision precision) {
 // With a short K, transposing the weights costs less than transposing the sums. A matrix unit gains more from
 // a strip, which it reads in place. Only a strip can offset the weights.
 Method tiling(const TileSet& tiles, const Operand& weights, int64_t rows, int64_t k) {
+  if (tiles.scales_blocks()) return tiles.weights_are_panel ? Method::panel_tiles : Method::strip_tiles;
   const bool is_short = depth_of(k, tiles) * (tiles.unit ? 2 : 1) < rows && !tiles.compensate;
   return weights.along_k && !is_short ? Method::strip_tiles : Method::panel_tiles;
 }
@@ -163,7 +164,7 @@ Choice Chooser::choose_vectors(const Operand& x, const Operand& weights, int64_t
     for (const TileSet& tiles : w4a8_.tiles) {
       if (tiles.weights != format || Packer::shared_block(weights) != kScaleBlock) continue;
       const StreamKernel* stream = own ? own : find_stream(w4a8_.streams, weights, format, Type::s8, rows, k);
-      return {stream ? streaming : Method::strip_tiles, own ? gguf : format, &tiles, stream};
+      return {stream ? streaming : tiling(tiles, weights, rows, k), own ? gguf : format, &tiles, stream};
     }
     if (own) return {streaming, gguf, &tiles_.floats, own};
     const bool are_bytes = weights.values.type == Type::s8;

@@ -95,8 +95,8 @@ struct TileSet {
   // The lines of a strip. Every tile's height divides this, and no tile passes the last line by half of it.
   int64_t strip_lines = kStripLines;
 
-  // The words of K in a panel of weights.
-  int64_t panel_depth = kMaxDepth / 2;
+  // The words of K and the columns in a panel of weights, which stays in a cache.
+  int64_t panel_depth = kMaxDepth / 2, panel_width = 256;
 
   const MatrixUnit* unit = nullptr;  // Null for tiles in vector registers.
 
@@ -109,13 +109,15 @@ struct TileSet {
   // Takes 128 times the sum of x from each of a row's sums.
   void (*compensate)(Word* sums, int64_t count, const int8_t* x, int64_t depth) noexcept = nullptr;
 
-  // Tiles that scale their sums by blocks pack for themselves: weights of one format into a strip, and x into a panel.
+  // Tiles that scale their sums by blocks pack for themselves: weights of one format, and x in Format::s8_blocks.
   // A step is a block.
   Format weights = Format::other;
-  void (*pack_strip)(const FormattedLines& weights, int64_t lines, int64_t blocks, Word* to) noexcept = nullptr;
-  void (*pack_panel)(const FormattedLines& x, int64_t lines, int64_t blocks, int64_t width,
-                     Word* to) noexcept = nullptr;
+  bool weights_are_panel = false;
+  void (*pack_strip)(const FormattedLines&, int64_t lines, int64_t blocks, Word* to) noexcept = nullptr;
+  void (*pack_panel)(const FormattedLines&, int64_t lines, int64_t blocks, int64_t width, Word* to) noexcept = nullptr;
 
+  Format strip_format() const { return weights_are_panel ? Format::s8_blocks : weights; }
+  Format panel_format() const { return weights_are_panel ? weights : Format::s8_blocks; }
   bool scales_blocks() const { return pack_strip; }
   bool has_integer_sums() const { return element != Type::f32 && element != Type::bf16 && !scales_blocks(); }
 };

@@ -20,8 +20,8 @@ constexpr int64_t kStreamDepth = 8192, kCopiedColumns = 16;
 // The columns whose tables are widened at a time, for a stream in one of kGeneralFormats.
 constexpr int64_t kWidenedColumns = 32;
 
-// What stays in the second-level cache: words of x's panels, or the width of a panel of weights.
-constexpr int64_t kPanelWords = 64 << 10, kPanelWidth = 256;
+// The words of x's panels that stay in the second-level cache.
+constexpr int64_t kPanelWords = 64 << 10;
 
 thread_local struct {
   Buffer x, decoded, weights, transposed, sums, scales, permuted;
@@ -113,9 +113,9 @@ struct Job {
   Lookahead lookahead(int64_t lines, int64_t lanes, Span now, const Piece& next) const {
     const Span runs = weights.along_k ? next.columns : next.k, run = weights.along_k ? next.k : next.columns;
     if (weights.indices || weights.values.step != 1 || runs.count == 0) return {};
-    int64_t steps = 0;
-    for_each_tile(tiles, lines, lanes,
-                  [&](const Tile&, int64_t, int64_t) { steps += ceil_div(now.count, tiles.step_elements); });
+    int64_t calls = 0;
+    for_each_tile(tiles, lines, lanes, [&](const Tile&, int64_t, int64_t) { ++calls; });
+    const int64_t steps = calls * ceil_div(now.count, tiles.step_elements);
     const Lines from = weights.lines(runs.first, run.first);
     const int64_t bytes = weights.values.bytes(run.count) + reinterpret_cast<uintptr_t>(from.data) % kCacheLine;
     const int64_t each = ceil_div(runs.count, tiles.unit ? tiles.unit->sequences : 1);
@@ -234,9 +234,9 @@ void Job::strip_tiles() const {
 
 void Job::panel_tiles() const {
   Word* strip = scratch.x.hold<Word>(round_up(rows.count, tiles.strip_lines) * kStripStride);
-  Word* panel = scratch.weights.hold<Word>(round_up(kPanelWidth, tiles.shapes.back().width) * tiles.panel_depth);
+  Word* panel = scratch.weights.hold<Word>(round_up(tiles.panel_width, tiles.shapes.back().width) * tiles.panel_depth);
   const int64_t panel_k = tiles.panel_depth / tiles.step_words * tiles.step_elements;
-  for_each_piece(panel_k, kPanelWidth, [&](const Piece& piece, const Piece& next) {
+  for_each_piece(panel_k, tiles.panel_width, [&](const Piece& piece, const Piece& next) {
     if (piece.offset == 0) packer.strip(x, rows, piece.k, tiles, tiles.element, strip);
     packer.panel(weights, piece.columns, piece.k, tiles, panel);
     Lookahead ahead = lookahead(rows.count, piece.columns.count, piece.k, next);

@@ -58,11 +58,14 @@ bool share_entries(const Operand& operand, Span lines) {
 }
 
 // Asks for the entries of as many lines as `lines` has, from its end on.
-void prefetch_after(const Array& table, Span lines) {
-  if (!table.data || table.step != 1 || table.line_block != 1) return;
-  const char* first = table.at(lines.stop(), 0);
-  const int64_t bytes = table.bytes(lines.count * table.line_stride);
-  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(first + i, 0, 2);
+void prefetch_tables_after(const Operand& weights, Span lines) {
+  for (const Array* table : {&weights.scales, &weights.zero_points, &weights.second_scales, &weights.float_offsets,
+                             &weights.offset_scales}) {
+    if (!table->data || table->step != 1 || table->line_block != 1) continue;
+    const char* first = table->at(lines.stop(), 0);
+    const int64_t bytes = table->bytes(lines.count * table->line_stride);
+    for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(first + i, 0, 2);
+  }
 }
 
 // visit(part) for each part of `span` that lies within one block.
@@ -167,10 +170,7 @@ BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elemen
 FormattedLines Packer::formatted(const Operand& weights, Format format, Span lines, Span elements) const {
   const GeneralFormat* general = general_format(format);
   if (!general) return weights.formatted(lines.first, elements.first);
-  for (const Array* table : {&weights.scales, &weights.zero_points, &weights.second_scales, &weights.float_offsets,
-                             &weights.offset_scales}) {
-    if (elements.first == 0) prefetch_after(*table, lines);
-  }
+  if (elements.first == 0) prefetch_tables_after(weights, lines);
   const bool are_alike = share_entries(weights, lines);
   BlockScales tables =
       block_scales(weights, {lines.first, are_alike ? 1 : lines.count}, elements, general->shift == Shift::zero_points);
@@ -260,7 +260,7 @@ void Packer::strip(const Operand& operand, Span outer, Span k, const TileSet& ti
   for (int64_t line = outer.count; line % (tiles.strip_lines / 2); ++line)
     std::fill_n(to + line * kStripStride, read, 0);
   if (tiles.pack_strip)
-    return tiles.pack_strip(formatted(operand, tiles.weights, outer, k), outer.count, k.count / kScaleBlock, to);
+    return tiles.pack_strip(formatted(operand, tiles.strip_format(), outer, k), outer.count, k.count / kScaleBlock, to);
   if (operand.along_k) return decode(operand, outer, k, element, to, kStripStride * kWord, depth * kWord);
 
   const int64_t stride = round_up(outer.count, kStagedLines) | kStagedLines;
@@ -287,9 +287,10 @@ void Packer::panel(const Operand& operand, Span outer, Span k, const TileSet& ti
     }
   };
   if (tiles.pack_panel) {
+    const FormattedLines from = formatted(operand, tiles.panel_format(), outer, k);
+    if (tiles.panel_format() == Format::int4 && k.first == 0) prefetch_tables_after(operand, outer);
     for_each_piece([&](int64_t at, int64_t count, int64_t width) {
-      tiles.pack_panel(operand.formatted(outer.first + at, k.first), count, k.count / kScaleBlock, width,
-                       to + at * depth);
+      tiles.pack_panel(from.from(at), count, k.count / kScaleBlock, width, to + at * depth);
     });
   } else if (operand.along_k) {
     for_each_piece([&](int64_t at, int64_t count, int64_t width) {

@@ -1,11 +1,11 @@
-// What the w4a8 kernels of every ISA share: the tables that they read, and how a strip is laid out and packed.
+// What the w4a8 kernels of every ISA share: the tables that they read, and how a block is scaled.
 #pragma once
 
 #include "gemm/arch.h"
 
 namespace dt::DT_ISA {
 
-// In a panel, a lane has so many words for each block: its 32 bytes, then its scale and the sum of its bytes as floats.
+// Packed, a row of x has so many words for each block: its 32 bytes, then its scale and the sum of its bytes as floats.
 inline constexpr int kCodeWords = kScaleBlock / sizeof(Word), kScaleWord = kCodeWords, kTotalWord = kCodeWords + 1;
 inline constexpr int kBlockWords = kCodeWords + 2;
 
@@ -29,44 +29,6 @@ using W4A8Formats =
 template <bool HasOffsets, class V, class Entry>
 DT_INLINE V scaled_block(V products, V total, Entry scale, Entry shift) {
   return HasOffsets ? fma(scale, products, mul(total, shift)) : mul(fma(shift, total, products), scale);
-}
-
-// A line of a strip. Even codes lie apart from odd ones, so that unpacking them takes no shuffle.
-struct StripLine {
-  static constexpr int kBlocks = 16;
-
-  int8_t codes[2][kBlocks][kScaleBlock / 2];
-  float scales[kBlocks], shifts[kBlocks];  // As scaled_block() takes them.
-  Word unused[kStripStride - kBlocks * kBlockWords];
-};
-static_assert(sizeof(StripLine) == kStripStride * sizeof(Word));
-
-// Codes::unpack(from, bytes, even, odd) writes Codes::kSign * (code - Codes::kCenter) for each code.
-template <class Codes, class Tables>
-void pack_strip(const FormattedLines& weights, int64_t lines, int64_t blocks, Word* to) noexcept {
-  using V = Floats<2>;
-  for (int64_t i = 0; i < lines; ++i) {
-    StripLine& line = reinterpret_cast<StripLine*>(to)[i];
-    Codes::unpack(weights.codes[i], blocks * kScaleBlock / 2, line.codes[0][0], line.codes[1][0]);
-    for_each_vector<V>(blocks, [&](int64_t j, auto n) DT_LAMBDA {
-      const V scales = load<V>(reinterpret_cast<const typename Tables::Scale*>(weights.scales[i]) + j, n);
-      const V shifts = load<V>(reinterpret_cast<const typename Tables::Shifter*>(Tables::shifts(weights)[i]) + j, n);
-      store(line.scales + j, mul(scales, Codes::kSign), n);
-      store(line.shifts + j,
-            Tables::kHasOffsets ? fma(scales, Codes::kCenter, shifts)
-                                : fma(shifts, -Codes::kSign, Codes::kSign * Codes::kCenter),
-            n);
-    });
-  }
-}
-
-template <class Codes, class Tables>
-TileSet w4a8_tiles(std::vector<Tile> shapes, decltype(TileSet::pack_panel) pack_panel) {
-  TileSet tiles{Type::s8, Type::s8, std::move(shapes), kScaleBlock, kBlockWords, StripLine::kBlocks};
-  tiles.weights = Tables::kFormat;
-  tiles.pack_strip = pack_strip<Codes, Tables>;
-  tiles.pack_panel = pack_panel;
-  return tiles;
 }
 
 }  // namespace dt::DT_ISA

@@ -60,17 +60,22 @@ DT_INLINE void store_pairs(float* to, F32s even, F32s odd, Count n) {
   }
 }
 
-// Interleaving the first half of the lines with the second, once for each bit of kLanes, transposes them.
-template <class Count>
-DT_INLINE void transpose_square(Lines from, int64_t lines, int64_t at, Count n, Word* to, int64_t to_stride) {
-  S32s v[kLanes], next[kLanes];
-  unroll<kLanes>([&](auto i) DT_LAMBDA {
-    v[i] = i < lines ? load<S32s>(reinterpret_cast<const Word*>(from[i]) + at, n) : S32s{};
-  });
+// Interleaving the first half of the vectors with the second, once for each bit of kLanes, transposes them.
+DT_INLINE void transpose_vectors(S32s (&v)[kLanes]) {
+  S32s next[kLanes];
   unroll<__builtin_ctz(kLanes)>([&](auto) DT_LAMBDA {
     unroll<kLanes>([&](auto i) DT_LAMBDA { next[i] = interleave<i % 2>(v[i / 2], v[i / 2 + kLanes / 2]); });
     unroll<kLanes>([&](auto i) DT_LAMBDA { v[i] = next[i]; });
   });
+}
+
+template <class Count>
+DT_INLINE void transpose_square(Lines from, int64_t lines, int64_t at, Count n, Word* to, int64_t to_stride) {
+  S32s v[kLanes];
+  unroll<kLanes>([&](auto i) DT_LAMBDA {
+    v[i] = i < lines ? load<S32s>(reinterpret_cast<const Word*>(from[i]) + at, n) : S32s{};
+  });
+  transpose_vectors(v);
   unroll<kLanes>([&](auto j) DT_LAMBDA {
     if constexpr (!kIsAll<Count>) {
       if (j >= n) return;

@@ -175,6 +175,17 @@ struct BlockStream {
   }
 };
 
+// A line of a strip. Even codes lie apart from odd ones, so that unpacking them takes no shuffle.
+struct StripLine {
+  static constexpr int kBlocks = 16;
+
+  int8_t codes[2][kBlocks][kScaleBlock / 2];
+  float scales[kBlocks], shifts[kBlocks];  // As scaled_block() takes them.
+  Word unused[kStripStride - kBlocks * kBlockWords];
+};
+static_assert(sizeof(StripLine) == kStripStride * sizeof(Word));
+
+// A strip holds kSign * (code - kCenter) for each code.
 struct StripCodes {
   static constexpr float kSign = -1, kCenter = 8;
 
@@ -187,6 +198,25 @@ struct StripCodes {
     }
   }
 };
+
+template <class Tables>
+void pack_strip(const FormattedLines& weights, int64_t lines, int64_t blocks, Word* to) noexcept {
+  using V = Floats<2>;
+  using Codes = StripCodes;
+  for (int64_t i = 0; i < lines; ++i) {
+    StripLine& line = reinterpret_cast<StripLine*>(to)[i];
+    Codes::unpack(weights.codes[i], blocks * kScaleBlock / 2, line.codes[0][0], line.codes[1][0]);
+    for_each_vector<V>(blocks, [&](int64_t j, auto n) DT_LAMBDA {
+      const V scales = load<V>(reinterpret_cast<const typename Tables::Scale*>(weights.scales[i]) + j, n);
+      const V shifts = load<V>(reinterpret_cast<const typename Tables::Shifter*>(Tables::shifts(weights)[i]) + j, n);
+      store(line.scales + j, mul(scales, Codes::kSign), n);
+      store(line.shifts + j,
+            Tables::kHasOffsets ? fma(scales, Codes::kCenter, shifts)
+                                : fma(shifts, -Codes::kSign, Codes::kSign * Codes::kCenter),
+            n);
+    });
+  }
+}
 
 // A block of a panel has a line of `width` bytes for each element along K, and then the scales and the totals.
 inline void pack_panel(const FormattedLines& x, int64_t lines, int64_t blocks, int64_t width, Word* to) noexcept {
@@ -294,9 +324,13 @@ void add_kernels(W4A8Kernels& to) {
   stream.prepare_blocks = Reader::prepare;
   stream.alignment = sizeof(uint64_t);
   to.streams.push_back(stream);
-  to.tiles.push_back(w4a8_tiles<StripCodes, Tables>({{12, 2 * width, multiply_blocks<Tables::kHasOffsets, 12, 2>},
-                                                     {6, 4 * width, multiply_blocks<Tables::kHasOffsets, 6, 4>}},
-                                                    pack_panel));
+  TileSet tiles{Type::s8, Type::s8, {}, kScaleBlock, kBlockWords, StripLine::kBlocks};
+  tiles.shapes = {{12, 2 * width, multiply_blocks<Tables::kHasOffsets, 12, 2>},
+                  {6, 4 * width, multiply_blocks<Tables::kHasOffsets, 6, 4>}};
+  tiles.weights = Tables::kFormat;
+  tiles.pack_strip = pack_strip<Tables>;
+  tiles.pack_panel = pack_panel;
+  to.tiles.push_back(tiles);
 }
 
 }  // namespace dt::DT_ISA

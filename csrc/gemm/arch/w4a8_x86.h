@@ -1,40 +1,12 @@
-// w4a8 on AVX2 and AVX-512. A 32-bit lane takes one block at a time: eight instructions each multiply four of its
-// unsigned codes by four signed bytes. In a tile the lanes are rows of x, and in a stream they are a column's blocks.
+// w4a8 on AVX2 and AVX-512. In a stream, a 32-bit lane takes one of a column's blocks at a time: eight instructions
+// each multiply four of its unsigned codes by four signed bytes.
 #pragma once
 
+#include "gemm/arch/w4a8_tile_x86.h"
 #include "gemm/dot.h"
 #include "gemm/w4a8.h"
 
 namespace dt::DT_ISA {
-
-// A block's products, added up in the two halves of a lane. Each half takes 16, which come to at most 16 * 15 * 128.
-struct HalfLaneSums {
-  static DT_INLINE S32s start(S32s codes, S32s x) {
-    S32s sums;
-    asm("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(codes), "vm"(x));
-    return sums;
-  }
-
-  static DT_INLINE S32s add(S32s sums, S32s codes, S32s x) {
-    S32s products;
-    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(codes), "vm"(x));
-    return sums;
-  }
-
-  static DT_INLINE F32s finish(S32s sums) {
-    asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "vm"(splat<S32s>(0x00010001)));
-    return to_floats(sums);
-  }
-};
-
-#if DT_AVX512
-// The same with VNNI, in whole lanes.
-struct WholeLaneSums {
-  static DT_INLINE S32s start(S32s codes, S32s x) { return add(S32s{}, codes, x); }
-  static DT_INLINE S32s add(S32s sums, S32s codes, S32s x) { return ByteQuads::add_product(sums, codes, x); }
-  static DT_INLINE F32s finish(S32s sums) { return to_floats(sums); }
-};
-#endif
 
 // Gives each of up to kLanes blocks of x a lane of kBlockWords vectors, `stride` words apart, but for the scales.
 // Vector 2i has the bytes that meet the even codes of a block's i-th word, and vector 2i + 1 those for the odd codes.
@@ -144,75 +116,6 @@ struct NibblesAsBytes {
   }
 };
 
-// A strip's codes stay unsigned.
-struct StripCodes {
-  static constexpr float kSign = 1, kCenter = 0;
-
-  static DT_INLINE void unpack(const char* from, int64_t bytes, int8_t* even, int8_t* odd) {
-    for_each_vector<S32s>(bytes / sizeof(Word), [&](int64_t j, auto n) DT_LAMBDA {
-      const S32s words = load<S32s>(reinterpret_cast<const Word*>(from) + j, n);
-      store(reinterpret_cast<Word*>(even) + j, codes_as_bytes(words, 0));
-      store(reinterpret_cast<Word*>(odd) + j, codes_as_bytes(words, 1));
-    });
-  }
-};
-
-inline void pack_panel(const FormattedLines& x, int64_t lines, int64_t blocks, int64_t width, Word* to) noexcept {
-  for (int64_t block = 0; block < blocks; ++block, to += kBlockWords * width) {
-    const Lines codes{x.codes.data + block * kScaleBlock, x.codes.stride, x.codes.indices};
-    for (int64_t i = 0; i < lines; i += kLanes) {
-      pack_lanes(codes.from(i), std::min<int64_t>(kLanes, lines - i), to + i, width);
-    }
-    for (int64_t i = 0; i < width; ++i) {
-      to[kScaleWord * width + i] = i < lines ? reinterpret_cast<const Word*>(x.scales[i])[block] : 0;
-    }
-  }
-}
-
-// The registers hold one block's integer sums, and so the floats stay in the first-level cache.
-template <class Sums, bool HasOffsets, int Height, int Count>
-void multiply_blocks(const Word* strip, int64_t, const Word* panel, int64_t depth, Word* sums, int64_t stride,
-                     bool fresh, Lookahead& lookahead) noexcept {
-  constexpr int kWidth = Count * kLanes;
-  const auto* lines = reinterpret_cast<const StripLine*>(strip);
-  const auto place = [&](int line, int j)
-                         DT_LAMBDA { return reinterpret_cast<float*>(sums) + line * stride + j * kLanes; };
-  if (fresh) unroll<Height * Count>([&](int i) DT_LAMBDA { store(place(i / Count, i % Count), F32s{}); });
-  Lookahead ahead = lookahead;
-  for (int64_t block = 0; block < depth / kBlockWords; ++block, panel += kBlockWords * kWidth) {
-    advance(ahead);
-    S32s exact[Height][Count];
-    unroll<kCodeWords>([&](int word) DT_LAMBDA {
-      S32s x[Count];
-      unroll<Count>([&](int j) DT_LAMBDA {
-        x[j] = load<S32s>(panel + word * kWidth + j * kLanes);
-        hold_in_register(x[j]);
-      });
-      unroll<Height>([&](int line) DT_LAMBDA {
-        const S32s codes = splat<S32s>(reinterpret_cast<const Word*>(lines[line].codes[word % 2][block])[word / 2]);
-        unroll<Count>([&](int j) DT_LAMBDA {
-          exact[line][j] = word ? Sums::add(exact[line][j], codes, x[j]) : Sums::start(codes, x[j]);
-        });
-      });
-    });
-    unroll<Height>([&](int line) DT_LAMBDA {
-      const float shift = lines[line].shifts[block], scale = lines[line].scales[block];
-      unroll<Count>([&](int j) DT_LAMBDA {
-        const float* x = reinterpret_cast<const float*>(panel) + j * kLanes;
-        const F32s total = load<F32s>(x + kTotalWord * kWidth);
-        const F32s scaled = scaled_block<HasOffsets>(Sums::finish(exact[line][j]), total, scale, shift);
-        store(place(line, j), fma(scaled, load<F32s>(x + kScaleWord * kWidth), load<F32s>(place(line, j))));
-      });
-    });
-  }
-  lookahead = ahead;
-}
-
-template <class Sums, bool HasOffsets, int Count, int... Heights>
-void add_tiles(std::vector<Tile>& tiles, TileShapes<Count, Heights...>) {
-  (tiles.push_back({Heights, Count * kLanes, multiply_blocks<Sums, HasOffsets, Heights, Count>}), ...);
-}
-
 template <class Reader, int Rows>
 StreamKernel block_stream(int64_t most_rows) {
   StreamKernel kernel{Reader::kFormat, Type::s8, true, most_rows, dots<Reader, Rows>, kLanes * Reader::kElements};
@@ -230,22 +133,20 @@ void add_streams(W4A8Kernels& to) {
 }
 
 // Widening the tables would add half to a stream's time. So of the general formats, only GGUF's own types have one.
-template <class Sums, class Tables, class... Shapes>
-void add_kernels_with(W4A8Kernels& to, TypeList<Shapes...>) {
+template <class Sums, class Tables>
+void add_kernels_with(W4A8Kernels& to) {
   if constexpr (Tables::kFormat == Format::int4) add_streams<Sums, Tables>(to);
   if constexpr (Tables::kFormat == Format::scaled_u4) add_streams<Sums, BlockTables<Format::q4_0, F16, uint8_t>>(to);
   if constexpr (Tables::kFormat == Format::offset_u4) add_streams<Sums, BlockTables<Format::q4_k, int8_t, int8_t>>(to);
-  std::vector<Tile> shapes;
-  (add_tiles<Sums, Tables::kHasOffsets>(shapes, Shapes{}), ...);
-  to.tiles.push_back(w4a8_tiles<StripCodes, Tables>(std::move(shapes), pack_panel));
+  to.tiles.push_back(block_tiles<Sums, Tables>());
 }
 
 template <class Tables>
 void add_kernels(W4A8Kernels& to) {
 #if DT_AVX512
-  if (ByteQuads::pays()) return add_kernels_with<WholeLaneSums, Tables>(to, Tiles{});
+  if (ByteQuads::pays()) return add_kernels_with<WholeLaneSums, Tables>(to);
 #endif
-  add_kernels_with<HalfLaneSums, Tables>(to, Tiles{});
+  add_kernels_with<HalfLaneSums, Tables>(to);
 }
 
 }  // namespace dt::DT_ISA
