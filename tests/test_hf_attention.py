@@ -130,10 +130,10 @@ def test_every_family_equals_stock_on_a_long_prompt(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_types_are_left_to_a_cpu_that_multiplies_them(dtype, served, monkeypatch):
+def test_16_bit_types_are_left_to_pytorch_only_with_amx(dtype, served, monkeypatch):
     model, tokens = models()[0].to(dtype), prompt()
     results = []
-    for features in set(), {"amx_bf16"}:
+    for features in {"avx512_bf16"}, {"amx_bf16"}:
         monkeypatch.setattr(isa, "FEATURES", isa.FEATURES - {"avx512_bf16", "amx_bf16"} | features)
         hook = model.model.layers[0].self_attn.register_forward_hook(lambda _, __, y: results.append(y[0].float()))
         model(tokens)

@@ -23,9 +23,8 @@ def objection(dtype: torch.dtype) -> str | None:
         return "PyTorch's attention is known to be slower only with AVX2, AVX-512 or RVV"
     if dtype not in FLOAT_DTYPES:
         return f"it is in {dtype}"
-    # CPUs that multiply f16 in tiles are among those with AMX for bf16.
-    features = {torch.bfloat16: ("avx512_bf16", "amx_bf16"), torch.float16: ("amx_bf16",)}.get(dtype, ())
-    if not isa.FEATURES.isdisjoint(features):
+    # CPUs that multiply f16 in tiles are among those with AMX for bf16. AVX-512's bf16 does not make up the difference.
+    if dtype is not torch.float32 and "amx_bf16" in isa.FEATURES:
         return f"PyTorch's attention may use this CPU's matrix instructions for {dtype}"
     return None
 
