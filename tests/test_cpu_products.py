@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dnnl_torch as dt
-from tests.cpu_products import SCHEMES, quantized, threads, with_parts
+from tests.cpu_products import SCHEMES, quantized, recorded, threads, with_parts
 from tests.guarded import guarded
 from tests.products import (
     BF16,
@@ -262,6 +262,22 @@ def test_a_layer_of_several_waves_has_the_same_bits_on_any_threads(family, dtype
     assert_near(alone[0], true_layer(tensors))
     with threads(3):
         assert all(map(torch.equal, _train(tensors, grad), alone))
+
+
+@pytest.mark.skipif(EMULATED, reason="this takes minutes to emulate")
+def test_bands_of_columns_add_up_the_same_bits_as_whole_rows(family):
+    """Up to two threads have a band to spare at this width. Some tokens choose an expert twice, and some only one."""
+    tensors = layer(130, 2, 3, 805, 10, bias=True)
+    tensors["expert_ids"][::7, 1] = tensors["expert_ids"][::7, 0]
+    tensors["expert_ids"][::11, 0] = -1
+    results, counts = [], []
+    for count in 1, 2, 3:
+        with threads(count), recorded() as tasks:
+            results.append(dt.moe(**tensors))
+        counts.append(sum(task.method == "panel_tiles" for task in tasks))  # Only `down` has so short a K.
+    assert counts[1] == 3 * 3 != counts[2]
+    assert_near(results[0], true_layer(tensors))
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
 @pytest.mark.parametrize("tag", TAGS)

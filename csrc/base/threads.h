@@ -4,6 +4,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <mutex>
+#include <utility>
+#include <vector>
 
 namespace dt {
 
@@ -26,6 +29,26 @@ void parallel_for(int threads, int64_t count, const Body& body) {
   std::atomic<int64_t> next{0};
   parallel(count > 1 ? threads : 1, [&](int thread, int) {
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < count;) body(task, thread);
+  });
+}
+
+// body(sequence, step) for each step of each sequence. One sequence's steps run in order and never at once. A thread
+// takes the free sequence that is furthest behind, so with more sequences than threads all end at about the same time.
+template <class Body>
+void parallel_sequences(int threads, int64_t sequences, int64_t steps, const Body& body) {
+  std::vector<int64_t> next(sequences);  // While a thread has a sequence, it looks finished to the others.
+  std::mutex mutex;
+  parallel(threads, [&](int, int) {
+    std::unique_lock lock(mutex);
+    for (;;) {
+      const auto furthest_behind = std::min_element(next.begin(), next.end());
+      const int64_t step = std::exchange(*furthest_behind, steps);
+      if (step == steps) return;
+      lock.unlock();
+      body(furthest_behind - next.begin(), step);
+      lock.lock();
+      *furthest_behind = step + 1;
+    }
   });
 }
 

@@ -200,6 +200,10 @@ struct PackKernels {
   void (*scale_byte_blocks)(const int8_t* entries, int64_t lines, int64_t count, const BlockScales&,
                             float* to) noexcept;
 
+  // to[indices[i]] += factors[i] * from[i], in order, for lines of `count` floats. Each product is rounded.
+  void (*scatter_add)(Lines from, int64_t lines, int64_t count, const float* factors, const int32_t* indices, float* to,
+                      int64_t to_stride) noexcept;
+
   Quantize quantize_s8, quantize_e4m3;
 
   float (*dot)(const float* a, const float* b, int64_t count) noexcept;

@@ -177,6 +177,22 @@ void scale_blocks(const Entry* entries, int64_t lines, int64_t count, const Bloc
   }
 }
 
+void scatter_add(Lines from, int64_t lines, int64_t count, const float* factors, const int32_t* indices, float* to,
+                 int64_t to_stride) noexcept {
+  using V = Floats<8>;
+  constexpr int64_t kLinesAhead = 2;
+  for (int64_t i = 0; i < lines; ++i) {
+    const auto* terms = reinterpret_cast<const float*>(from[i]);
+    const float factor = factors[i];
+    float* sums = to + indices[i] * to_stride;
+    const float* later = to + indices[std::min(i + kLinesAhead, lines - 1)] * to_stride;
+    for_each_vector<V>(count, [&](int64_t j, auto n) DT_LAMBDA {
+      fetch_ahead(later + j, 0);
+      store(sums + j, add(load<V>(sums + j, n), mul(load<V>(terms + j, n), factor)), n);
+    });
+  }
+}
+
 // Returns the scale.
 template <class V, class Code, class Size>
 DT_INLINE float quantize_block(const float* values, Size count, Code* codes) {
@@ -215,5 +231,5 @@ float dot(const float* a, const float* b, int64_t count) noexcept {
 namespace dt {
 DT_EXPORT_KERNELS(PackKernels, {DT_ISA::find_decode, DT_ISA::transpose, DT_ISA::scale_row<float>,
                                 DT_ISA::scale_row<int32_t>, DT_ISA::scale_blocks<float>, DT_ISA::scale_blocks<int8_t>,
-                                DT_ISA::quantize<int8_t>, DT_ISA::quantize<E4M3>, DT_ISA::dot})
+                                DT_ISA::scatter_add, DT_ISA::quantize<int8_t>, DT_ISA::quantize<E4M3>, DT_ISA::dot})
 }

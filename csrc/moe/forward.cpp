@@ -55,19 +55,58 @@ struct Forward {
         });
   }
 
-  void project(const Wave& wave, const Array& active, const Array& outputs) const {
+  // Both ways to the totals give the same bits.
+  void project(const Wave& wave, const Array& active, const Totals& totals) const {
     const Operand x = quantize_rows(kernels.multiplier, {active}, layer.down_quantization,
                                     {wave.rows.count, layer.inner}, scratch.active_codes, threads);
     const LowRankTerm term = term_of(layer.down_lora, wave, {active}, layer.inner);
-    Schedule(wave.tasks_over(layer.inner), layer.down, layer.width, threads).run([&](const Task& task) {
-      const Extent extent{task.rows.count, task.columns.count};
+    const auto outputs_of = [&](const Task& task) {
       const View sums =
           kernels.multiplier.multiply_adapted(x, layer.down, term, task, precision_for(layer.hidden.type)).first;
-      add_bias(layer.down_bias, task.group, task.columns.first, sums, extent);
+      add_bias(layer.down_bias, task.group, task.columns.first, sums, {task.rows.count, task.columns.count});
+      return sums;
+    };
+    if (const int64_t bands = bands_for(wave)) {
+      add_by_bands(wave, bands, outputs_of, totals);
+    } else {
+      add_afterwards(wave, outputs_of, totals);
+    }
+  }
+
+  // A band is a range of columns, whose tasks run in order. So each can add to the totals while its outputs are in the
+  // cache. Threads need one band to spare, or a slow one would hold up the rest. Gives 0 where bands do not pay.
+  int64_t bands_for(const Wave& wave) const {
+    constexpr int64_t kNarrowest = 256, kCachedFloats = 64 << 10;
+    const int64_t bands = threads == 1 ? 1 : threads + 1;
+    return layer.width >= bands * kNarrowest && wave.rows.count * layer.width > threads * kCachedFloats ? bands : 0;
+  }
+
+  template <class Outputs>
+  void add_by_bands(const Wave& wave, int64_t bands, const Outputs& outputs_of, const Totals& totals) const {
+    constexpr int64_t kGrain = 64;
+    const auto start = [&](int64_t band) {
+      return std::min(round_up(band * layer.width / bands, kGrain), layer.width);
+    };
+    const std::vector<Task> tasks = wave.tasks_over(layer.inner);
+    parallel_sequences(threads, bands, tasks.size(), [&](int64_t band, int64_t step) {
+      Schedule({tasks[step]}, layer.down, start(band + 1) - start(band), 1).run([&](Task task) {
+        task.columns.first += start(band);
+        const Span rows{wave.rows.first + task.rows.first, task.rows.count};
+        totals.add_weighted(routing, rows, task.columns, outputs_of(task));
+      });
+    });
+  }
+
+  template <class Outputs>
+  void add_afterwards(const Wave& wave, const Outputs& outputs_of, const Totals& totals) const {
+    const Array outputs = dense_rows(scratch.outputs, Type::f32, {wave.rows.count, layer.width});
+    Schedule(wave.tasks_over(layer.inner), layer.down, layer.width, threads).run([&](const Task& task) {
       const View routing_weights{const_cast<float*>(routing.weights(wave.rows.first + task.rows.first)), Type::f32, 1,
                                  0};
-      kernels.multiply.run_views(sums, view_at(outputs, task.rows.first, task.columns.first), extent, &routing_weights);
+      kernels.multiply.run_views(outputs_of(task), view_at(outputs, task.rows.first, task.columns.first),
+                                 {task.rows.count, task.columns.count}, &routing_weights);
     });
+    totals.add(routing, wave.rows, outputs);
   }
 };
 
@@ -102,10 +141,8 @@ void forward(const LayerKernels& kernels, const Layer& layer, const Array& dst, 
   const Totals totals(kernels, layer, threads);
   for (const Wave& wave : routing.waves(wave_rows(layer, threads), false)) {
     const Array active = dense_rows(scratch.active, layer.hidden.type, {wave.rows.count, layer.inner});
-    const Array outputs = dense_rows(scratch.outputs, Type::f32, {wave.rows.count, layer.width});
     pass.activate(wave, hidden, active);
-    pass.project(wave, active, outputs);
-    totals.add(routing, wave.rows, outputs);
+    pass.project(wave, active, totals);
   }
   totals.write(dst);
   scratch.routing.trim(), scratch.hidden_codes.trim(), scratch.thin.trim();

@@ -58,6 +58,10 @@ class Totals {
   ~Totals();
 
   void add(const Routing& routing, Span rows, const Array& outputs) const;
+
+  // On this thread, for dense f32 `outputs` that have some of the columns, and lack their routing weights.
+  void add_weighted(const Routing& routing, Span rows, Span columns, const View& outputs) const;
+
   void write(const Array& dst) const;
 
  private:

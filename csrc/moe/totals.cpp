@@ -30,6 +30,13 @@ void Totals::add(const Routing& routing, Span rows, const Array& outputs) const 
   });
 }
 
+void Totals::add_weighted(const Routing& routing, Span rows, Span columns, const View& outputs) const {
+  const Lines from{static_cast<const char*>(outputs.data), outputs.row_stride * size_of(Type::f32)};
+  auto* to = static_cast<float*>(view_at(sums_, 0, columns.first).data);
+  kernels_.multiplier.packer().kernels().scatter_add(from, rows.count, columns.count, routing.weights(rows.first),
+                                                     routing.tokens(rows.first), to, sums_.line_stride);
+}
+
 void Totals::write(const Array& dst) const {
   share_rows(threads_, extent_.rows, extent_.columns, [&](Span tokens) {
     kernels_.copy().run(view_at(sums_, tokens.first, 0), view_at(dst, tokens.first, 0),
