@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import dnnl_torch as dt
-from dnnl_torch.backends.cpu.isa import usable_families
+from dnnl_torch.backends.cpu.isa import FEATURES, usable_families
 from dnnl_torch.ops.attend_prompt import attend_prompt
 from tests.calls import Recorder
 from tests.guarded import guarded
@@ -108,6 +108,24 @@ def test_matches_float64(any_family, case):
 @pytest.mark.parametrize("case", ["groups that straddle panels", "a cached prefix", "sinks"])
 def test_16_bit_types_are_rounded_once(any_family, case, dtype):
     check(new_prompt(**CASES[case], dtype=dtype))
+
+
+@pytest.mark.parametrize("channels", [2, 67, 64, 134])
+def test_bf16_is_scored_in_pairs_where_the_cpu_multiplies_them(family, channels):
+    call = new_prompt(heads=3, tokens=13, cached=95, channels=channels, value_channels=5, dtype=BF16, window=100)
+    has_pairs = family == "avx512" and FEATURES & {"avx512_bf16", "amx_bf16"} == {"avx512_bf16"} and channels % 2 == 0
+    (kernel,) = dt.explain(attend_prompt, **call).kernels
+    assert kernel.variant == ("bf16 as f32, scores from pairs" if has_pairs else "bf16 as f32")
+    result = check(call)
+    strided = {"q": call["q"].mT.contiguous().mT, "keys": call["keys"].repeat_interleave(2, 3)[..., ::2]}
+    assert torch.equal(attend_prompt(**call | strided), result)
+    assert torch.equal(attend_prompt(**call | {name: guarded(call[name]) for name in strided}), result)
+
+    # Only the product of pairs takes a subnormal key as zero.
+    q, keys = torch.full((1, 1, 1, channels), 2.0**120), torch.zeros(1, 1, 2, channels)
+    keys[0, 0, 1, 0] = 2.0**-127
+    operands = (each.to(BF16) for each in (q, keys, torch.tensor([-1.0, 1.0]).view(1, 1, 2, 1)))
+    assert (attend_prompt(*operands, scale=1.0).item() == 0) == has_pairs
 
 
 def test_scores_far_apart_and_far_from_zero(any_family):

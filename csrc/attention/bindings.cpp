@@ -106,7 +106,8 @@ py::cpp_function plan_attend(int isa, py::object descriptor, py::handle given_ho
   });
 }
 
-py::cpp_function plan_attend_prompt(int isa, py::object descriptor, py::handle given_host) {
+// Gives what runs it, and whether that multiplies queries by keys as bf16.
+py::tuple plan_attend_prompt(int isa, py::object descriptor, py::handle given_host) {
   const Fields p{isa, descriptor}, sizes = p["sizes"];
   AttendPrompt planned;
   planned.dst = p["dst"].strided();
@@ -124,7 +125,8 @@ py::cpp_function plan_attend_prompt(int isa, py::object descriptor, py::handle g
 
   const PanelKernels* table = &kernels<PanelKernels>(isa);
   const PackKernels* packing = &kernels<PackKernels>(isa);
-  return py::cpp_function([=, host = Host(given_host)](py::handle dst, py::handle call) {
+  const WalkKernels* moves = &kernels<WalkKernels>(isa);
+  py::cpp_function run([=, host = Host(given_host)](py::handle dst, py::handle call) {
     AttendPrompt bound = planned;
     bound.dst.data = address_of(dst);
     bound.q.data = address_of(DT_FIELD(call, q));
@@ -132,8 +134,9 @@ py::cpp_function plan_attend_prompt(int isa, py::object descriptor, py::handle g
     bound.values.data = address_of(DT_FIELD(call, values));
     bound.mask.data = address_of(DT_FIELD(call, mask));
     bound.sinks.data = address_of(DT_FIELD(call, sinks));
-    host.run([&](int threads) { bound.run(*table, *packing, threads); });
+    host.run([&](int threads) { bound.run(*table, *packing, *moves, threads); });
   });
+  return py::make_tuple(run, planned.scores_in_pairs(*table));
 }
 
 const Bindings kBindings([](py::module_& module) {

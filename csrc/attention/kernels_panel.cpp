@@ -4,7 +4,7 @@
 #include "attention/panel.h"
 #include "base/isa.h"
 #include "chain/math.h"
-#include "simd/registers.h"
+#include "gemm/arch.h"
 
 namespace dt::DT_ISA {
 namespace {
@@ -18,6 +18,15 @@ constexpr int kVectors = 1, kUnrolled = 2;  // A longer turn loads more lines at
 #else
 constexpr int kVectors = 2, kUnrolled = 4;
 #endif
+
+#if DT_AVX512
+using Pairs = BF16Pairs;
+#else
+struct Pairs : F32Product {
+  static bool pays() { return false; }
+};
+#endif
+constexpr bool kHasPairs = Pairs::kElement == Type::bf16;
 
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 // A weight below 2^kFaintest counts as zero. It could not show in a sum, and subnormal ones are slow on x86.
@@ -42,7 +51,7 @@ DT_INLINE V weight_of(V x) {
 }
 
 // Adds scalars[i * apart + p * step] * lines[p] to line i of `sums`, for each p below `depth` in order.
-template <int Height, bool Guarded, class Sums>
+template <class Product, int Height, bool Guarded, class Sums>
 DT_INLINE void multiply(Sums&& sums, const float* scalars, int64_t apart, int64_t step, const float* lines,
                         int64_t depth) {
 #pragma GCC unroll kUnrolled
@@ -50,7 +59,8 @@ DT_INLINE void multiply(Sums&& sums, const float* scalars, int64_t apart, int64_
     with_loaded<kVectors>([&](int v) DT_LAMBDA { return load<V>(lines + v * lanes<V>()); },
                           [&](auto&& line) DT_LAMBDA {
                             unroll<Height * kVectors>([&](int i) DT_LAMBDA {
-                              const V more = fma(line[i % kVectors], scalars[i / kVectors * apart], sums[i]);
+                              const V more =
+                                  Product::add_product(sums[i], scalars[i / kVectors * apart], line[i % kVectors]);
                               sums[i] = Guarded ? select(lt(line[i % kVectors], 0.0f), sums[i], more) : more;
                             });
                           });
@@ -64,14 +74,19 @@ DT_INLINE void for_each_tile(int64_t count, Tile tile, int64_t first = 0) {
   if constexpr (Height > 1) for_each_tile<Height == kHeight ? 4 : Height / 2>(count, tile, first);
 }
 
+// Queries in pairs cannot take the scale without rounding, so their scores do.
+template <class Product>
 void score(const QueryPanel& panel, const KeyBlock& block, float* scores) {
   for_each_tile<kHeight>(block.count, [&](auto height, int64_t key) DT_LAMBDA {
     constexpr int kLines = decltype(height)::value;
     with_registers<V, kLines * kVectors>([&](auto&& sums) DT_LAMBDA {
-      const float* keys = block.keys + key * kSlabChannels;
-      for (int64_t channel = 0; channel < panel.channels; channel += kSlabChannels, keys += kSlabFloats) {
-        multiply<kLines, false>(sums, keys, kSlabChannels, 1, panel.queries + channel * width(),
-                                std::min(kSlabChannels, panel.channels - channel));
+      const float* keys = block.keys + key * kSlabWords;
+      for (int64_t word = 0; word < panel.words; word += kSlabWords, keys += kSlabFloats) {
+        multiply<Product, kLines, false>(sums, keys, kSlabWords, 1, panel.queries + word * width(),
+                                         std::min(kSlabWords, panel.words - word));
+      }
+      if constexpr (Product::kElement == Type::bf16) {
+        unroll<kLines * kVectors>([&](int i) DT_LAMBDA { sums[i] = mul(sums[i], panel.scale * kLog2E); });
       }
       unroll<kLines * kVectors>([&](int i) DT_LAMBDA { store(scores + key * width() + i * lanes<V>(), sums[i]); });
     });
@@ -129,7 +144,7 @@ void mix(const QueryPanel& panel, const KeyBlock& block, const float* weights, c
     constexpr int kLines = decltype(height)::value;
     float* lines = panel.sums + channel * width();
     with_registers<V, kLines * kVectors>([&](auto&& sums) DT_LAMBDA {
-      multiply<kLines, Guarded>(sums, block.values + channel, 1, block.value_stride, weights, block.count);
+      multiply<F32Product, kLines, Guarded>(sums, block.values + channel, 1, block.value_stride, weights, block.count);
       unroll<kLines * kVectors>([&](int i) DT_LAMBDA {
         float* at = lines + i * lanes<V>();
         store(at, fma(load<V>(at), load<V>(fades + i % kVectors * lanes<V>()), sums[i]));
@@ -138,9 +153,10 @@ void mix(const QueryPanel& panel, const KeyBlock& block, const float* weights, c
   });
 }
 
-void start(const QueryPanel& panel, float scale) noexcept {
-  for (int64_t i = 0; i < panel.channels * width(); i += lanes<V>()) {
-    store(panel.queries + i, mul(load<V>(panel.queries + i), scale * kLog2E));
+void start(const QueryPanel& panel) noexcept {
+  const float factor = panel.scale * kLog2E;
+  for (int64_t i = 0; !panel.in_pairs && i < panel.words * width(); i += lanes<V>()) {
+    store(panel.queries + i, mul(load<V>(panel.queries + i), factor));
   }
   for (int64_t i = 0; i < panel.value_channels * width(); i += lanes<V>()) store(panel.sums + i, splat<V>(0));
   across_line([&](int64_t i) DT_LAMBDA {
@@ -152,7 +168,7 @@ void start(const QueryPanel& panel, float scale) noexcept {
 
 void add_block(const QueryPanel& panel, const KeyBlock& block, float* scores, bool guarded) noexcept {
   float* fades = scores + kBlockKeys * width();
-  score(panel, block, scores);
+  kHasPairs&& panel.in_pairs ? score<Pairs>(panel, block, scores) : score<F32Product>(panel, block, scores);
   hide(panel, block, scores, -kInfinity);
   weigh(panel, scores, block.count, fades);
   if (!guarded) return mix<false>(panel, block, scores, fades);
@@ -178,5 +194,6 @@ bool finish(const QueryPanel& panel) noexcept {
 }  // namespace dt::DT_ISA
 
 namespace dt {
-DT_EXPORT_KERNELS(PanelKernels, {DT_ISA::width(), DT_ISA::start, DT_ISA::add_block, DT_ISA::finish})
+DT_EXPORT_KERNELS(PanelKernels,
+                  {DT_ISA::width(), DT_ISA::Pairs::pays(), DT_ISA::start, DT_ISA::add_block, DT_ISA::finish})
 }

@@ -11,8 +11,8 @@ namespace dt {
 // Blocks start at multiples of this whatever the tasks are, so that the bits stay the same.
 inline constexpr int64_t kBlockKeys = 96;
 
-// Keys are cut into slabs of channels, whose rows lie a constant apart: a tile then needs one pointer for them all.
-inline constexpr int64_t kSlabChannels = 64, kSlabFloats = kBlockKeys * kSlabChannels;
+// Keys are cut into slabs of words, whose rows lie a constant apart: a tile then needs one pointer for them all.
+inline constexpr int64_t kSlabWords = 64, kSlabFloats = kBlockKeys * kSlabWords;
 
 struct KeyRange {
   int64_t begin, end;
@@ -20,8 +20,10 @@ struct KeyRange {
 
 // A line is PanelKernels::width entries, one for each query. Scores are in units of ln 2.
 struct QueryPanel {
-  int64_t channels, value_channels;
-  float* queries;        // A line for each channel.
+  bool in_pairs;                  // Whether each 32-bit word of the queries and keys is two channels of bf16.
+  float scale;                    // Of the scores, as it was given.
+  int64_t words, value_channels;  // Of a query or a key, and of a value.
+  float* queries;                 // A line for each word.
   float* sums;           // A line for each channel of the values: their sum so far, with weights of 2^(score - top).
   float *tops, *totals;  // A line each: the top score so far, and the sum of the weights.
 
@@ -41,9 +43,10 @@ struct KeyBlock {
 
 struct PanelKernels {
   int64_t width;
+  bool takes_pairs;  // Whether this CPU multiplies pairs of bf16, and gains by it.
 
   // Takes the queries as they were given, and each one's sink, or -infinity, in `tops`.
-  void (*start)(const QueryPanel&, float scale) noexcept;
+  void (*start)(const QueryPanel&) noexcept;
 
   // `scores` has room for kBlockKeys + 1 lines. A hidden key's value is multiplied by zero, which gives NaN unless it
   // is finite. `guarded` leaves those products out: it is slower, and otherwise gives the same bits.

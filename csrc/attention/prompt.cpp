@@ -62,22 +62,25 @@ void widen_to_hold(KeyRange& range, KeyRange other) {
 // One thread's memory, and the tasks that it runs in it.
 class Worker {
  public:
-  Worker(const AttendPrompt& p, const PanelKernels& kernels, const PackKernels& packing, const Sight* sights,
-         int64_t panel_count)
+  Worker(const AttendPrompt& p, const PanelKernels& kernels, const PackKernels& packing, const WalkKernels& moves,
+         const Sight* sights, int64_t panel_count)
       : p_(p),
         kernels_(kernels),
         packing_(packing),
+        copy_halves_(moves.by_width[1].copy),
         sights_(sights),
         width_(kernels.width),
         group_(p.heads / p.key_heads),
+        joined_(p.scores_in_pairs(kernels) ? 2 : 1),
+        words_(p.channels / joined_),
         value_stride_(padded(p.value_channels)),
-        row_stride_(std::max(padded(p.channels), value_stride_)),
+        row_stride_(std::max(padded(words_), value_stride_)),
         sinks_(p.heads, -std::numeric_limits<float>::infinity()),
         bounds_(2 * panel_count * width_),
         masks_(panel_count * width_),
         panels_(panel_count) {
-    const int64_t panel_lines = p.channels + p.value_channels + 2;
-    const int64_t key_floats = ceil_div(p.channels, kSlabChannels) * kSlabFloats;
+    const int64_t panel_lines = words_ + p.value_channels + 2;
+    const int64_t key_floats = ceil_div(words_, kSlabWords) * kSlabFloats;
     keys_ = own_floats.hold<float>(key_floats + kBlockKeys * value_stride_ +
                                    width_ * (row_stride_ + kBlockKeys + 1 + panel_count * panel_lines));
     values_ = keys_ + key_floats;
@@ -85,9 +88,10 @@ class Worker {
     scores_ = rows_ + width_ * row_stride_;
     for (int64_t i = 0; i < panel_count; ++i) {
       QueryPanel& panel = panels_[i];
-      panel.channels = p.channels, panel.value_channels = p.value_channels;
+      panel.in_pairs = joined_ > 1, panel.scale = p.scale;
+      panel.words = words_, panel.value_channels = p.value_channels;
       panel.queries = scores_ + (kBlockKeys + 1 + i * panel_lines) * width_;
-      panel.sums = panel.queries + p.channels * width_;
+      panel.sums = panel.queries + words_ * width_;
       panel.tops = panel.sums + p.value_channels * width_, panel.totals = panel.tops + width_;
       panel.begins = &bounds_[2 * i * width_], panel.ends = panel.begins + width_;
       panel.masks = &masks_[i * width_];
@@ -119,8 +123,7 @@ class Worker {
         const QueryPanel& panel = panels_[i];
         const int64_t first = std::max(begin, panel.of_any.begin), count = std::min(end, panel.of_any.end) - first;
         if (count <= 0) continue;
-        const float *keys = keys_ + (first - begin) * kSlabChannels,
-                    *values = values_ + (first - begin) * value_stride_;
+        const float *keys = keys_ + (first - begin) * kSlabWords, *values = values_ + (first - begin) * value_stride_;
         kernels_.add_block(panel, {first, count, keys, values, value_stride_}, scores_, guarded);
       }
     }
@@ -129,17 +132,26 @@ class Worker {
     return is_finite;
   }
 
+  // Gives rows of queries or keys as words. The extent counts those.
+  void read_words(const Strided& tensor, char* first, int64_t row_stride, float* to, int64_t to_stride,
+                  Extent extent) const {
+    const int64_t step = tensor.strides[3];
+    if (joined_ == 1) return tensor.widen({first, tensor.type, row_stride, step}, {to, Type::f32, to_stride}, extent);
+    constexpr int64_t kElement = sizeof(BF16);
+    copy_halves_(reinterpret_cast<char*>(to), {2 * to_stride * kElement, kElement}, first,
+                 {row_stride * kElement, step * kElement}, extent.rows, 2 * extent.columns);
+  }
+
   void read_block(KeyRange range) const {
-    const auto widen = [&](const Strided& from, int64_t channel, int64_t channels, float* to, int64_t stride) {
-      char* first = from.at(sequence_, key_head_, range.begin) + channel * from.strides[3] * size_of(from.type);
-      from.widen({first, from.type, from.strides[2], from.strides[3]}, {to, Type::f32, stride},
-                 {range.end - range.begin, channels});
-    };
-    for (int64_t channel = 0; channel < p_.channels; channel += kSlabChannels) {
-      widen(p_.keys, channel, std::min(kSlabChannels, p_.channels - channel), keys_ + channel * kBlockKeys,
-            kSlabChannels);
+    const Strided &keys = p_.keys, &values = p_.values;
+    const int64_t count = range.end - range.begin;
+    for (int64_t word = 0; word < words_; word += kSlabWords) {
+      char* first = keys.at(sequence_, key_head_, range.begin) + word * joined_ * keys.strides[3] * size_of(keys.type);
+      read_words(keys, first, keys.strides[2], keys_ + word * kBlockKeys, kSlabWords,
+                 {count, std::min(kSlabWords, words_ - word)});
     }
-    widen(p_.values, 0, p_.value_channels, values_, value_stride_);
+    values.widen({values.at(sequence_, key_head_, range.begin), values.type, values.strides[2], values.strides[3]},
+                 {values_, Type::f32, value_stride_}, {count, p_.value_channels});
   }
 
   // body(lane, token, head, count) for each run of a panel's rows that belong to one token. Gives the number of rows.
@@ -162,8 +174,8 @@ class Worker {
       panel.masks[lane] = sight.mask, panel.tops[lane] = sink;
     };
     const int64_t rows = for_each_token(index, [&](int64_t lane, int64_t token, int64_t head, int64_t count) {
-      p_.q.widen({p_.q.at(sequence_, head, token), p_.q.type, p_.q.strides[1], p_.q.strides[3]},
-                 {rows_ + lane * row_stride_, Type::f32, row_stride_}, {count, p_.channels});
+      read_words(p_.q, p_.q.at(sequence_, head, token), p_.q.strides[1], rows_ + lane * row_stride_, row_stride_,
+                 {count, words_});
       const Sight sight = sights_[sequence_ * p_.tokens + token];
       for (int64_t i = 0; i < count; ++i) give_lane(lane + i, sight, sinks_[head + i]);
       widen_to_hold(panel.of_any, sight.range);
@@ -172,8 +184,8 @@ class Worker {
     });
     std::fill(rows_ + rows * row_stride_, rows_ + width_ * row_stride_, 0.0f);
     for (int64_t lane = rows; lane < width_; ++lane) give_lane(lane, {{0, 0}, nullptr}, 0);
-    transpose(rows_, row_stride_, {width_, p_.channels}, panel.queries, width_);
-    kernels_.start(panel, p_.scale);
+    transpose(rows_, row_stride_, {width_, words_}, panel.queries, width_);
+    kernels_.start(panel);
   }
 
   void write_results(int64_t index) const {
@@ -192,8 +204,11 @@ class Worker {
   const AttendPrompt& p_;
   const PanelKernels& kernels_;
   const PackKernels& packing_;
+  const Copy copy_halves_;  // Of words.
   const Sight* const sights_;
-  const int64_t width_, group_, value_stride_, row_stride_;
+  const int64_t width_, group_;
+  const int64_t joined_, words_;  // The channels in a word of a query or a key, and its words.
+  const int64_t value_stride_, row_stride_;
   std::vector<float> sinks_;
   std::vector<int32_t> bounds_;
   std::vector<const char*> masks_;
@@ -205,7 +220,8 @@ class Worker {
 
 }  // namespace
 
-void AttendPrompt::run(const PanelKernels& kernels, const PackKernels& packing, int threads) const {
+void AttendPrompt::run(const PanelKernels& kernels, const PackKernels& packing, const WalkKernels& moves,
+                       int threads) const {
   if (sequences * tokens * heads * value_channels == 0) return;
   const std::vector<Sight> sights = find_sights(*this, threads);
   const int64_t key_rows = sequences * key_heads, panels = ceil_div(tokens * (heads / key_heads), kernels.width);
@@ -216,7 +232,7 @@ void AttendPrompt::run(const PanelKernels& kernels, const PackKernels& packing, 
   const int64_t row_tasks = ceil_div(panels, task_panels);
   std::atomic<int64_t> next{0};
   parallel(threads, [&](int, int) {
-    Worker worker(*this, kernels, packing, sights.data(), task_panels);
+    Worker worker(*this, kernels, packing, moves, sights.data(), task_panels);
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < key_rows * row_tasks;) {
       // A head's later tokens see more keys, so they go first, and the call ends on short tasks.
       const int64_t key_row = task / row_tasks, part = row_tasks - 1 - task % row_tasks;

@@ -4,6 +4,7 @@
 #include "attention/panel.h"
 #include "attention/tensor.h"
 #include "gemm/kernels.h"
+#include "walk/kernels.h"
 
 namespace dt {
 
@@ -13,7 +14,12 @@ struct AttendPrompt {
   float scale;
   bool causal;
 
-  void run(const PanelKernels& kernels, const PackKernels& packing, int threads) const;
+  // Whether queries meet keys as bf16, whose products are exact in f32. If not, both are widened.
+  bool scores_in_pairs(const PanelKernels& kernels) const {
+    return kernels.takes_pairs && q.type == Type::bf16 && channels % 2 == 0;
+  }
+
+  void run(const PanelKernels& kernels, const PackKernels& packing, const WalkKernels& moves, int threads) const;
 };
 
 }  // namespace dt

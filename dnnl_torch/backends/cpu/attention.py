@@ -59,8 +59,9 @@ def plan_attend(family: str, p: Attend) -> Program:
 
 def plan_attend_prompt(family: str, p: AttendPrompt) -> Program:
     host = Host(torch.get_num_threads, IndexError)  # It reads no index.
-    kernel = Kernel("online softmax", "query_panels", f"{p.q.type} as f32")
-    return Program(isa.native.plan_attend_prompt(isa.index(family), p, host), (kernel,))
+    run, in_pairs = isa.native.plan_attend_prompt(isa.index(family), p, host)
+    variant = f"{p.q.type} as f32" + (", scores from pairs" if in_pairs else "")
+    return Program(run, (Kernel("online softmax", "query_panels", variant),))
 
 
 ROTATE = tuple(
