@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "gemm/scratch.h"
+#include "gemm/tables_ahead.h"
 
 namespace dt {
 namespace {
@@ -43,18 +44,32 @@ struct Piece {
   int64_t offset;
 };
 
-// visit(tile, line, lane) for the tiles that cover so many lines of a strip and lanes of a panel.
+// visit(tile, lane) for each piece of a panel of so many lanes, with the tallest tile of its width.
 template <class Visit>
-void for_each_tile(const TileSet& tiles, int64_t lines, int64_t lanes, Visit visit) {
+void for_each_width(const TileSet& tiles, int64_t lanes, Visit visit) {
   for (int64_t lane = 0, width; lane < lanes; lane += width) {
     width = piece_width(tiles, lanes - lane);
     const Tile* tile = &tiles.shapes.back();
     while (tile->width != width) --tile;
+    visit(tile, lane);
+  }
+}
+
+// visit(tile, line, lane) for the tiles that cover so many lines of a strip and lanes of a panel.
+template <class Visit>
+void for_each_tile(const TileSet& tiles, int64_t lines, int64_t lanes, Visit visit) {
+  for_each_width(tiles, lanes, [&](const Tile* tile, int64_t lane) {
     for (int64_t line = 0; line < lines; line += tile->height) {
-      while (tile != tiles.shapes.data() && tile[-1].width == width && tile[-1].height >= lines - line) --tile;
+      while (tile != tiles.shapes.data() && tile[-1].width == tile->width && tile[-1].height >= lines - line) --tile;
       visit(*tile, line, lane);
     }
-  }
+  });
+}
+
+int64_t count_tiles(const TileSet& tiles, int64_t lines, int64_t lanes) {
+  int64_t count = 0;
+  for_each_width(tiles, lanes, [&](const Tile* tile, int64_t) { count += ceil_div(lines, tile->height); });
+  return count;
 }
 
 // Holds a matrix unit, if there is one, for as long as it lives.
@@ -113,9 +128,7 @@ struct Job {
   Lookahead lookahead(int64_t lines, int64_t lanes, Span now, const Piece& next) const {
     const Span runs = weights.along_k ? next.columns : next.k, run = weights.along_k ? next.k : next.columns;
     if (weights.indices || weights.values.step != 1 || runs.count == 0) return {};
-    int64_t calls = 0;
-    for_each_tile(tiles, lines, lanes, [&](const Tile&, int64_t, int64_t) { ++calls; });
-    const int64_t steps = calls * ceil_div(now.count, tiles.step_elements);
+    const int64_t steps = count_tiles(tiles, lines, lanes) * ceil_div(now.count, tiles.step_elements);
     const Lines from = weights.lines(runs.first, run.first);
     const int64_t bytes = weights.values.bytes(run.count) + reinterpret_cast<uintptr_t>(from.data) % kCacheLine;
     const int64_t each = ceil_div(runs.count, tiles.unit ? tiles.unit->sequences : 1);
@@ -124,9 +137,10 @@ struct Job {
   }
 
   void add_product(Lines strip, int64_t lines, const Word* panel, int64_t lanes, Span now, Word* to, int64_t to_stride,
-                   Lookahead& ahead) const {
+                   Lookahead& ahead, TablesAhead* tables = nullptr) const {
     const int64_t depth = depth_of(now.count, tiles);
     for_each_tile(tiles, lines, lanes, [&](const Tile& tile, int64_t line, int64_t lane) {
+      if (tables) tables->ask_for_a_share();
       tile.run(reinterpret_cast<const Word*>(strip[line]), strip.stride / kWord, panel + lane * depth, depth,
                to + line * to_stride + lane, to_stride, now.first == k.first, ahead);
     });
@@ -240,7 +254,12 @@ void Job::panel_tiles() const {
     if (piece.offset == 0) packer.strip(x, rows, piece.k, tiles, tiles.element, strip);
     packer.panel(weights, piece.columns, piece.k, tiles, panel);
     Lookahead ahead = lookahead(rows.count, piece.columns.count, piece.k, next);
-    add_product(lines_of(strip), rows.count, panel, piece.columns.count, piece.k, sums + piece.offset, stride, ahead);
+    std::optional<TablesAhead> tables;
+    if (tiles.scales_blocks() && next.k.first == k.first) {
+      tables.emplace(weights, next.columns, count_tiles(tiles, rows.count, piece.columns.count));
+    }
+    add_product(lines_of(strip), rows.count, panel, piece.columns.count, piece.k, sums + piece.offset, stride, ahead,
+                tables ? &*tables : nullptr);
   });
 }
 

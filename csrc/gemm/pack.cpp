@@ -8,6 +8,7 @@
 
 #include "base/isa.h"
 #include "gemm/scratch.h"
+#include "gemm/tables_ahead.h"
 
 namespace dt {
 namespace {
@@ -55,17 +56,6 @@ bool share_entries(const Operand& operand, Span lines) {
     if (table->data && lines.first / table->line_block != (lines.stop() - 1) / table->line_block) return false;
   }
   return !operand.indices;
-}
-
-// Asks for the entries of as many lines as `lines` has, from its end on.
-void prefetch_tables_after(const Operand& weights, Span lines) {
-  for (const Array* table : {&weights.scales, &weights.zero_points, &weights.second_scales, &weights.float_offsets,
-                             &weights.offset_scales}) {
-    if (!table->data || table->step != 1 || table->line_block != 1) continue;
-    const char* first = table->at(lines.stop(), 0);
-    const int64_t bytes = table->bytes(lines.count * table->line_stride);
-    for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(first + i, 0, 2);
-  }
 }
 
 // visit(part) for each part of `span` that lies within one block.
@@ -168,9 +158,13 @@ BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elemen
 }
 
 FormattedLines Packer::formatted(const Operand& weights, Format format, Span lines, Span elements) const {
+  if (is_general(format) && elements.first == 0) TablesAhead(weights, {lines.stop(), lines.count}, 1).ask_for_a_share();
+  return with_tables(weights, format, lines, elements);
+}
+
+FormattedLines Packer::with_tables(const Operand& weights, Format format, Span lines, Span elements) const {
   const GeneralFormat* general = general_format(format);
   if (!general) return weights.formatted(lines.first, elements.first);
-  if (elements.first == 0) prefetch_tables_after(weights, lines);
   const bool are_alike = share_entries(weights, lines);
   BlockScales tables =
       block_scales(weights, {lines.first, are_alike ? 1 : lines.count}, elements, general->shift == Shift::zero_points);
@@ -287,8 +281,7 @@ void Packer::panel(const Operand& operand, Span outer, Span k, const TileSet& ti
     }
   };
   if (tiles.pack_panel) {
-    const FormattedLines from = formatted(operand, tiles.panel_format(), outer, k);
-    if (tiles.panel_format() == Format::int4 && k.first == 0) prefetch_tables_after(operand, outer);
+    const FormattedLines from = with_tables(operand, tiles.panel_format(), outer, k);
     for_each_piece([&](int64_t at, int64_t count, int64_t width) {
       tiles.pack_panel(from.from(at), count, k.count / kScaleBlock, width, to + at * depth);
     });
