@@ -20,10 +20,11 @@ struct KeyRange {
 
 // A line is PanelKernels::width entries, one for each query. Scores are in units of ln 2.
 struct QueryPanel {
-  bool in_pairs;                  // Whether each 32-bit word of the queries and keys is two channels of bf16.
-  float scale;                    // Of the scores, as it was given.
-  int64_t words, value_channels;  // Of a query or a key, and of a value.
-  float* queries;                 // A line for each word.
+  bool in_pairs;  // Whether each 32-bit word of the queries and keys is two channels of bf16.
+  float scale;    // Of the scores, as it was given.
+
+  int64_t words, value_channels;
+  float* queries;        // A line for each word.
   float* sums;           // A line for each channel of the values: their sum so far, with weights of 2^(score - top).
   float *tops, *totals;  // A line each: the top score so far, and the sum of the weights.
 

@@ -13,7 +13,7 @@ namespace dt::DT_ISA {
 inline constexpr int kPackedBlocks = 16;
 inline constexpr Word kOffsetOfX = static_cast<Word>(0x80808080);
 
-// Taller or wider tiles are slower.
+// Two vectors wide, a panel stays in the first-level cache.
 using WideBlockTiles = std::conditional_t<kLanes == 16, TileShapes<2, 2, 4, 6>, TileShapes<2, 2, 4>>;
 
 // A line of a strip.
