@@ -150,3 +150,12 @@ def test_a_weight_that_is_not_finite_names_its_expert(value, word, scheme, devic
 def test_refused(weights, name, message):
     with pytest.raises(dt.InvalidArguments, match=message):
         dt.quantize(weights, name)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_an_expert_is_quantized_as_it_would_be_alone(scheme):
+    weights = torch.randn(3, 160, 40) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
+    together, *alone = (
+        dt.reorder(dt.quantize(each, scheme), out_dtype=torch.float32) for each in (weights, *weights.split(1))
+    )
+    assert torch.equal(together, torch.cat(alone))

@@ -29,6 +29,7 @@ from ..runtime.signature import Signature
 from .reorder import reorder
 
 _ARGUMENT = "quantize: weights"
+_BATCH_WEIGHTS = 1 << 20  # Small experts are taken several at a time, or the calls would cost more than the work.
 
 
 class _QuantizeCall(NamedTuple, Generic[T]):
@@ -124,7 +125,9 @@ def _write_parts(call: Call, tensors: Sequence[Tensor], out: Tensor | None) -> l
     assert format.choose
     if not weights.numel():
         return [part.fill_(1) for part in packed.tensors_of(result)]
-    step = 2 if rows * columns * format.codes.bits % 8 else 1  # A 4-bit expert of odd size shares a byte with the next.
+    step = max(_BATCH_WEIGHTS // (rows * columns), 1)
+    if step * rows * columns * format.codes.bits % 8:  # A 4-bit expert of odd size shares a byte with the next.
+        step += 1
     for first in range(0, groups, step):
         experts, part = weights[first : first + step], _slice(result, first, min(first + step, groups))
         for name, entries in format.choose(_ranges(experts, format.block or (rows, 1)), format).items():
