@@ -62,6 +62,7 @@ def projections(scheme):
 
 CALLS = {
     "dense, few rows": lambda: dt.matmul(*dense(16)),
+    "dense nvfp4, few rows": lambda: dt.matmul(*dense(16, "nvfp4")),
     "projections": lambda: projections(None),
     "projections, w8a8": lambda: projections("w8a8"),
     "projections, nvfp4": lambda: projections("nvfp4"),

@@ -8,7 +8,13 @@ from tests.test_gpu_tiles_compile import compiled
 pytestmark = [pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"), pytest.mark.slow]
 
 MODULE = "tests.gpu_products_offline"
-FEW_QUANTIZED_ROWS = ("int4, few tokens", "int4 in f16", "nvfp4, few tokens", "a gradient through int4")
+FEW_QUANTIZED_ROWS = (
+    "dense nvfp4, few rows",
+    "int4, few tokens",
+    "int4 in f16",
+    "nvfp4, few tokens",
+    "a gradient through int4",
+)
 
 
 def products(kernels):

@@ -44,7 +44,8 @@ def _tile(p: Product) -> Tile:
     if rows <= 64:  # Bound by reading the weights: many narrow, deep tiles.
         depth = min(256 if long_k and how.operand.bits == 8 else 128, how.step_limit)
         return _fitted(p, Tile(rows, 64, depth, 4, 3 if rows == 64 or depth == 256 or how.decodes else 4, swap=True))
-    if how.operand.bits == 16 and not how.decodes and p.gpu.capability in (80, 86, 89, 120):
+    fills_it = not p.ragged_k and p.sizes.n * p.strips >= _FOR_OLDER_GPUS.columns  # A ragged K's masks would spill.
+    if how.operand.bits == 16 and not how.decodes and fills_it and p.gpu.capability in (80, 86, 89, 120):
         return _FOR_OLDER_GPUS._replace(
             columns=_FOR_OLDER_GPUS.columns // p.strips, depth=min(_FOR_OLDER_GPUS.depth, how.step_limit)
         )

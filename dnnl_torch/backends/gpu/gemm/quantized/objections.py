@@ -42,7 +42,8 @@ def objections(p: Product) -> Iterator[str]:
         yield f"{Reason.POST_OPS}: there are {len(p.chain)}, and {LONGEST_CHAIN} is the most"
     if p.src.data.type is codes.type and p.mean_rows > MOST_STORED_ROWS and p.gpu.capability in (90, 100):
         yield f"{Reason.HEURISTIC}: nothing is decoded, and a group has {p.mean_rows:.3g} rows on average"
-    if not p.offsets and p.sizes.m <= 64 and codes.numel < SMALL_MATRIX:
+    has_other_reader = arithmetic.arithmetic(p).weights.decoder != "through_f32"  # That one spills in deep tiles.
+    if not p.offsets and p.sizes.m <= 64 and codes.numel < SMALL_MATRIX and has_other_reader:
         yield f"{Reason.HEURISTIC}: one small matrix meets {p.sizes.m} rows"
 
 
