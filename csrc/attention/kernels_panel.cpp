@@ -168,7 +168,11 @@ void start(const QueryPanel& panel) noexcept {
 
 void add_block(const QueryPanel& panel, const KeyBlock& block, float* scores, bool guarded) noexcept {
   float* fades = scores + kBlockKeys * width();
-  kHasPairs&& panel.in_pairs ? score<Pairs>(panel, block, scores) : score<F32Product>(panel, block, scores);
+  if (kHasPairs && panel.in_pairs) {
+    score<Pairs>(panel, block, scores);
+  } else {
+    score<F32Product>(panel, block, scores);
+  }
   hide(panel, block, scores, -kInfinity);
   weigh(panel, scores, block.count, fades);
   if (!guarded) return mix<false>(panel, block, scores, fades);
