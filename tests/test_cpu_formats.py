@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dnnl_torch as dt
+from dnnl_torch.backends.cpu import isa
 from tests.cpu_products import recorded, threads
 from tests.guarded import guarded
 from tests.products import (
@@ -51,6 +52,25 @@ def test_a_layer_and_its_gradient(name, dtype):
         result.sum().backward()
     assert tasks
     assert_near(hidden.grad, torch.autograd.grad(expected.sum(), exact)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("act-order", None), ("fp8", "fp8"), ("fp8_block", "fp8_block"), ("Q6_K", "gguf")]
+)
+def test_tiles_multiply_permuted_or_quantized_rows_as_bf16_where_the_cpu_can(family, name, scheme):
+    src = torch.randn(40, 512).bfloat16()
+    if name in CASES and scheme != name:
+        weights = weights_of(CASES[name], 1, 512, 70, scheme=scheme)[0]
+    else:
+        weights = dt.quantize(torch.randn(1, 512, 70), scheme)
+    with dt.using("ref"):
+        expected = dt.grouped_gemm(src, weights, ends([40]), out_dtype=F32)
+    (kernel,) = dt.explain(dt.grouped_gemm, src, weights, ends([40])).kernels[-1:]
+    with recorded() as tasks:
+        assert_near(dt.grouped_gemm(guarded(src), weights, ends([40])), expected.double(), tolerance=8e-3)
+    element = "bf16" if family == "avx512" and "avx512_bf16" in isa.FEATURES else "f32"
+    assert {task.reader for task in tasks} == {kernel.variant.partition(",")[0]}
+    assert f" as {element}" in kernel.variant
 
 
 @pytest.mark.parametrize(("rows", "k"), [(1, 68), (2, 68), (13, 68), (1, 128 + 48)])

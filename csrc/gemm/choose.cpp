@@ -93,6 +93,14 @@ bool weights_fit_bf16(const Operand& weights, Precision precision) {
   return is_narrow ? decodes_exactly || precision == Precision::bf16 : is_plain_bf16(weights);
 }
 
+// Sums of bf16 cannot be scaled by blocks on the way. Bytes times their scales lose less in bf16 than they did as
+// bytes.
+bool factors_fit_bf16(const Operand& x, const Operand& weights, int64_t k, Precision precision) {
+  const bool is_quantized = format_among(kFormats, x, k) == Format::s8_blocks ||
+                            (x.values.type == Type::e4m3 && !x.zero_points.data && Packer::fuses_tables(x));
+  return (is_plain_bf16(x) || (is_quantized && precision == Precision::bf16)) && weights_fit_bf16(weights, precision);
+}
+
 // With a short K, transposing the weights costs less than transposing the sums. A matrix unit gains more from
 // a strip, which it reads in place. Only a strip can offset the weights.
 Method tiling(const TileSet& tiles, const Operand& weights, int64_t rows, int64_t k) {
@@ -130,6 +138,10 @@ KernelName Choice::name() const {
   return {kMethods[static_cast<int>(method)], std::string(name_of(weights)) + " as " + element_name + unit};
 }
 
+Type permuted_type(const Operand& x, Precision precision) {
+  return is_plain_bf16(x) && precision == Precision::bf16 ? Type::bf16 : Type::f32;
+}
+
 Chooser::Chooser(int isa)
     : tiles_(kernels<TileKernels>(isa)), streams_(kernels<StreamKernels>(isa)), w4a8_(kernels<W4A8Kernels>(isa)) {}
 
@@ -147,10 +159,7 @@ const TileSet* Chooser::matrix_tiles(const Operand& x, const Operand& weights, i
     const bool fit = are_signed(x, weights) && !sums_could_wrap(k, precision);
     return fit ? find_tiles(tiles_.matrix_products, Type::s8) : nullptr;
   }
-  // Sums cannot be scaled by blocks inside the unit. Bytes times their scales lose less in bf16 than they did as bytes.
-  const bool x_fits =
-      is_plain_bf16(x) || (precision == Precision::bf16 && format_among(kFormats, x, k) == Format::s8_blocks);
-  return x_fits && weights_fit_bf16(weights, precision) ? find_tiles(tiles_.matrix_products, Type::bf16) : nullptr;
+  return factors_fit_bf16(x, weights, k, precision) ? find_tiles(tiles_.matrix_products, Type::bf16) : nullptr;
 }
 
 Choice Chooser::choose_vectors(const Operand& x, const Operand& weights, int64_t rows, int64_t k,
@@ -191,11 +200,11 @@ const TileSet& Chooser::choose_tiles(const Operand& x, const Operand& weights, i
     return quads && are_signed(x, weights) && lie_well ? *quads : tiles_.integers;
   }
   const TileSet* pairs = find_tiles(tiles_.dot_products, Type::bf16);
-  return pairs && is_plain_bf16(x) && weights_fit_bf16(weights, precision) ? *pairs : tiles_.floats;
+  return pairs && factors_fit_bf16(x, weights, k, precision) ? *pairs : tiles_.floats;
 }
 
 void Report::add(const char* product, Operand x, Operand weights, Span rows, Span k, Precision precision) {
-  if (weights.permuted_k_stride()) x = {{kUnbound, Type::f32, 0, 0, 1}};  // See Multiplier::permute_x.
+  if (weights.permuted_k_stride()) x = {{kUnbound, permuted_type(x, precision), 0, 0, 1}};
   x.take_scales_of_sums(), weights.take_scales_of_sums();
   // The choice depends on K's remainder in a word and on thresholds, so a few values at each end meet every case.
   constexpr int64_t kEnd = sizeof(Word);

@@ -35,6 +35,9 @@ struct Choice {
   KernelName name() const;
 };
 
+// Of the copy of x that is multiplied by weights with a permutation of K.
+Type permuted_type(const Operand& x, Precision precision);
+
 class Chooser {
  public:
   explicit Chooser(int isa);

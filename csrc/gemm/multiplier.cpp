@@ -25,7 +25,7 @@ constexpr int64_t kWidenedColumns = 32;
 constexpr int64_t kPanelWords = 64 << 10;
 
 thread_local struct {
-  Buffer x, decoded, weights, transposed, sums, scales, permuted;
+  Buffer x, decoded, weights, transposed, sums, scales, permuted, places;
 } scratch;
 
 // An odd number of cache lines, so that rows fall in different sets.
@@ -289,6 +289,14 @@ void Job::scale(const Array& row_scales, const Array& column_scales) const {
   }
 }
 
+// Removes the weights' permutation, and gives its entries side by side and within range.
+const int32_t* take_places(Operand& weights, int64_t step, int64_t count) {
+  const auto* given = static_cast<const int32_t*>(std::exchange(weights.permutation, {}).data);
+  int32_t* places = scratch.places.hold<int32_t>(count);
+  for (int64_t i = 0; i < count; ++i) places[i] = std::clamp<int64_t>(given[i * step], 0, count - 1);
+  return places;
+}
+
 }  // namespace
 
 // The task's rows of x are put in the order in which the weights are stored. Adding serves a table that repeats a
@@ -296,29 +304,31 @@ void Job::scale(const Array& row_scales, const Array& column_scales) const {
 Sums Multiplier::permute_x(const Operand& x, Operand weights, Task task, Precision precision,
                            int64_t second_offset) const {
   const int64_t step = weights.permuted_k_stride(), k = task.k.count, stride = padded_stride(k), rows = task.rows.count;
-  float* moved = scratch.permuted.hold<float>((rows + 1) * stride);
-  float* given = moved + rows * stride;
-  const auto* places = static_cast<const int32_t*>(std::exchange(weights.permutation, {}).data);
-  std::fill_n(moved, rows * stride, 0);
+  float* given = scratch.permuted.hold<float>((rows + 2) * stride);
+  float* to = given + stride;
+  const Type type = permuted_type(x, precision);
+  const Array moved{to + stride, type, 0, stride * kWord / size_of(type), 1};
+  const int32_t* places = take_places(weights, step, k);
   for (int64_t row = 0; row < rows && k > 0; ++row) {
     packer_.rows(x, {task.rows.first + row, 1}, task.k, Type::f32, reinterpret_cast<Word*>(given), stride, k);
-    float* to = moved + row * stride;
-    for (int64_t i = 0; i < k; ++i) to[std::clamp<int64_t>(places[i * step], 0, k - 1)] += given[i];
+    std::fill_n(to, k, 0);
+    for (int64_t i = 0; i < k; ++i) to[places[i]] += given[i];
+    packer_.copy().run({to, Type::f32, 0}, {const_cast<char*>(moved.at(row, 0)), type, 0}, {1, k});
   }
   task.rows.first = 0;
-  return multiply({{moved, Type::f32, 0, stride, 1}}, weights, task, precision, second_offset);
+  return multiply({moved}, weights, task, precision, second_offset);
 }
 
 // The sums come out in the order in which the weights are stored, and each row is then put in the logical one.
 Sums Multiplier::permute_sums(const Operand& x, Operand weights, const Task& task, Precision precision) const {
   const int64_t step = weights.permuted_columns_stride(), n = task.columns.count;
-  const auto* places = static_cast<const int32_t*>(std::exchange(weights.permutation, {}).data);
+  const int32_t* places = take_places(weights, step, n);
   const Sums sums = multiply(x, weights, task, precision);
   float* stored = scratch.permuted.hold<float>(n);
   for (int64_t row = 0; row < task.rows.count; ++row) {
     float* to = static_cast<float*>(sums.first.data) + row * sums.first.row_stride;
     std::copy_n(to, n, stored);
-    for (int64_t j = 0; j < n; ++j) to[j] = stored[std::clamp<int64_t>(places[j * step], 0, n - 1)];
+    for (int64_t j = 0; j < n; ++j) to[j] = stored[places[j]];
   }
   return sums;
 }
