@@ -128,9 +128,16 @@ def test_the_mixture_is_not_saved(make, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_dequantizing_after_a_call_gives_the_same_model(folder):
+    model, tokens = hf.quantize(LOADERS["NF4"](folder), "int4"), some_tokens()
+    before = logits(model, tokens)  # Perhaps in bf16.
+    assert (logits(model.dequantize(), tokens) - before).norm() < 0.02 * before.norm()
+
+
 def test_dequantizing_a_copy_undoes_both(folder, tmp_path):
     model, tokens = hf.quantize(LOADERS["NF4"](folder), "int4"), some_tokens()
     floats = copy.deepcopy(model).dequantize()
     assert {type(weights) for weights in floats.parameters()} == {torch.nn.Parameter}
     hf.save(floats, tmp_path)
-    assert_near(logits(hf.load(tmp_path), tokens), logits(model, tokens))
+    # In evaluation, bitsandbytes multiplies in bf16 on a CPU that has such instructions.
+    assert_near(logits(hf.load(tmp_path), tokens), logits(model.train(), tokens))

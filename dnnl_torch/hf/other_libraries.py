@@ -54,4 +54,7 @@ def _state_dict(other: HfQuantizer, model: PreTrainedModel) -> object:
 def _dequantize(
     other: HfQuantizer, ours: HfQuantizer, model: PreTrainedModel, dtype: torch.dtype | None = None
 ) -> PreTrainedModel:
+    # With AVX-512's bf16, bitsandbytes rearranges its codes at their first use, and would dequantize them as if it had
+    # not. Asking for them puts them back.
+    model.state_dict()
     return ours.dequantize(type(other).dequantize(other, model, dtype), dtype)
