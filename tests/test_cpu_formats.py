@@ -58,16 +58,16 @@ def test_a_layer_and_its_gradient(name, dtype):
     ("name", "scheme"), [("act-order", None), ("fp8", "fp8"), ("fp8_block", "fp8_block"), ("Q6_K", "gguf")]
 )
 def test_tiles_multiply_permuted_or_quantized_rows_as_bf16_where_the_cpu_can(family, name, scheme):
-    src = torch.randn(40, 512).bfloat16()
-    if name in CASES and scheme != name:
-        weights = weights_of(CASES[name], 1, 512, 70, scheme=scheme)[0]
+    src = small(40, 512, dtype=BF16, limit=127)
+    if scheme in ("fp8", "fp8_block"):
+        weights, src, largest = dt.quantize(torch.randn(1, 512, 70), scheme), src.to(E4M3).to(BF16), 448
     else:
-        weights = dt.quantize(torch.randn(1, 512, 70), scheme)
-    with dt.using("ref"):
-        expected = dt.grouped_gemm(src, weights, ends([40]), out_dtype=F32)
-    (kernel,) = dt.explain(dt.grouped_gemm, src, weights, ends([40])).kernels[-1:]
+        weights, largest = weights_of(CASES[name], 1, 512, 70, scheme=scheme)[0], 127
+    src[:, ::32] = largest  # So that quantizing on the fly loses nothing.
+    expected = true_product(src, dt.reorder(weights, out_dtype=F32), [40])
+    kernel = dt.explain(dt.grouped_gemm, src, weights, ends([40])).kernels[-1]
     with recorded() as tasks:
-        assert_near(dt.grouped_gemm(guarded(src), weights, ends([40])), expected.double(), tolerance=8e-3)
+        assert_near(dt.grouped_gemm(guarded(src), weights, ends([40])), expected, tolerance=8e-3)
     element = "bf16" if family == "avx512" and "avx512_bf16" in isa.FEATURES else "f32"
     assert {task.reader for task in tasks} == {kernel.variant.partition(",")[0]}
     assert f" as {element}" in kernel.variant
