@@ -83,6 +83,7 @@ def test_only_long_rows_are_scaled_by_our_bf16(tokens, scale):
     assert named["x peer"] == pytest.approx(2 * recorded["Marlin"] / recorded["Humming"])
 
 
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="the suite checks its results with it")
 def test_a_failure_of_humming_leaves_our_columns(monkeypatch):
     def broken(*arguments):
         raise RuntimeError("no compiler")
