@@ -7,7 +7,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch.backends.cpu import isa
-from tests.cpu_products import recorded, threads
+from tests.cpu_products import quantized, recorded, threads
 from tests.guarded import guarded
 from tests.products import (
     BF16,
@@ -15,6 +15,7 @@ from tests.products import (
     assert_exact,
     assert_near,
     ends,
+    name_of,
     small,
     true_layer,
     true_product,
@@ -71,6 +72,18 @@ def test_tiles_multiply_permuted_or_quantized_rows_as_bf16_where_the_cpu_can(fam
     element = "bf16" if family == "avx512" and "avx512_bf16" in isa.FEATURES else "f32"
     assert {task.reader for task in tasks} == {kernel.variant.partition(",")[0]}
     assert f" as {element}" in kernel.variant
+
+
+@pytest.mark.parametrize("out_dtype", [F32, BF16], ids=name_of)
+@pytest.mark.parametrize("block", [32, 128])
+@pytest.mark.parametrize("dtype", [torch.int8, E4M3], ids=name_of)
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "GPTQ", "act-order", "NVFP4", "Q4_K", "Q5_K", "fp8 in blocks"])
+def test_rows_whose_scales_leave_more_bits_than_bf16_has(family, name, dtype, block, out_dtype):
+    sizes = [1, 2, 7, 13]
+    weights, values = weights_of(CASES[name], len(sizes), 256, 9) if name in CASES else quantized(name, 4, 256, 9)
+    src, scales = small(sum(sizes), 256, dtype=dtype), torch.rand(sum(sizes), 256 // block) + 0.5
+    result = dt.grouped_gemm(src, weights, ends(sizes), src_scales=scales, src_block=(1, block), out_dtype=out_dtype)
+    assert_near(result, true_product(src.double() * scales.repeat_interleave(block, 1), values, sizes))
 
 
 @pytest.mark.parametrize(("rows", "k"), [(1, 68), (2, 68), (13, 68), (1, 128 + 48)])

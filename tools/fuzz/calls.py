@@ -150,6 +150,15 @@ def _factors(draw: Draw, src: Tensor, weights: Tensor) -> Options:
     return options
 
 
+def _scaled_rows(draw: Draw, src: Tensor, dtype: torch.dtype) -> Options:
+    """For rows that come quantized, scales that fill an f32, so that a kernel in a narrower type has to round."""
+    if src.itemsize > 1:
+        return {}
+    (m, k), depth = src.shape, draw.choice([32, 128])
+    scales = torch.rand(m, math.ceil(k / depth), generator=draw.generator) + 0.5
+    return {"src_scales": draw.view(scales), "src_block": (1, depth), "out_dtype": dtype}
+
+
 def grouped_gemm(draw: Draw) -> Call:
     draw.tame, groups, dtype = True, _groups(draw), draw.choice(FLOATS)
     k, n = _sides(draw, groups)
@@ -161,6 +170,8 @@ def grouped_gemm(draw: Draw) -> Call:
     types = [dtype, dtype]
     if form == "8 bits":
         types = draw.choice([[draw.choice(BYTES), torch.int8], [draw.choice(FP8), FP8[0]], [dtype, draw.choice(BYTES)]])
+    if form == "scheme" and draw.chance(0.3):
+        types[0] = draw.choice([torch.int8, FP8[0]])
     rows = draw.values([m, k], types[0])
     if types[0] is dtype:
         rows = draw.sprinkled(rows, [math.nan, math.inf], 2 * (form in ("plain", "cuts k") and draw.chance(0.3)))
@@ -177,7 +188,7 @@ def grouped_gemm(draw: Draw) -> Call:
     if form == "trains":
         return Call(run, leaves=[each.requires_grad_() for each in (src, weights, bias) if each is not None])
     if form == "scheme":
-        return Call(run, 0.03, sums=True)
+        return Call(partial(run, **_scaled_rows(draw, src, dtype)), 0.03, sums=True)
     options = _factors(draw, src, weights) | _destination(draw, [m, n], draw.choice([dtype, dtype, draw.dtype()]))
     return Call(partial(run, post_ops=draw.chain([m, n], groups), **options), 1e-7)
 

@@ -78,10 +78,15 @@ DT_INLINE void store_values(BF16* to, F32s values, Count n) {
   _mm256_mask_storeu_epi16(to, first_lanes(n), _mm512_castsi512_si256(to_bf16(values, values)));
 }
 
+// Each lane of both vectors, rounded to bf16, as a pair.
+DT_INLINE F32s pairs_of(F32s low, F32s high) {
+  const S32s order = constant_lanes([](int i) { return i | (i + kLanes) << 16; });
+  return F32s(_mm512_permutexvar_epi16(__m512i(order), to_bf16(low, high)));
+}
+
 template <class Count>
 DT_INLINE void store_pairs(BF16* to, F32s even, F32s odd, Count n) {
-  const S32s order = constant_lanes([](int i) { return i | (i + kLanes) << 16; });
-  store(reinterpret_cast<Word*>(to), S32s(_mm512_permutexvar_epi16(__m512i(order), to_bf16(even, odd))), n);
+  store(reinterpret_cast<Word*>(to), as_ints(pairs_of(even, odd)), n);
 }
 
 template <class Code, int I>
@@ -145,7 +150,7 @@ struct Unconverted {
   }
 };
 
-// The reader that turns 4-bit codes into pairs of bf16, for an x of bf16 values. A word's i-th pair is its codes i and
+// The reader that turns 4-bit codes into pairs of bf16, and rounds x to that type. A word's i-th pair is its codes i and
 // i + 4.
 template <class Code>
 struct NibblesAsBF16 {
@@ -161,7 +166,7 @@ struct NibblesAsBF16 {
     const Lines words{reinterpret_cast<const char*>(x), kElements * sizeof(float)};
     transpose(words, kLanes, kElements, reinterpret_cast<Word*>(parts), kLanes);
     unroll<kParts>([&](int i) DT_LAMBDA {
-      store(to + i * kLanes, as_ints(pair_of(load<F32s>(parts[i]), load<F32s>(parts[i + 4]))));
+      store(to + i * kLanes, as_ints(pairs_of(load<F32s>(parts[i]), load<F32s>(parts[i + 4]))));
     });
   }
 
@@ -180,7 +185,7 @@ struct NibblesAsBF16 {
     } else {
       F32s weights[kElements];
       for_each_centered_float(words, zero_points, n, [&](int i, F32s each) DT_LAMBDA { weights[i] = each; });
-      unroll<kParts>([&](int i) DT_LAMBDA { pairs[i] = pair_of(weights[i], weights[i + 4]); });
+      unroll<kParts>([&](int i) DT_LAMBDA { pairs[i] = pairs_of(weights[i], weights[i + 4]); });
     }
     const F32s scales = load_fourfold<F32s>(Tables::scales(s, column, block_of_word(at)), n);
     unroll<Rows>([&](int row) DT_LAMBDA {
@@ -191,11 +196,6 @@ struct NibblesAsBF16 {
   }
 
  private:
-  // Joins floats that bf16 holds exactly.
-  static DT_INLINE F32s pair_of(F32s low, F32s high) {
-    return as_floats(shift_right(as_ints(low), 16) | as_ints(high));
-  }
-
   // For each 16 bits, the bf16 that the lowest five stand for.
   static DT_INLINE F32s look_up(S32s indices) {
     static constexpr auto kTable = [] {
