@@ -7,7 +7,7 @@ import torch
 
 import dnnl_torch as dt
 from dnnl_torch.backends.cpu import isa
-from tests.cpu_products import quantized, recorded, threads
+from tests.cpu_products import HAS_AMX, quantized, recorded, threads
 from tests.guarded import guarded
 from tests.products import (
     BF16,
@@ -36,6 +36,39 @@ def test_few_rows_are_streamed_and_more_are_decoded_for_tiles(family, name, k, n
     )
     explained = dt.explain(dt.grouped_gemm, src, weights, ends(sizes)).kernels
     assert {(each.name, each.variant.partition(",")[0]) for each in explained} == {task[:2] for task in tasks}
+
+
+def streamed_as(family, reader, dtype=BF16):
+    needs = {"avx512_bf16", "avx512_vbmi"} if "e4m3" in reader else {"avx512_bf16"}
+    in_pairs = dtype is BF16 and family == "avx512" and needs <= isa.FEATURES and "amx_bf16" not in isa.FEATURES
+    return f"{reader} as {'bf16' if in_pairs else 'f32'}"
+
+
+@pytest.mark.parametrize("k", [768, 136, 8192 + 264])
+@pytest.mark.parametrize("name", ["GPTQ", "GPTQ by column", "act-order", "blocks of a word", "NVFP4", "fp8 in blocks"])
+def test_few_rows_of_bf16_are_streamed_in_pairs_where_the_cpu_can(family, name, k):
+    sizes, case = [1, 2, 4] + ([] if HAS_AMX else [7]), CASES[name]
+    (weights, values), src = weights_of(case, len(sizes), k, 5), small(sum(sizes), k, dtype=BF16, limit=2)
+    with recorded() as tasks:
+        assert_exact(dt.grouped_gemm(guarded(src), weights, ends(sizes)), true_product(src, values, sizes))
+    assert {task[:2] for task in tasks} == {("dot_stream", streamed_as(family, case.reader))}
+
+
+@pytest.mark.parametrize("zero_point", [-200, -1, 0, 15, 16, 17, 255])
+def test_a_code_loses_any_zero_point_exactly(family, zero_point):
+    case = CASES["blocks of a word"]._replace(tables={"scales": F32, "zero_points": torch.int32})
+    weights, values = weights_of(case, 1, 264, 5)
+    change = zero_point - weights.zero_points[0, 3]
+    weights.zero_points[0, 3] = zero_point
+    values[0, 24:32] -= change * weights.scales[0, 3]
+    for src in torch.eye(264, dtype=BF16)[24:32].split(2):
+        assert_exact(dt.grouped_gemm(src, weights, ends([2])), true_product(src, values, [2]))
+
+
+def test_a_stream_widens_the_tables_of_many_columns_in_parts(family):
+    (weights, values), src = weights_of(CASES["blocks of a word"], 1, 8192, 35), small(1, 8192, limit=2)
+    with threads(1):
+        assert_exact(dt.grouped_gemm(src, weights, ends([1])), true_product(src, values, [1]))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=["f32", "bf16"])
@@ -86,17 +119,19 @@ def test_rows_whose_scales_leave_more_bits_than_bf16_has(family, name, dtype, bl
     assert_near(result, true_product(src.double() * scales.repeat_interleave(block, 1), values, sizes))
 
 
-@pytest.mark.parametrize(("rows", "k"), [(1, 68), (2, 68), (13, 68), (1, 128 + 48)])
-def test_every_e4m3_code_in_every_byte_of_a_word(family, rows, k):
+@pytest.mark.parametrize(
+    ("rows", "k", "dtype"),
+    [(1, 68, F32), (2, 68, F32), (13, 68, F32), (1, 128 + 48, F32), (1, 68, BF16), (3, 68, BF16)],
+)
+def test_every_e4m3_code_in_every_byte_of_a_word(family, rows, k, dtype):
     codes = torch.zeros(k, 256, k, dtype=torch.uint8)
     codes[torch.arange(k), :, torch.arange(k)] = torch.arange(256, dtype=torch.uint8)
     weights = guarded(codes.flatten(0, 1)).view(E4M3)[None].mT
-    src = torch.arange(1.0, k + 1).expand(rows, k)
+    src = torch.arange(1.0, k + 1, dtype=dtype).expand(rows, k)
     with recorded() as tasks:
-        assert_exact(
-            dt.grouped_gemm(src, weights, ends([rows])), (weights[0].double().T @ src[0].double()).expand(rows, -1)
-        )
-    assert {task.reader for task in tasks} == {"scaled e4m3 as f32"}
+        result = dt.grouped_gemm(src, weights, ends([rows]), out_dtype=F32)
+    assert_exact(result, (weights[0].double().T @ src[0].double()).expand(rows, -1))
+    assert {task.reader for task in tasks} == {streamed_as(family, "scaled e4m3", dtype)}
 
 
 def test_columns_may_share_their_scales_or_straddle_two_blocks(family):

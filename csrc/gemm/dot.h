@@ -34,10 +34,8 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
   using Scalar = typename Reader::Product::Scalar;
   using Unit = typename Reader::Unit;
   using V = StreamVector<Reader>;
+  constexpr int64_t kAhead = kAheadBytes * kSequences / Columns;
   const int64_t units = s.depth / Reader::kElements;
-  // Where tables are widened, a stream has only a few columns, and the next stream has those that follow.
-  const int64_t ahead =
-      is_general(Reader::kFormat) ? s.columns * s.weights.codes.stride : kAheadBytes * kSequences / Columns;
   const Scalar* rows[Rows];
   unroll<Rows>([&](int r) DT_LAMBDA {
     rows[r] = reinterpret_cast<const Scalar*>(s.x) + (Rows > 1 ? std::min(row + r, s.rows - 1) : row) * s.x_stride;
@@ -49,7 +47,7 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
       unroll<Columns>([&](int c) DT_LAMBDA {
         const int64_t column = Columns > 1 ? std::min(first + c * apart, s.columns - 1) : first;
         const char* line = s.weights.codes.data + column * s.weights.codes.stride;
-        prefetch_lines(line, at * sizeof(Unit), lanes<V>() * sizeof(Unit), ahead);
+        prefetch_lines(line, at * sizeof(Unit), lanes<V>() * sizeof(Unit), kAhead);
         Reader::template add<V, Rows>(s, column, reinterpret_cast<const Unit*>(line) + at, at, n, x,
                                       [&](int r) DT_LAMBDA -> V& { return sums[r * Columns + c]; });
       });
@@ -62,11 +60,11 @@ DT_INLINE void dot_tile(const Stream& s, int64_t row, int64_t first, int64_t apa
   });
 }
 
-template <class Reader, int Rows>
+template <class Reader, int Rows, int MostColumns = kSequences>
 void dots(const Stream& given) noexcept {
   // The more registers it takes to decode a column, the fewer are decoded side by side.
   constexpr int kCost = kReadsNibbles<Reader> ? 4 : is_general(Reader::kFormat) || Reader::kParts > 1 ? 2 : 1;
-  constexpr int kColumns = std::clamp(kStreamSums / Rows / kCost, 1, kSequences);
+  constexpr int kColumns = std::clamp(kStreamSums / Rows / kCost, 1, MostColumns);
   const Stream s = given;
   const int64_t apart = ceil_div(s.columns, kColumns), rows = Rows > 1 ? s.rows : 1;
   for (int64_t first = 0; first < apart; ++first) {

@@ -110,7 +110,7 @@ Table table_of(TypeList<Plain...>, TypeList<Readers...>, TypeList<Products...>) 
   Table table = one_row_dots(OneRowReaders{});
   (add_dots<Plain>(table, StreamRows{}), ...);
   (add_axpy<F32Product, typename Plain::Unit>(table, Plain::kFormat), ...);
-  (add_dots<Readers>(table, StreamRows{}), ...);
+  ((Readers::Product::pays() ? add_dots<Readers>(table, StreamRows{}) : void()), ...);
   add_dots<NibblesAsF32<U4>>(table, StreamRows{});
   add_dots<NibblesAsF32<F4>>(table, StreamRows{});
   add_dots<NibbleBlocks<U4, Format::scaled_u4>>(table, StreamRows{});

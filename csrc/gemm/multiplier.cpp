@@ -18,8 +18,9 @@ constexpr int64_t kWord = sizeof(Word), kLineWords = kCacheLine / kWord;
 // A stream takes this much of K at a time, and copies this many columns at a time if it cannot read them in place.
 constexpr int64_t kStreamDepth = 8192, kCopiedColumns = 16;
 
-// The columns whose tables are widened at a time, for a stream in one of kGeneralFormats.
-constexpr int64_t kWidenedColumns = 32;
+// The entries of a table that are widened at a time, for a stream in one of kGeneralFormats. They stay in the
+// second-level cache, and serve enough columns for the codes to be read in long sequences.
+constexpr int64_t kWidenedEntries = 32 << 10;
 
 // The words of x's panels that stay in the second-level cache.
 constexpr int64_t kPanelWords = 64 << 10;
@@ -169,9 +170,10 @@ void Job::stream(const StreamKernel& kernel) const {
     Stream s{nullptr, 0, rows.count, {}, 0, some_k.count, nullptr, stride};
     // Blocks are powers of two, as kStreamDepth is. So `some_k` either starts a block, or lies within one.
     s.block_bits = __builtin_ctzll(std::min(Packer::shared_block(weights), kStreamDepth));
+    const int64_t width = widens ? kWidenedEntries / ceil_div(some_k.count, 1 << s.block_bits) : columns.count;
     stage_rows(kernel, some_k, s);
     for (int64_t range = 0; range < ranges; ++range) {
-      for_each_part(columns_of(range), widens ? kWidenedColumns : columns.count, [&](Span part) {
+      for_each_part(columns_of(range), width, [&](Span part) {
         s.weights = weights.along_k ? packer.formatted(weights, kernel.weights, part, some_k)
                                     : packer.formatted(weights, kernel.weights, some_k, part);
         s.columns = part.count;

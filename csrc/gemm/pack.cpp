@@ -8,7 +8,6 @@
 
 #include "base/isa.h"
 #include "gemm/scratch.h"
-#include "gemm/tables_ahead.h"
 
 namespace dt {
 namespace {
@@ -158,11 +157,6 @@ BlockScales Packer::block_scales(const Operand& operand, Span lines, Span elemen
 }
 
 FormattedLines Packer::formatted(const Operand& weights, Format format, Span lines, Span elements) const {
-  if (is_general(format) && elements.first == 0) TablesAhead(weights, {lines.stop(), lines.count}, 1).ask_for_a_share();
-  return with_tables(weights, format, lines, elements);
-}
-
-FormattedLines Packer::with_tables(const Operand& weights, Format format, Span lines, Span elements) const {
   const GeneralFormat* general = general_format(format);
   if (!general) return weights.formatted(lines.first, elements.first);
   const bool are_alike = share_entries(weights, lines);
@@ -281,7 +275,7 @@ void Packer::panel(const Operand& operand, Span outer, Span k, const TileSet& ti
     }
   };
   if (tiles.pack_panel) {
-    const FormattedLines from = with_tables(operand, tiles.panel_format(), outer, k);
+    const FormattedLines from = formatted(operand, tiles.panel_format(), outer, k);
     for_each_piece([&](int64_t at, int64_t count, int64_t width) {
       tiles.pack_panel(from.from(at), count, k.count / kScaleBlock, width, to + at * depth);
     });

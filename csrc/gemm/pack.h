@@ -34,14 +34,12 @@ class Packer {
   void panel(const Operand& operand, Span outer, Span k, const TileSet& tiles, Word* to) const;
 
   // Some lines of weights in `format`, as its kernels read them. Widened tables last until this thread decodes again.
-  // Where it widens tables, it prefetches those of the next lines.
   FormattedLines formatted(const Operand& weights, Format format, Span lines, Span elements) const;
 
   const PackKernels& kernels() const { return kernels_; }
   const Chain& copy() const { return copy_; }
 
  private:
-  FormattedLines with_tables(const Operand& weights, Format format, Span lines, Span elements) const;
   BlockScales block_scales(const Operand& operand, Span lines, Span elements, bool needs_zero_points) const;
   void widen(const Array& table, const int32_t* indices, Span lines, int64_t element, int64_t count, float* to) const;
   void decode(const Operand& operand, Span lines, Span elements, Type element, void* to, int64_t to_stride,

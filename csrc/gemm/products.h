@@ -2,6 +2,7 @@
 //
 //   Element, kElement, kWeightElement   what a word holds, as in TileSet
 //   Scalar, Vector<L>                   the type of a word, and of a vector of sums
+//   pays()                              whether this CPU runs it, and gains by it
 //   add_product(sums, weights, x)       `weights` is a vector of words, or one word for all lanes
 #pragma once
 
@@ -33,6 +34,8 @@ struct ProductOf {
   using Vector = std::conditional_t<std::is_same_v<Word32, float>, Floats<L>, Ints<L>>;
   static constexpr decltype(TileSet::narrow_panel) narrow_panel = nullptr;
   static constexpr decltype(TileSet::compensate) compensate = nullptr;
+
+  static bool pays() { return true; }
 
   template <class V>
   static DT_INLINE V load_panel(const PanelElement* p) {

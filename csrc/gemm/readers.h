@@ -44,6 +44,21 @@ DT_INLINE void prepare_for_nibbles(const float* x, Word* to, Factor factor) {
   });
 }
 
+// Adds up each row's products with the weights that for_each(visit) gives in order, and scales them once. The next
+// step's products then need not wait for these.
+template <class V, int Rows, class ForEach, class Scales, class X, class Sum>
+DT_INLINE void add_then_scale(ForEach for_each, Scales load_scales, X x, Sum sum) {
+  with_registers<V, Rows>([&](auto&& unscaled) DT_LAMBDA {
+    for_each([&](int i, V weights) DT_LAMBDA {
+      unroll<Rows>([&](int row) DT_LAMBDA {
+        unscaled[row] = i ? fma(weights, x(row, i), unscaled[row]) : mul(weights, x(row, i));
+      });
+    });
+    const V scales = load_scales();
+    unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(unscaled[row], scales, sum(row)); });
+  });
+}
+
 // 4-bit codes, turned into f32. A lane loads a word of eight.
 template <class Code>
 struct NibblesAsF32 {
@@ -63,15 +78,8 @@ struct NibblesAsF32 {
     const uint8_t* zero_points = Tables::zero_points(s, column, block_of_word(at));
     const auto* scale_entries = Tables::scales(s, column, block_of_word(at));
     if constexpr (Rows <= kMostUnscaledRows) {
-      with_registers<V, Rows>([&](auto&& unscaled) DT_LAMBDA {
-        for_each_weight<V, Code>(units, zero_points, n, [&](int i, V weights) DT_LAMBDA {
-          unroll<Rows>([&](int row) DT_LAMBDA {
-            unscaled[row] = i ? fma(weights, x(row, i), unscaled[row]) : mul(weights, x(row, i));
-          });
-        });
-        const V scales = load_fourfold<V>(scale_entries, n);
-        unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(unscaled[row], scales, sum(row)); });
-      });
+      add_then_scale<V, Rows>([&](auto visit) DT_LAMBDA { for_each_weight<V, Code>(units, zero_points, n, visit); },
+                              [&]() DT_LAMBDA { return load_fourfold<V>(scale_entries, n); }, x, sum);
     } else {
       const V scales = load_fourfold<V>(scale_entries, n);
       for_each_weight<V, Code>(units, zero_points, n, [&](int i, V unscaled) DT_LAMBDA {
@@ -104,27 +112,27 @@ struct NibbleBlocks {
       return load_shared<V>(line_of(table, column), at, s.block_bits - kWordBits, n);
     };
     const V scales = entries(s.weights.scales);
-    [[maybe_unused]] V shifts = scales, unscaled = scales;
+    [[maybe_unused]] V shifts = scales;
     if constexpr (kShift == Shift::zero_points) shifts = entries(s.weights.zero_points);
     if constexpr (kShift == Shift::offsets) shifts = entries(s.weights.offsets);
-    constexpr bool kScalesLast = Rows == 1 && kShift != Shift::offsets;
-    const auto add_weights = [&](int i, V weights) DT_LAMBDA {
-      if constexpr (kScalesLast) {
-        unscaled = i ? fma(weights, x(0, i), unscaled) : mul(weights, x(0, i));
+    const auto for_each = [&](auto visit) DT_LAMBDA {
+      if constexpr (kShift == Shift::none) {
+        for_each_weight<V, Code>(units, nullptr, n, visit);
       } else {
-        weights = kShift == Shift::offsets ? fma(weights, scales, shifts) : mul(weights, scales);
-        unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
+        const IntsLike<V> words = load<IntsLike<V>>(units, n);
+        unroll<8>([&](auto i) DT_LAMBDA {
+          visit(i, kShift == Shift::zero_points ? centered_in_place<i>(words, shifts) : nibble<Code, i>(words));
+        });
       }
     };
-    if constexpr (kShift == Shift::none) {
-      for_each_weight<V, Code>(units, nullptr, n, add_weights);
+    if constexpr (Rows <= kMostUnscaledRows && kShift != Shift::offsets) {
+      add_then_scale<V, Rows>(for_each, [&]() DT_LAMBDA { return scales; }, x, sum);
     } else {
-      const IntsLike<V> words = load<IntsLike<V>>(units, n);
-      unroll<8>([&](auto i) DT_LAMBDA {
-        add_weights(i, kShift == Shift::zero_points ? centered_in_place<i>(words, shifts) : nibble<Code, i>(words));
+      for_each([&](int i, V codes) DT_LAMBDA {
+        const V weights = kShift == Shift::offsets ? fma(codes, scales, shifts) : mul(codes, scales);
+        unroll<Rows>([&](int row) DT_LAMBDA { sum(row) = fma(weights, x(row, i), sum(row)); });
       });
     }
-    if constexpr (kScalesLast) sum(0) = fma(unscaled, scales, sum(0));
   }
 };
 

@@ -58,7 +58,8 @@ DT_INLINE void for_each_weight(const Word* at, const uint8_t* zero_points, Count
                                    [&](auto i, F32s weights) DT_LAMBDA { visit(i, weights * kWeightFactor<U4, i>); });
   }
   unroll<2>([&](int parity) DT_LAMBDA {
-    const S32s bytes = kIsU4 ? centered_bytes(words, parity, zero_points, n) : doubled_f4_bytes(words, parity);
+    const S32s bytes =
+        kIsU4 ? centered_bytes(words, parity, in_every_byte(zero_points, n)) : doubled_f4_bytes(words, parity);
     unroll<4>([&](auto i) DT_LAMBDA { visit(2 * i + parity, raised_byte<i>(bytes)); });
   });
 }

@@ -8,6 +8,7 @@
 #include "base/isa.h"
 #include "gemm/arch/amx.h"
 #include "gemm/arch/e4m3_x86.h"
+#include "gemm/arch/pairs_avx512.h"
 #include "gemm/arch/x86.h"
 
 namespace dt::DT_ISA {
@@ -17,24 +18,6 @@ inline constexpr int kStreamSums = 24;
 using StreamRows = std::integer_sequence<int, 1, 2, 4, 8, 12>;
 
 DT_INLINE int32_t reduce_add(S32s a) { return _mm512_reduce_add_epi32(__m512i(a)); }
-
-// Subnormal inputs count as zero.
-struct BF16Pairs : ProductOf<float> {
-  using Element = BF16;
-  static constexpr Type kElement = Type::bf16, kWeightElement = kElement;
-
-  // The cores that have AMX run this instruction more slowly than two multiply-adds.
-  static bool pays() { return cpu_has("avx512_bf16") && !cpu_has("amx_bf16"); }
-
-  static DT_INLINE F32s add_product(F32s sums, F32s weights, F32s x) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
-    return sums;
-  }
-
-  static DT_INLINE F32s add_product(F32s sums, float weights, F32s x) {
-    return add_product(sums, _mm512_set1_ps(weights), x);
-  }
-};
 
 // VNNI multiplies unsigned bytes by signed ones, so the weights are offset by 128.
 struct ByteQuads : ProductOf<int32_t> {
@@ -66,22 +49,9 @@ using MatrixProducts = TypeList<amx::Product<BF16, Type::bf16>, amx::Product<int
 using OneRowReaders = TypeList<E4M3Runs>;
 using AxpyProducts = TypeList<BF16Pairs>;
 
-// Only the CPUs that multiply bf16 ask for it, and they can also convert to it.
-DT_INLINE __m512i to_bf16(F32s first, F32s second) {
-  __m512i both;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
-  return both;
-}
-
 template <class Count>
 DT_INLINE void store_values(BF16* to, F32s values, Count n) {
   _mm256_mask_storeu_epi16(to, first_lanes(n), _mm512_castsi512_si256(to_bf16(values, values)));
-}
-
-// Each lane of both vectors, rounded to bf16, as a pair.
-DT_INLINE F32s pairs_of(F32s low, F32s high) {
-  const S32s order = constant_lanes([](int i) { return i | (i + kLanes) << 16; });
-  return F32s(_mm512_permutexvar_epi16(__m512i(order), to_bf16(low, high)));
 }
 
 template <class Count>
@@ -107,13 +77,6 @@ DT_INLINE void decode_block(const Code* codes, BF16* to, Value value) {
   }
 }
 
-// The numbers from -16 to 15, each at the index that its five low bits give.
-inline constexpr auto kSmallNumbers = [] {
-  std::array<float, 32> numbers{};
-  for (int i = 0; i < 32; ++i) numbers[i] = i < 16 ? i : i - 32;
-  return numbers;
-}();
-
 template <class Code, int I>
 inline constexpr float kWeightFactor = 1;
 
@@ -125,7 +88,7 @@ DT_INLINE void for_each_weight(const Word* at, [[maybe_unused]] const uint8_t* z
     if (!are_nibbles(zero_points, n)) return for_each_centered_float(words, zero_points, n, visit);
     const F32s low = load<F32s>(kSmallNumbers.data()), high = load<F32s>(kSmallNumbers.data() + kLanes);
     unroll<2>([&](int parity) DT_LAMBDA {
-      const S32s bytes = centered_bytes(words, parity, zero_points, n);
+      const S32s bytes = centered_bytes(words, parity, in_every_byte(zero_points, n));
       unroll<4>([&](int i) DT_LAMBDA {
         visit(2 * i + parity, F32s(_mm512_permutex2var_ps(low, __m512i(shift_right(bytes, 8 * i)), high)));
       });
@@ -150,65 +113,8 @@ struct Unconverted {
   }
 };
 
-// The reader that turns 4-bit codes into pairs of bf16, and rounds x to that type. A word's i-th pair is its codes i and
-// i + 4.
-template <class Code>
-struct NibblesAsBF16 {
-  using Tables = NibbleTables<Code>;
-  using Product = BF16Pairs;
-  using Unit = Word;
-  static constexpr Format kFormat = Tables::kFormat;
-  static constexpr int kElements = 8, kParts = 4;
-
-  template <class V>
-  static void prepare(const float* x, Word* to) noexcept {
-    float parts[kElements][kLanes];
-    const Lines words{reinterpret_cast<const char*>(x), kElements * sizeof(float)};
-    transpose(words, kLanes, kElements, reinterpret_cast<Word*>(parts), kLanes);
-    unroll<kParts>([&](int i) DT_LAMBDA {
-      store(to + i * kLanes, as_ints(pairs_of(load<F32s>(parts[i]), load<F32s>(parts[i + 4]))));
-    });
-  }
-
-  template <class V, int Rows, class Count, class X, class Sum>
-  static DT_INLINE void add(const Stream& s, int64_t column, const Word* units, int64_t at, Count n, X x, Sum sum) {
-    S32s words = load<S32s>(units, n);
-    hold_in_register(words);
-    [[maybe_unused]] const uint8_t* zero_points = Tables::zero_points(s, column, block_of_word(at));
-    F32s pairs[kParts];
-    if constexpr (!Tables::kHasZeroPoints) {
-      unroll<kParts>([&](int i) DT_LAMBDA { pairs[i] = look_up(shift_right(words, 4 * i)); });
-    } else if (are_nibbles(zero_points, n)) {
-      unroll<kParts>([&](int i) DT_LAMBDA {
-        pairs[i] = look_up(shift_right(centered_bytes(words, i % 2, zero_points, n), i / 2 * 8));
-      });
-    } else {
-      F32s weights[kElements];
-      for_each_centered_float(words, zero_points, n, [&](int i, F32s each) DT_LAMBDA { weights[i] = each; });
-      unroll<kParts>([&](int i) DT_LAMBDA { pairs[i] = pairs_of(weights[i], weights[i + 4]); });
-    }
-    const F32s scales = load_fourfold<F32s>(Tables::scales(s, column, block_of_word(at)), n);
-    unroll<Rows>([&](int row) DT_LAMBDA {
-      F32s unscaled{};
-      unroll<kParts>([&](int i) DT_LAMBDA { unscaled = BF16Pairs::add_product(unscaled, pairs[i], x(row, i)); });
-      sum(row) = fma(unscaled, scales, sum(row));
-    });
-  }
-
- private:
-  // For each 16 bits, the bf16 that the lowest five stand for.
-  static DT_INLINE F32s look_up(S32s indices) {
-    static constexpr auto kTable = [] {
-      std::array<uint16_t, 32> bits{};
-      for (int i = 0; i < 32; ++i) {
-        bits[i] = __builtin_bit_cast(uint32_t, Tables::kHasZeroPoints ? kSmallNumbers[i] : kValues<Code>[i % 16]) >> 16;
-      }
-      return bits;
-    }();
-    return F32s(_mm512_permutexvar_epi16(__m512i(indices), _mm512_loadu_si512(&kTable)));
-  }
-};
-
-using DotReaders = TypeList<Unconverted<BF16Pairs>, Unconverted<ByteQuads>, NibblesAsBF16<U4>, NibblesAsBF16<F4>>;
+using DotReaders = TypeList<Unconverted<BF16Pairs>, Unconverted<ByteQuads>, NibblesAsBF16<U4, TablesInPlace<U4>>,
+                            NibblesAsBF16<F4, TablesInPlace<F4>>, NibblesAsBF16<U4, WidenedTables<Format::scaled_u4>>,
+                            NibblesAsBF16<F4, WidenedTables<Format::scaled_f4>>, E4M3AsBF16>;
 
 }  // namespace dt::DT_ISA

@@ -6,59 +6,44 @@
 
 namespace dt::DT_ISA {
 
-// The reader of a stream: see readers.h. Products of bytes would saturate, so both operands are taken in 16 bits.
-template <Format Which, class Scale>
-struct BytePieces {
-  static constexpr FormatDefinition kDefinition = gguf_format(Which);
-  static constexpr int kElements = 16, kVectors = kElements / sizeof(Word);
-  using Product = F32Product;
-  using Unit = std::array<int8_t, kElements>;
-  static constexpr Format kFormat = Which;
+inline constexpr int kPieceBytes = 16, kPieceVectors = kPieceBytes / sizeof(Word);
+using PieceVectors = S32s[kPieceVectors];
 
-  // For each vector of codes, x has the halves that meet its even bytes and those for its odd ones. These follow.
-  static constexpr int kScalePart = 2 * kVectors, kTotalPart = kScalePart + 1, kParts = kTotalPart + 1;
+// A way to add up the products of each piece, in lane order. prepare() turns x's codes into kParts vectors, and gives
+// their total for each piece. Here both operands are taken in 16 bits, as products of bytes would saturate.
+struct HalfPieceSums {
+  static constexpr int kParts = 2 * kPieceVectors;  // The halves that meet a vector's even bytes, and its odd ones.
 
-  static void prepare(const int8_t* codes, const float* scales, int64_t blocks, Word* to) noexcept {
-    S32s words[kVectors], totals[kVectors];
-    load_vectors(reinterpret_cast<const Word*>(codes), blocks * kScaleBlock / kElements, words);
-    unroll<kVectors>([&](int i) DT_LAMBDA {
+  template <class Count>
+  static DT_INLINE S32s prepare(const Word* codes, Count n, Word* to) {
+    PieceVectors words, totals;
+    load_vectors(codes, n, words);
+    unroll<kPieceVectors>([&](int i) DT_LAMBDA {
       const S32s even = S32s(Halves(raised_even(words[i])) >> 8), odd = S32s(Halves(words[i]) >> 8);
       store(to + 2 * i * kLanes, even), store(to + (2 * i + 1) * kLanes, odd);
       totals[i] = IntegerProduct::add_product(multiply_halves(even, splat<S32s>(0x00010001)), 0x00010001, odd);
     });
-    const F32s by_piece = for_pieces<kScaleBlock>(load<F32s>(scales, blocks));
-    store(to + kScalePart * kLanes, as_ints(by_piece));
-    store(to + kTotalPart * kLanes, as_ints(to_floats(add_pieces(totals))));
+    return add_pieces(totals);
   }
 
-  template <class V, int Rows, class Count, class X, class Sum>
-  static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
-    S32s words[kVectors], raised[Rows][kVectors];
-    load_vectors(reinterpret_cast<const Word*>(units), n, words);
+  template <int Rows, class Count, class X>
+  static DT_INLINE void multiply(const Word* codes, Count n, X x, S32s (&sums)[Rows]) {
+    PieceVectors words, raised[Rows];
+    load_vectors(codes, n, words);
     // A byte at the top of its half stands for 256 times itself, which saves extending its sign.
-    unroll<kVectors>([&](int i) DT_LAMBDA {
+    unroll<kPieceVectors>([&](int i) DT_LAMBDA {
       const S32s even = raised_even(words[i]), odd = words[i] & Word(0xff00ff00);
       unroll<Rows>([&](int row) DT_LAMBDA {
         raised[row][i] =
             multiply_halves(even, as_ints(x(row, 2 * i))) + multiply_halves(odd, as_ints(x(row, 2 * i + 1)));
       });
     });
-    const F32s scales = entries(s.weights.scales, s.weights.second_scales, column, at, n);
-    [[maybe_unused]] F32s offsets{};
-    if constexpr (kHasOffsets) offsets = entries(s.weights.offsets, s.weights.offset_scales, column, at, n);
-    unroll<Rows>([&](int row) DT_LAMBDA {
-      F32s piece = to_floats(add_pieces(raised[row]) >> 8) * scales;
-      if constexpr (kHasOffsets) piece = fma(offsets, x(row, kTotalPart), piece);
-      sum(row) = fma(piece, x(row, kScalePart), sum(row));
-    });
-    asm("" ::: "memory");  // Or GCC would keep x for the next column, in more registers than there are.
+    unroll<Rows>([&](int row) DT_LAMBDA { sums[row] = add_pieces(raised[row]) >> 8; });
   }
 
  private:
   typedef int16_t Halves __attribute__((vector_size(sizeof(S32s))));
   typedef uint16_t UnsignedHalves __attribute__((vector_size(sizeof(S32s))));
-  static constexpr bool kHasOffsets = kDefinition.float_offsets.has_value();
-  static_assert(kSuperBlock % (kLanes * kElements) == 0, "a vector of pieces has one entry of the second level");
 
   static DT_INLINE S32s raised_even(S32s bytes) { return S32s(UnsignedHalves(bytes) << 8); }
 
@@ -69,10 +54,78 @@ struct BytePieces {
   }
 
   // The sum of each 16 bytes, in lane order.
-  static DT_INLINE S32s add_pieces(const S32s (&v)[kVectors]) {
+  static DT_INLINE S32s add_pieces(const PieceVectors& v) {
     const auto add_neighbours = [](S32s a, S32s b) DT_LAMBDA { return alternate<0>(a, b) + alternate<1>(a, b); };
     return add_neighbours(add_neighbours(v[0], v[1]), add_neighbours(v[2], v[3]));
   }
+};
+
+#if DT_AVX512
+// With VNNI, as bytes. The weights are offset by 128, which x's last part takes out again.
+struct BytePieceSums {
+  static constexpr int kParts = kPieceVectors + 1;
+
+  template <class Count>
+  static DT_INLINE S32s prepare(const Word* codes, Count n, Word* to) {
+    PieceVectors words;
+    load_words(codes, n, words);
+    S32s totals{};
+    unroll<kPieceVectors>([&](int i) DT_LAMBDA {
+      store(to + i * kLanes, words[i]);
+      totals = ByteQuads::add_product(totals, 0x01010101, words[i]);
+    });
+    store(to + kPieceVectors * kLanes, totals * -128);
+    return totals;
+  }
+
+  template <int Rows, class Count, class X>
+  static DT_INLINE void multiply(const Word* codes, Count n, X x, S32s (&sums)[Rows]) {
+    PieceVectors words;
+    load_words(codes, n, words);
+    unroll<Rows>([&](int row) DT_LAMBDA {
+      sums[row] = as_ints(x(row, kPieceVectors));
+      unroll<kPieceVectors>([&](int i) DT_LAMBDA {
+        sums[row] = ByteQuads::add_product(sums[row], words[i] ^ Word(0x80808080), as_ints(x(row, i)));
+      });
+    });
+  }
+};
+#endif
+
+// The reader of a stream: see readers.h.
+template <class Sums, Format Which, class Scale>
+struct BytePieces {
+  static constexpr FormatDefinition kDefinition = gguf_format(Which);
+  static constexpr int kElements = kPieceBytes;
+  using Product = F32Product;
+  using Unit = std::array<int8_t, kElements>;
+  static constexpr Format kFormat = Which;
+  static constexpr int kScalePart = Sums::kParts, kTotalPart = kScalePart + 1, kParts = kTotalPart + 1;
+
+  static void prepare(const int8_t* codes, const float* scales, int64_t blocks, Word* to) noexcept {
+    const S32s totals = Sums::prepare(reinterpret_cast<const Word*>(codes), blocks * kScaleBlock / kElements, to);
+    store(to + kScalePart * kLanes, as_ints(for_pieces<kScaleBlock>(load<F32s>(scales, blocks))));
+    store(to + kTotalPart * kLanes, as_ints(to_floats(totals)));
+  }
+
+  template <class V, int Rows, class Count, class X, class Sum>
+  static DT_INLINE void add(const Stream& s, int64_t column, const Unit* units, int64_t at, Count n, X x, Sum sum) {
+    S32s sums[Rows];
+    Sums::multiply(reinterpret_cast<const Word*>(units), n, x, sums);
+    const F32s scales = entries(s.weights.scales, s.weights.second_scales, column, at, n);
+    [[maybe_unused]] F32s offsets{};
+    if constexpr (kHasOffsets) offsets = entries(s.weights.offsets, s.weights.offset_scales, column, at, n);
+    unroll<Rows>([&](int row) DT_LAMBDA {
+      F32s piece = to_floats(sums[row]) * scales;
+      if constexpr (kHasOffsets) piece = fma(offsets, x(row, kTotalPart), piece);
+      sum(row) = fma(piece, x(row, kScalePart), sum(row));
+    });
+    asm("" ::: "memory");  // Or GCC would keep x for the next column, in more registers than there are.
+  }
+
+ private:
+  static constexpr bool kHasOffsets = kDefinition.float_offsets.has_value();
+  static_assert(kSuperBlock % (kLanes * kElements) == 0, "a vector of pieces has one entry of the second level");
 
   // From an entry for each block, to one for each piece in lane order.
   template <int Block>
@@ -95,16 +148,23 @@ struct BytePieces {
 };
 
 // Decoding is a small part of the work, so more rows take turns in twos.
-template <Format Which, class Scale>
+template <class Reader>
 void add_byte_stream(W4A8Kernels& to) {
-  using Reader = BytePieces<Which, Scale>;
   to.streams.insert(to.streams.end(), {block_stream<Reader, 1>(1), block_stream<Reader, 2>(8)});
 }
 
+template <class Sums>
+void add_byte_streams_with(W4A8Kernels& to) {
+  add_byte_stream<BytePieces<Sums, Format::q8_0, F16>>(to);
+  add_byte_stream<BytePieces<Sums, Format::q5_k, int8_t>>(to);
+  add_byte_stream<BytePieces<Sums, Format::q6_k, int8_t>>(to);
+}
+
 inline void add_byte_streams(W4A8Kernels& to) {
-  add_byte_stream<Format::q8_0, F16>(to);
-  add_byte_stream<Format::q5_k, int8_t>(to);
-  add_byte_stream<Format::q6_k, int8_t>(to);
+#if DT_AVX512
+  if (ByteQuads::pays()) return add_byte_streams_with<BytePieceSums>(to);
+#endif
+  add_byte_streams_with<HalfPieceSums>(to);
 }
 
 }  // namespace dt::DT_ISA

@@ -46,6 +46,15 @@ DT_INLINE void load_vectors(const Word* from, [[maybe_unused]] Count n, S32s (&w
 // Lane order: the piece that two rounds of alternate() bring from those vectors to the i-th lane.
 constexpr int in_lane(int i) { return i % 4 * (kLanes / 4) + i / 4; }
 
+// words[i] gets the i-th word of each of n pieces, in lane order.
+template <class Count>
+DT_INLINE void load_words(const Word* from, Count n, S32s (&words)[4]) {
+  S32s next[4];
+  load_vectors(from, n, words);
+  unroll<4>([&](auto i) DT_LAMBDA { next[i] = alternate<i / 2>(words[i % 2 * 2], words[i % 2 * 2 + 1]); });
+  unroll<4>([&](auto i) DT_LAMBDA { words[i] = alternate<i / 2>(next[i % 2 * 2], next[i % 2 * 2 + 1]); });
+}
+
 // The reader of a stream: see readers.h. It transposes the codes in registers, once for all its rows.
 template <class Sums, class Tables>
 struct NibblesAsBytes {
@@ -105,20 +114,13 @@ struct NibblesAsBytes {
   static DT_INLINE V in_lane_order(V a) {
     return shuffle_lanes(a, a, [](int i) { return in_lane(i); });
   }
-
-  // words[i] gets the i-th word of each of n blocks.
-  template <class Count>
-  static DT_INLINE void load_words(const Word* from, Count n, S32s (&words)[4]) {
-    S32s next[4];
-    load_vectors(from, n, words);
-    unroll<4>([&](auto i) DT_LAMBDA { next[i] = alternate<i / 2>(words[i % 2 * 2], words[i % 2 * 2 + 1]); });
-    unroll<4>([&](auto i) DT_LAMBDA { words[i] = alternate<i / 2>(next[i % 2 * 2], next[i % 2 * 2 + 1]); });
-  }
 };
 
 template <class Reader, int Rows>
 StreamKernel block_stream(int64_t most_rows) {
-  StreamKernel kernel{Reader::kFormat, Type::s8, true, most_rows, dots<Reader, Rows>, kLanes * Reader::kElements};
+  // Each column also reads its tables, and takes several cache lines a step. AMD's cores do that faster for two.
+  const auto run = cpu_has("amd") ? dots<Reader, Rows, 2> : dots<Reader, Rows>;
+  StreamKernel kernel{Reader::kFormat, Type::s8, true, most_rows, run, kLanes * Reader::kElements};
   kernel.prepared_words = kLanes * Reader::kParts;
   kernel.prepare_blocks = Reader::prepare;
   return kernel;

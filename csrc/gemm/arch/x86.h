@@ -87,12 +87,16 @@ DT_INLINE bool are_nibbles(const uint8_t* zero_points, Count n) {
   return __builtin_expect(!(read_entries(zero_points, n) & 0xf0f0f0f0), true);
 }
 
-// u4 codes less zero points that are_nibbles(), as signed bytes.
+// Each zero point in all the bytes of four lanes.
 template <class Count>
-DT_INLINE S32s centered_bytes(S32s words, int parity, const uint8_t* zero_points, Count n) {
+DT_INLINE S32s in_every_byte(const uint8_t* zero_points, Count n) {
+  return spread_entries<0, 0x01010101>(read_entries(zero_points, n));
+}
+
+// u4 codes less such zero points, as signed bytes.
+DT_INLINE S32s centered_bytes(S32s words, int parity, S32s zero_bytes) {
   typedef uint8_t Bytes __attribute__((vector_size(sizeof(S32s))));
-  const S32s zeros = spread_entries<0, 0x01010101>(read_entries(zero_points, n));
-  return S32s(Bytes(codes_as_bytes(words, parity)) - Bytes(zeros));
+  return S32s(Bytes(codes_as_bytes(words, parity)) - Bytes(zero_bytes));
 }
 
 // The slower way, for any zero points: visit(i, weights) with each lane's i-th u4 code less its zero point.
