@@ -162,15 +162,15 @@ def test_a_gradient_passes_through_a_permutation(family, name, count):
     assert_exact(src.grad, true_product(grad, values.mT, sizes))
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_permutation_out_of_range_stays_in_bounds(family, transposed):
+@pytest.mark.parametrize(("transposed", "rows"), [(False, 2), (False, 27), (True, 2)])
+def test_a_permutation_out_of_range_stays_in_bounds(family, transposed, rows):
     weights, _ = weights_of(CASES["act-order"], 1, 64, 6)
     weights.permutation[0, :3, 0] = torch.tensor([-5, 2**31 - 1, 7])
     weights = weights.mT if transposed else weights
-    src = small(2, weights.shape[1])
+    src = small(rows, weights.shape[1])
     with dt.using("ref"):
         values = dt.reorder(weights, out_dtype=F32)
-    assert_exact(dt.grouped_gemm(src, weights, ends([2])), true_product(src, values, [2]))
+    assert_exact(dt.grouped_gemm(src, weights, ends([rows])), true_product(src, values, [rows]))
 
 
 def test_blocks_that_do_not_nest_are_declined_by_name(family):

@@ -299,23 +299,47 @@ const int32_t* take_places(Operand& weights, int64_t step, int64_t count) {
   return places;
 }
 
+// So many rows are permuted side by side. With under half as many, it is faster to take each alone.
+constexpr int64_t kPermutedRows = kLineWords;
+
+// Adds element i of each row to its places[i]-th, from zero, which also serves a table that repeats a place. Several
+// rows are transposed, so that they move together as vectors.
+void permute_rows(const PackKernels& kernels, const int32_t* places, int64_t k, float* rows, int64_t count,
+                  int64_t stride) {
+  float* moved = scratch.transposed.hold<float>((2 * kPermutedRows + 1) * k);
+  if (count == 1) {
+    std::fill_n(moved, k, 0);
+    for (int64_t i = 0; i < k; ++i) moved[places[i]] += rows[i];
+    std::copy_n(moved, k, rows);
+    return;
+  }
+  float *given = moved + kPermutedRows * k, *ones = given + kPermutedRows * k;
+  const auto lines = [](const float* first, int64_t apart) {
+    return Lines{reinterpret_cast<const char*>(first), apart * kWord};
+  };
+  std::fill_n(moved, kPermutedRows * k, 0);
+  std::fill_n(ones, k, 1);
+  kernels.transpose(lines(rows, stride), count, k, reinterpret_cast<Word*>(given), kPermutedRows);
+  kernels.scatter_add(lines(given, kPermutedRows), k, count, ones, places, moved, kPermutedRows);
+  kernels.transpose(lines(moved, kPermutedRows), k, count, reinterpret_cast<Word*>(rows), stride);
+}
+
 }  // namespace
 
-// The task's rows of x are put in the order in which the weights are stored. Adding serves a table that repeats a
-// place.
+// The task's rows of x are put in the order in which the weights are stored.
 Sums Multiplier::permute_x(const Operand& x, Operand weights, Task task, Precision precision,
                            int64_t second_offset) const {
   const int64_t step = weights.permuted_k_stride(), k = task.k.count, stride = padded_stride(k), rows = task.rows.count;
-  float* given = scratch.permuted.hold<float>((rows + 2) * stride);
-  float* to = given + stride;
+  float* floats = scratch.permuted.hold<float>((kPermutedRows + rows) * stride);
   const Type type = permuted_type(x, precision);
-  const Array moved{to + stride, type, 0, stride * kWord / size_of(type), 1};
+  const Array moved{floats + kPermutedRows * stride, type, 0, stride * kWord / size_of(type), 1};
   const int32_t* places = take_places(weights, step, k);
-  for (int64_t row = 0; row < rows && k > 0; ++row) {
-    packer_.rows(x, {task.rows.first + row, 1}, task.k, Type::f32, reinterpret_cast<Word*>(given), stride, k);
-    std::fill_n(to, k, 0);
-    for (int64_t i = 0; i < k; ++i) to[places[i]] += given[i];
-    packer_.copy().run({to, Type::f32, 0}, {const_cast<char*>(moved.at(row, 0)), type, 0}, {1, k});
+  for (int64_t row = 0, count; row < rows && k > 0; row += count) {
+    count = rows - row < kPermutedRows / 2 ? 1 : std::min(rows - row, kPermutedRows);
+    packer_.rows(x, {task.rows.first + row, count}, task.k, Type::f32, reinterpret_cast<Word*>(floats), stride, k);
+    permute_rows(packer_.kernels(), places, k, floats, count, stride);
+    packer_.copy().run({floats, Type::f32, stride}, {const_cast<char*>(moved.at(row, 0)), type, moved.line_stride},
+                       {count, k});
   }
   task.rows.first = 0;
   return multiply({moved}, weights, task, precision, second_offset);
