@@ -8,13 +8,14 @@
 namespace dt::DT_ISA {
 
 template <class Body, int... I>
-DT_INLINE void unroll([[maybe_unused]] Body body, std::integer_sequence<int, I...>) {
+DT_INLINE void unroll([[maybe_unused]] const Body& body, std::integer_sequence<int, I...>) {
   (body(std::integral_constant<int, I>{}), ...);
 }
 
-// body(i) for each constant i below N.
+// body(i) for each constant i below N. RISC-V would pass a small closure by value as two integers, and clang then keeps
+// what that captured in memory.
 template <int N, class Body>
-DT_INLINE void unroll(Body body) {
+DT_INLINE void unroll(const Body& body) {
   unroll(body, std::make_integer_sequence<int, N>{});
 }
 
