@@ -2,7 +2,7 @@
 //
 //   Tiles, tile_group(registers)    the shapes of its tiles, and how many of a tile's registers make one vector
 //   kAnyStripStride                 whether an address can be the sum of two registers, so that any stride is free
-//   IntegerProduct, DotProducts     products, as products.h describes them.
+//   IntegerProduct, DotProducts     products, as products.h describes them
 //   MatrixProducts                  those of a MatrixUnit. Each has an Element, is_usable(), and tiles() with no zip
 //   kStreamSums, StreamRows         how many vectors can hold a stream's sums, and the counts of rows with a kernel
 //   ByteRuns                        the steps of the readers of scaled bytes, the longest first: see codes.h

@@ -98,6 +98,9 @@ struct NibbleTables {
   }
 };
 
+// A word has 2^kWordBits codes of four bits.
+inline constexpr int kWordBits = 3;
+
 // The block that holds a column's word of eight codes.
 DT_INLINE int64_t block_of_word(int64_t word) { return word >> 2; }
 

@@ -32,7 +32,9 @@ thread_local struct {
 // An odd number of cache lines, so that rows fall in different sets.
 int64_t padded_stride(int64_t words) { return round_up(words, kLineWords) | kLineWords; }
 
-Lines lines_of(const Word* strip) { return {reinterpret_cast<const char*>(strip), kStripStride * kWord}; }
+Lines lines_of(const void* first, int64_t words_apart = kStripStride) {
+  return {static_cast<const char*>(first), words_apart * kWord};
+}
 
 template <class Visit>
 void for_each_part(Span span, int64_t size, Visit visit) {
@@ -243,7 +245,7 @@ void Job::strip_tiles() const {
       });
     });
     if (piece.k.stop() < k.stop()) return;
-    const Lines from{reinterpret_cast<char*>(transposed), transposed_stride * kWord};
+    const Lines from = lines_of(transposed, transposed_stride);
     packer.kernels().transpose(from, piece.columns.count, rows.count, sums + piece.offset, stride);
   });
 }
@@ -303,25 +305,22 @@ const int32_t* take_places(Operand& weights, int64_t step, int64_t count) {
 constexpr int64_t kPermutedRows = kLineWords;
 
 // Adds element i of each row to its places[i]-th, from zero, which also serves a table that repeats a place. Several
-// rows are transposed, so that they move together as vectors.
-void permute_rows(const PackKernels& kernels, const int32_t* places, int64_t k, float* rows, int64_t count,
-                  int64_t stride) {
+// rows are transposed, so that they move together as vectors. Returns the result, which may have replaced `rows`.
+float* permute_rows(const PackKernels& kernels, const int32_t* places, int64_t k, float* rows, int64_t count,
+                    int64_t stride) {
   float* moved = scratch.transposed.hold<float>((2 * kPermutedRows + 1) * k);
   if (count == 1) {
     std::fill_n(moved, k, 0);
     for (int64_t i = 0; i < k; ++i) moved[places[i]] += rows[i];
-    std::copy_n(moved, k, rows);
-    return;
+    return moved;
   }
   float *given = moved + kPermutedRows * k, *ones = given + kPermutedRows * k;
-  const auto lines = [](const float* first, int64_t apart) {
-    return Lines{reinterpret_cast<const char*>(first), apart * kWord};
-  };
   std::fill_n(moved, kPermutedRows * k, 0);
   std::fill_n(ones, k, 1);
-  kernels.transpose(lines(rows, stride), count, k, reinterpret_cast<Word*>(given), kPermutedRows);
-  kernels.scatter_add(lines(given, kPermutedRows), k, count, ones, places, moved, kPermutedRows);
-  kernels.transpose(lines(moved, kPermutedRows), k, count, reinterpret_cast<Word*>(rows), stride);
+  kernels.transpose(lines_of(rows, stride), count, k, reinterpret_cast<Word*>(given), kPermutedRows);
+  kernels.scatter_add(lines_of(given, kPermutedRows), k, count, ones, places, moved, kPermutedRows);
+  kernels.transpose(lines_of(moved, kPermutedRows), k, count, reinterpret_cast<Word*>(rows), stride);
+  return rows;
 }
 
 }  // namespace
@@ -337,8 +336,8 @@ Sums Multiplier::permute_x(const Operand& x, Operand weights, Task task, Precisi
   for (int64_t row = 0, count; row < rows && k > 0; row += count) {
     count = rows - row < kPermutedRows / 2 ? 1 : std::min(rows - row, kPermutedRows);
     packer_.rows(x, {task.rows.first + row, count}, task.k, Type::f32, reinterpret_cast<Word*>(floats), stride, k);
-    permute_rows(packer_.kernels(), places, k, floats, count, stride);
-    packer_.copy().run({floats, Type::f32, stride}, {const_cast<char*>(moved.at(row, 0)), type, moved.line_stride},
+    float* permuted = permute_rows(packer_.kernels(), places, k, floats, count, stride);
+    packer_.copy().run({permuted, Type::f32, stride}, {const_cast<char*>(moved.at(row, 0)), type, moved.line_stride},
                        {count, k});
   }
   task.rows.first = 0;

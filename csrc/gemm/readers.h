@@ -96,7 +96,7 @@ struct NibbleBlocks {
   using Product = F32Product;
   using Unit = Word;
   static constexpr Format kFormat = Which;
-  static constexpr int kElements = 8, kParts = 8, kWordBits = 3;
+  static constexpr int kElements = 8, kParts = 8;
   static constexpr Shift kShift = general_format(Which)->shift;
 
   template <class V>

@@ -1,5 +1,5 @@
 // AVX-512's product of pairs of bf16, and the readers that look codes up as such pairs. Each takes x rounded to bf16,
-// and scales the sums, so no weight is rounded. readers.h says what a reader is.
+// and scales the sums. A code less its zero point is exact up to 256. readers.h says what a reader is.
 #pragma once
 
 #include "base/isa.h"
@@ -72,19 +72,24 @@ struct TablesInPlace {
 template <Format Which>
 struct WidenedTables {
   static constexpr Format kFormat = Which;
-  static constexpr int kWordBits = 3;
 
   template <class Count>
   static DT_INLINE F32s scales(const Stream& s, int64_t column, int64_t at, Count n) {
-    return load_shared<F32s>(line_of(s.weights.scales, column), at, s.block_bits - kWordBits, n);
+    return entries(s, s.weights.scales, column, at, n);
   }
 
   template <class Count, class Small, class Any>
   static DT_INLINE void visit_zero_points(const Stream& s, int64_t column, int64_t at, Count n, Small small, Any any) {
-    const F32s floats = load_shared<F32s>(line_of(s.weights.zero_points, column), at, s.block_bits - kWordBits, n);
+    const F32s floats = entries(s, s.weights.zero_points, column, at, n);
     const __m512i integers = _mm512_cvttps_epi32(floats);
     if (DT_RARELY(_mm512_cmpgt_epu32_mask(integers, _mm512_set1_epi32(16)))) return any(floats);
     small(look_up_bytes(S32s(integers), constant_lanes([](int i) { return i % 4 * 0x04040404; })));
+  }
+
+ private:
+  template <class Count>
+  static DT_INLINE F32s entries(const Stream& s, const Lines& table, int64_t column, int64_t at, Count n) {
+    return load_shared<F32s>(line_of(table, column), at, s.block_bits - kWordBits, n);
   }
 };
 

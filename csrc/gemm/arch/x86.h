@@ -93,7 +93,7 @@ DT_INLINE S32s in_every_byte(const uint8_t* zero_points, Count n) {
   return spread_entries<0, 0x01010101>(read_entries(zero_points, n));
 }
 
-// u4 codes less such zero points, as signed bytes.
+// u4 codes less zero points of up to 16, each in all the bytes of its lanes, as signed bytes.
 DT_INLINE S32s centered_bytes(S32s words, int parity, S32s zero_bytes) {
   typedef uint8_t Bytes __attribute__((vector_size(sizeof(S32s))));
   return S32s(Bytes(codes_as_bytes(words, parity)) - Bytes(zero_bytes));
