@@ -9,7 +9,7 @@ import torch
 import dnnl_torch as dt
 from dnnl_torch import post
 from dnnl_torch.ops.project import project
-from tools import offline
+from tools import offline, sass
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -87,6 +87,7 @@ CALLS = {
     "nvfp4, one token": lambda: layer(1, "nvfp4"),
     "int4 in f16, one token": lambda: layer(1, "int4", dtype=torch.float16),
     "a gradient through fp8": lambda: dt.matmul(empty(256, 512), dense(1, "fp8_block")[1].mT),
+    "w8a8, few tokens": lambda: layer(120, "w8a8"),
     "w8a8": lambda: layer(4096, "w8a8"),
     "fp8_block": lambda: layer(4096, "fp8_block"),
 }
@@ -118,6 +119,17 @@ def crowded(gpu):
     return {name: [kernel.name for kernel in kernels_of(gpu, call)] for name, call in CROWDED.items()}
 
 
+def races(gpu):
+    compiled = {name: kernels_of(gpu, call) for name, call in (CALLS | CROWDED).items()}
+    return [
+        f"{name}: {race}"
+        for name, kernels in compiled.items()
+        for kernel in kernels
+        if "wgmma" in kernel.asm["ptx"]
+        for race in sass.races(offline.cuobjdump(kernel, "-sass"))
+    ]
+
+
 def barriers(gpu):
     """How many Hopper's kernel starts and ends, with a product that leaves some of them unused."""
     ptx = kernels_of(gpu, CALLS["w8a8"])[-2].asm["ptx"]
@@ -133,8 +145,5 @@ def variants(gpu):
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)  # Gluon's kernel must not fall back.
     gpu, *parts = sys.argv[1:]
-    print(
-        json.dumps(
-            {part.__name__: part(gpu) for part in (names, crowded, barriers, variants) if part.__name__ in parts}
-        )
-    )
+    known = names, crowded, races, barriers, variants
+    print(json.dumps({part.__name__: part(gpu) for part in known if part.__name__ in parts}))

@@ -13,6 +13,7 @@ FEW_QUANTIZED_ROWS = (
     "int4, few tokens",
     "int4 in f16",
     "nvfp4, few tokens",
+    "w8a8, few tokens",
     "a gradient through int4",
 )
 
@@ -22,7 +23,7 @@ def products(kernels):
 
 
 def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count():
-    report = compiled("sm_90", "names", "crowded", "barriers", "variants", module=MODULE)
+    report = compiled("sm_90", "names", "crowded", "races", "barriers", "variants", module=MODULE)
     for name in ("few tiles", "many rows", "chain", "training", "w8a8", "fp8_block"):
         assert products(report["names"][name]) == {"warp_specialized"}, name
     for name in ("int4", "w4a8"):
@@ -31,6 +32,7 @@ def test_hopper_runs_its_own_kernel_and_compiles_nothing_for_a_new_token_count()
         assert products(report["names"][name]) == {"quantized_blocks"}, name
     assert report["names"]["one token"] == ["by_slot", "by_token"]
     assert all(names.count("quantized_persistent") == 2 for names in report["crowded"].values())
+    assert report["races"] == []
     assert report["variants"] == 0
     started, ended = report["barriers"]
     assert started == ended > 0

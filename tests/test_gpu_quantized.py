@@ -80,6 +80,14 @@ def test_each_tile_with_a_bias_and_a_chain(gpu, scheme, load):
     assert_near(result, true_product(src, values_of(weights), sizes, bias) * by_row, tolerance=6e-3)
 
 
+@pytest.mark.parametrize("rows", [4, 12, 30])
+def test_w8a8_is_right_where_many_blocks_wait_for_the_tensor_cores(rows):
+    """Rows that reach 127 and hold integers are quantized exactly."""
+    sizes, src = [rows] * 64, torch.randint(-127, 128, (64 * rows, 1024)).bfloat16()
+    weights, src[:, 0] = dt.quantize(torch.randn(64, 1024, 1024, device="cuda"), "w8a8"), 127
+    assert_near(multiply(src, weights, sizes), true_product(src, values_of(weights), sizes), tolerance=6e-3)
+
+
 @pytest.mark.parametrize("scheme", ["mxfp4", "w8a8", "fp8_block"])
 def test_slices_of_a_long_k_add_up_to_the_same_bits_every_time(gpu, scheme):
     sizes = [2, 0, 1, 9]

@@ -28,11 +28,7 @@ class Schedule:
     orders_dst: bool
     is_persistent: bool
     is_transposed: bool
-
-    @property
-    def overlaps_steps(self) -> bool:
-        """Whether a step's last product runs on into the next. In the persistent kernel the assembler forbids that."""
-        return self.by_warpgroup and not (self.period or self.is_persistent)
+    overlaps_steps: bool  # A step's last product runs on into the next.
 
     @property
     def launches_dependents(self) -> bool:
@@ -45,6 +41,13 @@ def _period(p: Product) -> int:
     if p.weights.data.type.bits < how.operand.bits == 8:
         return ROUNDED_DEPTH
     return ROUND if how.scales_steps or how.operand is E4M3 else 0
+
+
+def _overlaps_steps(p: Product) -> bool:
+    """Codes that need no decoding are multiplied from the very registers that the next step loads."""
+    return p.gpu.capability == 90 and not (
+        _period(p) or tiles.is_persistent(p) or p.src.data.type is p.weights.data.type
+    )
 
 
 def _plan_persistent(p: Product, tile: Tile, schedule: Schedule) -> Multiply:
@@ -98,5 +101,6 @@ def plan(p: Product, tile: Tile) -> Multiply:
         orders_dst=p.ordered_dst,
         is_persistent=tiles.is_persistent(p),
         is_transposed=readers.is_transposed(p),
+        overlaps_steps=_overlaps_steps(p),
     )
     return (_plan_persistent if schedule.is_persistent else _plan_blocks)(p, tile, schedule)
