@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 MOST_ROWS = 16
 """Rows of one group each read its weights, so this pays only while few of them meet."""
 MOST_DECODED = 1 << 25
+LONG_K = 2048
+"""A block waits for memory at each step, so past this it takes deeper ones."""
 
 
 def objections(p: Product) -> Iterator[str]:
@@ -40,7 +42,7 @@ def tile(p: Product) -> Tile:
         depth = power_of_two(k / 2, 256, 4096 // bits)
         return Tile(1, 32768 // (bits * depth * p.strips), depth, 1, 1)
     if k % 1024 or (p.gate and p.gate.interleaved):  # Neighbours make a pair, so a strip needs two columns.
-        return Tile(1, 4 // p.strips, 256, 2, 1)
+        return Tile(1, 8 // p.strips, 512, 4, 1) if k > LONG_K else Tile(1, 4 // p.strips, 256, 2, 1)
     return Tile(1, 1, 1024, 4, 1) if p.strips == 2 else Tile(1, 8, 512, 4, 1)
 
 
@@ -49,6 +51,8 @@ def summing_tile(p: Product, top_k: int) -> Tile:
     k, rows = p.sizes.k, power_of_two(top_k, 1, MOST_ROWS)
     if k % 1024 == 0 and rows <= 2:
         return Tile(rows, 8 // rows, 1024, 2, 1)
+    if k > LONG_K and rows <= 4 and p.weights.data.type.bits <= 8:
+        return Tile(rows, 16 // rows, 1024, 4, 1)
     return Tile(rows, 16 // rows, 256, 2, 1)
 
 
