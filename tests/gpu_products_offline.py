@@ -95,6 +95,8 @@ CALLS = {
 
 CROWDED = {
     "f32 rows of an f16 layer": lambda: layer(8192, "int4", dtype=torch.float16),
+    "f32 rows of w4a8": lambda: layer(8192, "w4a8", dtype=torch.float16),
+    "w4a8 with adapters": lambda: layer(8192, "w4a8", rank=16),
     "w4a8 that saves pairs": lambda: layer(8192, "w4a8", trained=True, interleaved=True),
 }
 """Hopper's kernel for quantized weights has little shared memory to spare for these."""

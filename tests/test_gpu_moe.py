@@ -109,6 +109,22 @@ def test_quantized_experts(scheme, tokens):
         assert (have - want).float().norm() <= (3e-2 if rounds_tiles else 2e-2) * want.float().norm()
 
 
+@on_hopper
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai"])
+def test_the_gate_quantizes_its_results_for_a_second_product_in_fp8_block(activation):
+    """The last block is half full, and a token of zeros has blocks of zeros."""
+    leaves, ids = layer(2000, 8, 2, 384, 320, activation)
+    leaves[1:3], leaves[0][7] = (dt.quantize(weights, "fp8_block") for weights in leaves[1:3]), 0
+    assert "down's src" not in ours(leaves, ids, activation, kernels)
+    result = ours(leaves, ids, activation)
+    with dt.using("ref"):
+        wanted = ours(leaves, ids, activation)
+    assert_near(result, wanted.double().cpu(), tolerance=4e-2)
+    assert (result - wanted).float().norm() <= 2e-2 * wanted.float().norm()
+    leaves[0][5, 9], ids[5, 0] = torch.nan, 1
+    assert ours(leaves, ids, activation).isnan().any(1).nonzero().tolist() == [[5]]
+
+
 @pytest.mark.parametrize("product", ["triton:tiled", pytest.param("triton:gluon", marks=on_hopper)])
 def test_explain_names_the_kernels_that_run_and_using_pins_the_products(product, monkeypatch):
     from dnnl_torch.backends.gpu.launch import Launch

@@ -9,8 +9,8 @@ from dnnl_torch.backends.gpu import device
 from tests.products import BF16, F16, assert_exact, assert_near, dirty_allocator, ends, name_of, small, true_product
 from tests.published_formats import CASES, weights_of
 from tests.targets import DEVICES, HAS_TRITON
-from tests.test_cpu_w4a8 import rounded
 from tests.test_gpu_moe import expected, layer, ours
+from tests.test_gpu_rounding import rounded
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON or "cuda" not in DEVICES or torch.version.hip, reason="needs CUDA")
 
@@ -118,18 +118,49 @@ def test_nan_among_fp8_codes_reaches_its_column_alone(gpu):
     assert_near(multiply(src, weights, [5]), true_product(src, values, [5]))
 
 
-@pytest.mark.parametrize("load", ["many", "waves"])
-def test_w4a8_rounds_both_factors_in_blocks_so_that_an_outlier_spoils_only_its_own(gpu, load):
-    sizes = LOADS[load]
-    floats = torch.randn(len(sizes), 864, 200)
-    floats[:, :256], floats[:, 512:] = 0, floats[:, 512:] * 100
-    weights, src = dt.quantize(floats.cuda(), "w4a8"), torch.randn(sum(sizes), 864).bfloat16()
-    src[:, 37], src[:, 512:] = 1e20, src[:, 512:] / 100
-    arguments = src.cuda(), weights.cuda(), ends(sizes, "cuda")
+def multiply_in_bytes(src, weights, sizes, form=""):
+    arguments = src.cuda(), weights, ends(sizes, "cuda")
+    assert f"s8 from u4, {form}" in dt.explain(dt.grouped_gemm, *arguments).kernels[-1].variant
+    return multiply(src, weights, sizes).cpu()
+
+
+@pytest.mark.parametrize("load", ["few tiles", "waves"])
+def test_w4a8_rounds_rows_in_blocks_so_that_an_outlier_spoils_only_its_own(gpu, load):
+    sizes = [0, 256, 257, 128, 1, 129, 900, 65, 320] * (6 if load == "waves" else 1)
+    floats, src = torch.randn(len(sizes), 864, 456), torch.randn(sum(sizes), 864).bfloat16()
+    floats[:, 37::256] = 0
+    for block in range(4):
+        src[block::5, 37 + 256 * block] = 500
+    weights = dt.quantize((floats * torch.logspace(-2, 2, 456)).cuda(), "w4a8")
     form = "persistent" if gpu.capability == 90 and load == "waves" else "blocks"
-    assert dt.explain(dt.grouped_gemm, *arguments).kernels[-1].variant.endswith(f"s8 from u4, {form}")
-    wanted = true_product(rounded(src, 256), values_of(weights), sizes)
-    assert (multiply(src, weights, sizes).cpu() - wanted).norm() < 0.01 * wanted.norm()
+    wanted = true_product(rounded(src), values_of(weights), sizes)
+    assert ((multiply_in_bytes(src, weights, sizes, form) - wanted).norm(dim=0) < 0.015 * wanted.norm(dim=0)).all()
+
+
+def test_w4a8_sums_do_not_overflow_where_all_terms_agree_and_the_unit_falls(gpu):
+    src = torch.ones(1100, 16384, dtype=BF16)
+    src[::2, -256:], src[1::4, 256:] = 2.0**-40, 2.0**-9
+    weights = dt.quantize(torch.ones(1, 16384, 512, device="cuda"), "w4a8")
+    wanted = true_product(src, values_of(weights), [1100])
+    assert ((multiply_in_bytes(src, weights, [1100]) - wanted).abs() < 0.01 * wanted).all()
+
+
+def test_w4a8_keeps_nan_and_infinity_to_their_own_rows_and_columns(gpu):
+    src, weights = torch.randn(1100, 640).bfloat16(), dt.quantize(torch.randn(1, 640, 512, device="cuda"), "w4a8")
+    wanted = multiply_in_bytes(src, weights, [1100])
+    src[3, 300], src[70, 0], weights.scales[0, 9, 5] = torch.nan, torch.inf, torch.nan
+    wanted[[3, 70]] = wanted[:, 5] = torch.nan
+    result = multiply_in_bytes(src, weights, [1100])
+    assert_exact(result.where(result.isfinite(), torch.nan), wanted)
+
+
+@pytest.mark.parametrize("k", [672, 2048])
+def test_many_rows_are_permuted_straight_into_the_kernels_order(gpu, k):
+    sizes = LOADS["waves"]
+    (weights, values), src = weights_of(CASES["act-order"], len(sizes), k, 72), small(sum(sizes) + 5, k, dtype=BF16)
+    kernels = dt.explain(dt.grouped_gemm, src.cuda(), weights.to("cuda", BF16), ends(sizes, "cuda")).kernels
+    assert [kernel.name for kernel in kernels] == ["permute_rows", NAME]
+    assert_near(multiply(src, weights, sizes), true_product(src, values, sizes), tolerance=6e-3)
 
 
 @pytest.mark.parametrize("tokens", [5, 3500])
@@ -148,6 +179,23 @@ def test_a_layer_hands_its_rows_over_in_order_unless_it_is_trained(gpu, activati
     assert_near((result := ours(leaves, ids, activation)).detach(), wanted.detach())
     gradients = (torch.autograd.grad(y, leaves[0], grad.to(y))[0] for y in (result, wanted))
     assert_near(*gradients, tolerance=4e-2)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=name_of)
+def test_a_w4a8_layer_of_many_rows_trains_its_adapters(gpu, dtype):
+    (x, *weights, shares), ids = layer(3500, 6, 3, 608, 1120)
+    shapes = [(6, 608, 16), (6, 16, 2240), (6, 1120, 16), (6, 16, 608)]
+    factors = [(torch.randn(shape, device="cuda") / shape[1] ** 0.5).to(dtype).requires_grad_() for shape in shapes]
+    adapters = {"gate_up_lora": (*factors[:2], 0.5), "down_lora": (*factors[2:], 0.5)}
+    grad, outcomes = torch.randn_like(x, dtype=dtype), []
+    for scheme in ("w4a8", "int4"):
+        arguments = x.to(dtype), *(dt.quantize(one.to(dtype), scheme) for one in weights), ids, shares.to(dtype)
+        steps = [kernel.name for kernel in dt.explain(dt.moe, *arguments, **adapters).kernels]
+        assert steps.count("round_rows") == (2 if scheme == "w4a8" else 0)
+        result = dt.moe(*arguments, **adapters)
+        outcomes.append([result.detach(), *torch.autograd.grad(result, factors, grad)])
+    for have, want in zip(*outcomes, strict=True):
+        assert (have - want).float().norm() <= 3e-2 * want.float().norm()
 
 
 def test_an_f16_layer_of_many_rows_stores_them_in_f32(gpu):

@@ -1,7 +1,7 @@
 """Find a race that neither Triton nor the assembler refuses, in the machine code of a kernel for Hopper.
 
 A warpgroup's product reads its left operand from registers while later instructions run. Until it has been waited for,
-none of those may write the registers. If one does, the result is wrong only when the tensor cores are slow to get there.
+none of those may write the registers. If one does, the result is wrong only when the tensor cores are busy.
 """
 
 import re

@@ -14,13 +14,13 @@ def _load(row, stride, columns, width):
 
 
 @triton.jit
-def _magnitudes(x):
+def magnitudes(x):
     """As integers, which order as the floats do, with NaN on top."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def _scale(largest, LIMIT: tl.constexpr):
+def scale_for(largest, LIMIT: tl.constexpr):
     return tl.div_rn(largest.to(tl.float32, bitcast=True), LIMIT)
 
 
@@ -37,12 +37,12 @@ def _codes(x, scales, TYPE: tl.constexpr):
 @triton.jit
 def requantized(blocks, TYPE: tl.constexpr, LIMIT: tl.constexpr):
     """What is left of each row of `blocks`, in f32, once it has been quantized with a scale of its own."""
-    scales = _scale(tl.max(_magnitudes(blocks), 1), LIMIT)[:, None]
+    scales = scale_for(tl.max(magnitudes(blocks), 1), LIMIT)[:, None]
     return widen(_codes(blocks, scales, TYPE)) * scales
 
 
 @triton.jit
-def _row_of_copy(routing, count, row, choice, COPIES: tl.constexpr):
+def row_of_copy(routing, count, row, choice, COPIES: tl.constexpr):
     slot = row * COPIES + choice
     return slot if routing is None else tl.load(routing + count + slot)
 
@@ -74,16 +74,16 @@ def quantize_rows(
     blocks = piece * (WIDTH // RUN) + tl.arange(0, WIDTH // RUN)[:, None]
     positions = blocks * RUN + tl.arange(0, RUN)[None, :]
     x = _load(start, strides[1], depth_at(positions, 8) if ORDERED else positions, width)
-    largest = _magnitudes(x)
+    largest = magnitudes(x)
     if BLOCK is None:
         for other in range(1, pieces):
             columns = (piece + other) % pieces * WIDTH + tl.arange(0, WIDTH)[None, :]
-            largest = tl.maximum(largest, _magnitudes(_load(start, strides[1], columns, width)))
-    found = _scale(tl.max(largest, 1), LIMIT)[:, None]
+            largest = tl.maximum(largest, magnitudes(_load(start, strides[1], columns, width)))
+    found = scale_for(tl.max(largest, 1), LIMIT)[:, None]
     values = _codes(x, found, codes.dtype.element_ty)
     has_scale = blocks == 0 if BLOCK is None else blocks * RUN < width
     for choice in tl.static_range(COPIES):
-        copy = _row_of_copy(routing, count, row, choice, COPIES)
+        copy = row_of_copy(routing, count, row, choice, COPIES)
         tl.store(scales + blocks.to(tl.int64) * count + copy, found, has_scale)
         _store(codes, values, count, copy, positions, width, ORDERED)
     if ORDERED:

@@ -36,7 +36,7 @@ def _load_codes(data, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
 
 
 @triton.jit
-def _load_runs(pointer, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+def load_runs(pointer, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
     """One entry for each stretch of the tile that lies within a block."""
     group, outer, outer_mask, first, end = region
     RUN: tl.constexpr = min(BLOCK.inner & -BLOCK.inner, INNER)
@@ -52,7 +52,7 @@ def _scaled(entries, second, strides, region, INNER: tl.constexpr, EVEN: tl.cons
     """A table's runs in f32, times those of its second level, if it has one."""
     values = scale_values(entries)
     if second is not None:
-        factors = scale_values(_load_runs(second, strides, region, INNER, EVEN, BLOCK))
+        factors = scale_values(load_runs(second, strides, region, INNER, EVEN, BLOCK))
         RUNS: tl.constexpr = max(values.shape[1], factors.shape[1])
         values = spread(values, RUNS) * spread(factors, RUNS)
     return values
@@ -68,16 +68,16 @@ def load_tile(factor, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
     codes = _load_codes(factor.data, strides.data, region, INNER, EVEN, SIDE)
     scales = None
     if SIDE.scaled == "decode":
-        scales = _load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
+        scales = load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
         scales = _typed(scales, SIDE.stored_scales)
     zero_points = None
     if factor.zero_points is not None:
-        zero_points = _load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block)
+        zero_points = load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block)
     offsets = None
     if SIDE.has_further:
         scales = _scaled(scales, factor.second_scales, strides.further[0], region, INNER, EVEN, SIDE.second_block)
         if factor.float_offsets is not None:
-            offsets = _load_runs(factor.float_offsets, strides.further[1], region, INNER, EVEN, SIDE.offset_block)
+            offsets = load_runs(factor.float_offsets, strides.further[1], region, INNER, EVEN, SIDE.offset_block)
             offsets = _scaled(
                 offsets, factor.offset_scales, strides.further[2], region, INNER, EVEN, SIDE.offset_scale_block
             )

@@ -4,7 +4,7 @@ Only the left operand of a product can come from registers, so that kernel puts 
 right, which may be as narrow as 8. A sum does not care in which order K goes by. So the weights stay as they are
 stored, each thread reads a run of 32 neighbouring codes, and it is the much smaller src that is rearranged to match.
 
-Ordered rows lie as [chunks, rows, 64 bytes], with zeros from the end of K to the end of a round. After them comes room
+Ordered rows lie as [lines, rows, 128 bytes], with zeros from the end of K to the end of a round. After them comes room
 for the last tile to read past their end, and that starts with the product's counters.
 """
 
@@ -13,7 +13,7 @@ import triton.language as tl
 
 RUN = tl.constexpr(32)  # Codes of a column that one thread decodes.
 ROUND = tl.constexpr(128)  # The runs of the four threads that share a column.
-CHUNK_BITS = tl.constexpr(512)  # Of a row, that are multiplied at once.
+LINE_BITS = tl.constexpr(1024)  # TMA asks L2 for each line by itself, and shorter ones would make L2 the limit.
 COUNTERS = tl.constexpr(1024)
 
 
@@ -29,14 +29,20 @@ def depth_at(position, BITS: tl.constexpr):
 
 
 @triton.jit
+def in_order(x):
+    """`depth_at` for 16 bits, as a move between registers. x is [rows, a multiple of ROUND]."""
+    return x.reshape((x.shape[0], x.shape[1] // ROUND, 4, 4, 2, 4)).permute((0, 1, 3, 5, 2, 4)).reshape(x.shape)
+
+
+@triton.jit
 def padded(depth):
     return (depth + ROUND - 1) // ROUND * ROUND
 
 
 @triton.jit
 def pointers_into(ordered, row_count, rows, positions):
-    CHUNK: tl.constexpr = CHUNK_BITS // ordered.dtype.element_ty.primitive_bitwidth
-    return ordered + ((positions // CHUNK).to(tl.int64) * row_count + rows) * CHUNK + positions % CHUNK
+    LINE: tl.constexpr = LINE_BITS // ordered.dtype.element_ty.primitive_bitwidth
+    return ordered + ((positions // LINE).to(tl.int64) * row_count + rows) * LINE + positions % LINE
 
 
 @triton.jit

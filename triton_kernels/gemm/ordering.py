@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common.signals import wait_for_previous_kernel
-from .ordered import COUNTERS, ROUND, clear_counters, padded, pointers_into
+from .ordered import COUNTERS, clear_counters, in_order, padded, pointers_into
 from .schedule import source_rows
 
 
@@ -18,7 +18,5 @@ def order_rows(t, ordered, s, ragged_size, C: tl.constexpr):
     live = rows < ragged_size
     starts = t.src.data + source_rows(t, rows, live, C).to(tl.int64) * s.src.data.outer
     x = tl.load(starts + depths.to(tl.int64) * s.src.data.inner, live & (depths < s.dense_size), 0.0)
-    # This is `depth_at`, as a move between registers.
-    x = x.reshape((C.rows, C.depth // ROUND, 4, 4, 2, 4)).permute((0, 1, 3, 5, 2, 4)).reshape((C.rows, C.depth))
-    tl.store(pointers_into(ordered, ragged_size, rows, depths), x, live & (depths < padded(s.dense_size)))
+    tl.store(pointers_into(ordered, ragged_size, rows, depths), in_order(x), live & (depths < padded(s.dense_size)))
     clear_counters(ordered, ragged_size, s.dense_size, tl.arange(0, COUNTERS))

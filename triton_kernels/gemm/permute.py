@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common.signals import wait_for_previous_kernel
+from .ordered import COUNTERS, clear_counters, in_order, padded, pointers_into
 from .schedule import source_rows, span
 
 
@@ -37,11 +38,12 @@ def _whose(t, s, ragged_size, row, id_strides, C: tl.constexpr):
 @triton.jit(do_not_specialize=["ragged_size"])
 def permute_rows(
     t, dst, src, table, s, ragged_size, dst_strides, src_strides, table_strides, id_strides, width,
-    SCATTERS: tl.constexpr, HOLDS_ROW: tl.constexpr, C: tl.constexpr,
+    SCATTERS: tl.constexpr, HOLDS_ROW: tl.constexpr, ORDERED: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """Column i goes to column table[i] if it SCATTERS. Otherwise it comes from there.
 
-    With `id_strides`, which end in top k, rows are moe's slots and `t.offsets` its ids.
+    With `id_strides`, which end in top k, rows are moe's slots and `t.offsets` its ids. ORDERED rows are held, and
+    stored as ordered.py describes.
     """
     wait_for_previous_kernel(C.dependent_launch)
     pieces = (width + C.depth - 1) // C.depth
@@ -50,6 +52,12 @@ def permute_rows(
     places = _load_places(table, table_strides, group, columns, width)
     origins = (columns if SCATTERS or HOLDS_ROW else places).to(tl.int64)
     x = tl.load(src + source.to(tl.int64) * src_strides[0] + origins * src_strides[1], columns < width)
-    targets = (places if SCATTERS else columns).to(tl.int64)
-    pointers = dst + row.to(tl.int64) * dst_strides[0] + targets * dst_strides[1]
-    tl.store(pointers, tl.gather(x, places, 0) if HOLDS_ROW else x, columns < width)
+    if HOLDS_ROW:
+        x = tl.gather(x, places, 0)
+    if ORDERED:
+        x = in_order(tl.where(columns < width, x, 0.0)[None, :]).reshape(columns.shape)
+        tl.store(pointers_into(dst, ragged_size, row, columns), x, columns < padded(width))
+        clear_counters(dst, ragged_size, width, tl.arange(0, COUNTERS))
+    else:
+        targets = (places if SCATTERS else columns).to(tl.int64)
+        tl.store(dst + row.to(tl.int64) * dst_strides[0] + targets * dst_strides[1], x, columns < width)

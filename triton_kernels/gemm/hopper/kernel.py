@@ -28,7 +28,7 @@ def _consumer(t, s, ragged_size, outputs, ring, CONSUMER: gl.constexpr, C: gl.co
         prefetch_epilogue(t, s, place, C)
         if height > CONSUMER * EDGE:
             sums = multiply(ring, step, steps, count, CONSUMER, C)
-            stored = store_block(sums, t, s, outputs, stored, place, CONSUMER, C)
+            stored = store_block(sums, t, s, ragged_size, outputs, stored, place, CONSUMER, C)
         else:
             drain(ring, step, steps, C)
         step += steps

@@ -9,6 +9,7 @@ from triton.tools.ragged_tma import to_ragged_indices
 from ..gluon_internals import as_matrices, copy_to_shared, tma_load
 from ..load import entry_offset, entry_pointers
 from ..schedule import count_tiles, locate, source_rows, strip
+from .prefetch import prefetch_weights
 from .ring import EDGE, all_groups, lanes, measure, post, wait_until_empty
 
 NOTICE = gl.constexpr(4)  # So many steps before the end of a tile, the producer asks for its next.
@@ -124,6 +125,8 @@ def load_tiles(t, src, weights, taken, s, ragged_size, ring, C: gl.constexpr):
             if k == gl.maximum(steps - NOTICE, 0) * C.depth:  # As one thread's value, it is not waited for here.
                 ticket = gl.atomic_add(taken + threads, threads + 1, threads == 0, sem="relaxed")
             _by_tma(src, weights, s, ring, step % C.stages, place, height, k, C)
+            if C.prefetches_weights:
+                prefetch_weights(t, s, place, k, C)
             if C.copies:
                 _by_copies(t, s, ring, step % C.stages, place, gathered, row_scales, k, C)
             step += 1

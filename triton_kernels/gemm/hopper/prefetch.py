@@ -1,4 +1,4 @@
-"""The vectors that a tile's epilogue will read, fetched while it is multiplied. Memory is slow to answer under load."""
+"""What a tile will read, asked for early. Memory is slow to answer under load."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,6 +16,7 @@ def _prefetch(pointers):
 
 @gluon.jit
 def prefetch_epilogue(t, s, place, C: gl.constexpr):
+    """Its vectors, while the tile is multiplied."""
     group, start, size, row, column = place
     rows = (start + gl.minimum(row + lanes(C.rows), size - 1)).to(gl.int64)
     first, bound = strip(s, column, lanes(C.width) // EDGE, EDGE, C)
@@ -36,3 +37,16 @@ def prefetch_epilogue(t, s, place, C: gl.constexpr):
             _prefetch(pointer + rows * s.operands[3 * i + 1])
         elif s.operands[3 * i + 2] is not None:
             _prefetch(pointer + columns * s.operands[3 * i + 2])
+
+
+@gluon.jit
+def prefetch_weights(t, s, place, k, C: gl.constexpr):
+    """At every other step, two steps of each column. Memory gives runs of 256 bytes faster than a step's 128."""
+    if k // C.depth % 2 == 0:
+        group, _, _, _, column = place
+        lines = lanes(2 * C.width)
+        first, bound = strip(s, column, lines // (2 * EDGE), EDGE, C)
+        columns = gl.minimum(first + lines // 2 % EDGE, bound - 1).to(gl.int64)
+        depths = gl.minimum(k + lines % 2 * C.depth, s.dense_size - 1)
+        pointers = t.weights.data + group.to(gl.int64) * s.weights.data.group + columns * s.weights.data.outer + depths
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.tools.ragged_tma import to_ragged_indices
 
+from ..dynamic import magnitudes, scale_for
 from ..finish import finish, finish_pair, rescale
 from ..gluon_internals import tma_store
 from ..schedule import Masked, span, strip
@@ -16,6 +17,8 @@ from .low_rank import add_low_rank
 from .ring import EDGE, STRIP_LAYOUT
 
 NOWHERE = gl.constexpr(1 << 30)  # A column that TMA clips.
+E4M3_LIMIT = gl.constexpr(448.0)
+LEAST_SCALED = gl.constexpr(127 - 116 << 23)  # The bits of 2^-116, whose scale still has a finite inverse.
 
 
 @gluon.jit
@@ -33,7 +36,20 @@ def _store_strip(values, descriptor, staging, stored, group, start, size, row, c
 
 
 @gluon.jit
-def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, C: gl.constexpr):
+def _quantized(values, t, s, ragged_size, rows, column, TYPE: gl.constexpr, C: gl.constexpr):
+    """The two strips that the gate makes, as e4m3. It stores the scale that they share in each row."""
+    first = gl.convert_layout(finish_pair(values[0], values[1], gl.float32, C.gate), STRIP_LAYOUT)
+    second = gl.convert_layout(finish_pair(values[2], values[3], gl.float32, C.gate), STRIP_LAYOUT)
+    largest = gl.where(column + EDGE < s.columns, gl.max(magnitudes(second), 1), 0)
+    largest = gl.maximum(largest, gl.max(magnitudes(first), 1))[:, None]
+    scales = scale_for(gl.maximum(largest, LEAST_SCALED), E4M3_LIMIT)
+    gl.store(t.dst_scales + (column // C.columns).to(gl.int64) * ragged_size + rows.indices, scales, rows.mask)
+    inverses = 1.0 / scales
+    return (first * inverses).to(TYPE), (second * inverses).to(TYPE)
+
+
+@gluon.jit
+def store_block(sums, t, s, ragged_size, outputs, stored, place, BLOCK: gl.constexpr, C: gl.constexpr):
     """`sums` are the strips of a block of rows."""
     dst, saved, staging = outputs
     group, start, size, row, column = place
@@ -53,6 +69,8 @@ def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, C: gl.c
         values += (value,)
         if not C.gated:
             results += (finish(values[i], t, s, group, rows, columns, dst.dtype, C),)
+    if t.dst_scales is not None:
+        results = _quantized(values, t, s, ragged_size, rows, column, dst.dtype, C)
     for i in gl.static_range(len(sums)):
         if saved is not None:
             first, bound = strip(s, column, i, EDGE, C)
@@ -61,7 +79,10 @@ def store_block(sums, t, s, outputs, stored, place, BLOCK: gl.constexpr, C: gl.c
         if not C.gated:
             stored = _store_strip(results[i], dst, staging, stored, group, start, size, row, column + i * EDGE, C)
         elif i % 2 == 1:
-            result = finish_pair(values[i - 1], values[i], dst.dtype, C.gate)
+            if t.dst_scales is None:
+                result = finish_pair(values[i - 1], values[i], dst.dtype, C.gate)
+            else:
+                result = results[i // 2]
             stored = _store_strip(result, dst, staging, stored, group, start, size, row, column + i // 2 * EDGE, C)
     return stored
 

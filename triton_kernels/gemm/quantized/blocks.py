@@ -13,7 +13,7 @@ from ..ordered import COUNTERS, clear_counters, counters_after
 from ..schedule import check_offsets, count_tiles, locate
 from .layouts import across, down
 from .load import code_buffers, code_places, copy_codes, copy_row_scales, copy_rows, row_buffers
-from .multiply import fetch, finished, multiply_chunk, new_sums
+from .multiply import add_product, fetch, finished, in_last_unit, in_next_unit, left_operand, new_sums
 from .store import clear_tile, store_tile
 from .tables import entry_buffers, request_entries, share_entries
 from .transposed import multiply_transposed
@@ -48,14 +48,15 @@ def _multiply(t, s, ragged_size, place, k_start, k_end, ROWS: gl.constexpr, W: g
                 requested = request_entries(t, s, place, k + W.span, W, C)
         async_copy.wait_group(C.stages - 2)
         fetched = fetch(codes, entries, stage, step_in_span, C)
-        for i in gl.static_range(C.depth // rows[0].shape[2]):
-            sums = multiply_chunk(sums, fetched, rows, stage, i, W, C)
+        for i in gl.static_range(C.depth // C.chunk):
+            sums = add_product(sums, left_operand(fetched, i, ROWS, W, C), fetched[1], rows, stage, i, W, C)
             if i == 0:  # Only now is every warp done with the last step's buffers.
                 tl.debug_barrier()
                 copy_codes(codes, freed, places, k + (C.stages - 1) * C.depth, k_end, W)
                 _copy_src(rows, freed, t, ragged_size, place, k + (C.stages - 1) * C.depth, k_end, C)
+        sums = sums[0], in_next_unit(sums[1], rows, stage, k + C.depth, k_end, W)
         stage, freed = gl.where(stage == C.stages - 1, 0, stage + 1), stage
-    result = finished(sums, W)
+    result = in_last_unit(finished(sums, W), rows, freed, W)
     async_copy.wait_group(0)
     return result
 

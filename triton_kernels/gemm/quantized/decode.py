@@ -12,7 +12,7 @@ from . import pairs
 @gluon.jit
 def shift_for(zero_points, R: gl.constexpr, TYPE: gl.constexpr):
     """What `_from_integers` must add to a field."""
-    return (R.least - zero_points) * (1.0 / R.gain) - (0.0 if TYPE.is_bf16() else 1024.0)
+    return zero_points * (-1.0 / R.gain) + (R.least / R.gain - (0.0 if TYPE.is_bf16() else 1024.0))
 
 
 @gluon.jit
@@ -30,7 +30,10 @@ def _from_integers(fields, shifts, ODD: gl.constexpr, R: gl.constexpr, TYPE: gl.
 
 @gluon.jit
 def _from_floats(fields, ODD: gl.constexpr, R: gl.constexpr, TYPE: gl.constexpr):
-    """A code's magnitude moves to the bottom of TYPE's exponent and the top of its fraction, subnormals included."""
+    """A code's magnitude moves to the bottom of TYPE's exponent and the top of its fraction, subnormals included.
+
+    It then lacks the difference of the two biases, which is made up here unless it is R.gain.
+    """
     FRACTION: gl.constexpr = 1 if R.bits == 4 else 3
     BIAS: gl.constexpr = 1 if R.bits == 4 else 7
     TOP: gl.constexpr = 1 << (R.bits - 1)
@@ -44,7 +47,7 @@ def _from_floats(fields, ODD: gl.constexpr, R: gl.constexpr, TYPE: gl.constexpr)
         words = signs | sizes << (TYPE.fp_mantissa_width - FRACTION - 4 * ODD)
         if R.bits == 8:  # e4m3's greatest magnitude is NaN.
             words |= ((sizes + 0x10001) & 0x800080) * 0xFF
-    return pairs.multiply(words, pairs.power_of_two(TYPE.exponent_bias - BIAS, TYPE), TYPE)
+    return words if R.gain > 1.0 else pairs.multiply(words, pairs.power_of_two(TYPE.exponent_bias - BIAS, TYPE), TYPE)
 
 
 @gluon.jit
@@ -83,9 +86,10 @@ def _quad(words, entries, PLACE: gl.constexpr, R: gl.constexpr, TYPE: gl.constex
         word = words[PLACE]
     else:
         entry = entries[0][4 * PLACE // R.depth]
-        factors, addends = entry >> 16, (entry << 16 >> 16) * 0x10001
-        even = pairs.pick_bytes(words[PLACE // 2] & 0x0F0F0F0F, 0, 0x4140 + PLACE % 2 * 0x202) * factors + addends
-        odd = pairs.pick_bytes(words[PLACE // 2] >> 4 & 0x0F0F0F0F, 0, 0x4140 + PLACE % 2 * 0x202) * factors + addends
+        factors, addends = entry >> 16, pairs.pick_bytes(entry, 0, 0x1010)
+        fields = words[PLACE // 2] >> (PLACE % 2 * 8)
+        even = pairs.masked(fields, 0x0F, 0) * pairs.opaque(factors * 16) + addends
+        odd = pairs.masked(fields, 0xF0, 0) * factors + addends
         word = pairs.pick_bytes(even, odd, 0x7351)
     return pairs.quarters(word, TYPE)
 

@@ -30,8 +30,8 @@ def along_rows(width, piece, warps):
 
 @gluon.constexpr_function
 def sums_layout(rows, warps, by_warpgroup, operand_bits):
-    if by_warpgroup:
-        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 256 // operand_bits])
+    if by_warpgroup:  # Triton has no s8 instruction for 256 rows.
+        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, min(rows, 128), 256 // operand_bits])
     return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
 
 

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..gluon_internals import as_matrices, copy_to_shared
-from ..ordered import CHUNK_BITS, ROUND
+from ..ordered import LINE_BITS, ROUND
 from .layouts import across, along_rows, down, weight_columns
 
 
@@ -18,13 +18,13 @@ def code_buffers(W: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def row_buffers(ROWS: gl.constexpr, C: gl.constexpr):
-    """One for each chunk of each stage, and one for the scales of each round."""
+    """One for each line of each stage, and one for the scales of each round."""
     BITS: gl.constexpr = C.operand.primitive_bitwidth
-    CHUNK: gl.constexpr = CHUNK_BITS // BITS
+    LINE: gl.constexpr = LINE_BITS // BITS
     SCALES: gl.constexpr = ROWS if C.src.scaled == "step" else 1
     return (
         gl.allocate_shared_memory(
-            C.operand, [C.stages * C.depth // CHUNK, ROWS, CHUNK], gl.NVMMASharedLayout(CHUNK_BITS // 8, BITS, rank=2)
+            C.operand, [C.stages * C.depth // LINE, ROWS, LINE], gl.NVMMASharedLayout(LINE_BITS // 8, BITS, rank=2)
         ),
         gl.allocate_shared_memory(
             gl.float32, [C.stages * C.depth // ROUND, SCALES], gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -54,13 +54,13 @@ def copy_codes(buffers, stage, places, k, k_end, W: gl.constexpr):
 def copy_rows(buffers, stage, t, ragged_size, first_row, k, k_end, C: gl.constexpr):
     """The next group's rows do no harm: they are not stored."""
     ROWS: gl.constexpr = buffers.shape[1]
-    CHUNK: gl.constexpr = buffers.shape[2]
-    LAYOUT: gl.constexpr = along_rows(CHUNK, CHUNK // 4, C.warps)
-    lanes = down(C.depth // CHUNK * ROWS, LAYOUT)
-    offsets = ((lanes // ROWS).to(gl.int64) * ragged_size + lanes % ROWS) * CHUNK + across(CHUNK, LAYOUT)
-    first = t.src.data + (gl.cast(k // CHUNK, gl.int64) * ragged_size + first_row) * CHUNK
-    wanted = lanes // (ROWS * ROUND // CHUNK) * ROUND < k_end - k
-    buffer = as_matrices(buffers, C.stages, C.depth // CHUNK * ROWS, CHUNK).index(stage)
+    LINE: gl.constexpr = buffers.shape[2]
+    LAYOUT: gl.constexpr = along_rows(LINE, LINE // 8, C.warps)
+    lanes = down(C.depth // LINE * ROWS, LAYOUT)
+    offsets = ((lanes // ROWS).to(gl.int64) * ragged_size + lanes % ROWS) * LINE + across(LINE, LAYOUT)
+    first = t.src.data + (gl.cast(k // LINE, gl.int64) * ragged_size + first_row) * LINE
+    wanted = lanes // (ROWS * ROUND // LINE) * ROUND < k_end - k
+    buffer = as_matrices(buffers, C.stages, C.depth // LINE * ROWS, LINE).index(stage)
     copy_to_shared(buffer, first + offsets, wanted, cache_modifier=".cg")
 
 
@@ -70,7 +70,7 @@ def copy_row_scales(buffers, stage, t, ragged_size, first_row, k, k_end, C: gl.c
     if C.src.scaled == "step":
         lanes = gl.arange(0, buffers.shape[1], gl.BlockedLayout([1], [32], [C.warps], [0]))
         rows = gl.minimum(first_row + lanes, ragged_size - 1)
-        for i in gl.static_range(C.depth // C.src.scale_block.inner):
-            block = gl.minimum(k + i * C.src.scale_block.inner, k_end - 1) // C.src.scale_block.inner
+        for i in gl.static_range(C.depth // ROUND):
+            block = gl.minimum(k + i * ROUND, k_end - 1) // C.src.scale_block.inner
             scales = t.src.scales + block.to(gl.int64) * ragged_size
             copy_to_shared(buffers.index(stage * (C.depth // ROUND) + i), scales + rows)

@@ -25,7 +25,11 @@ def pack(high, low, TYPE: gl.constexpr):
 @gluon.jit
 def upper(word, TYPE: gl.constexpr):
     """As f32."""
-    return (word >> 16).to(gl.int16).to(TYPE, bitcast=True).to(gl.float32)
+    if TYPE.is_bf16():
+        value = (word & -0x10000).to(gl.float32, bitcast=True)
+    else:
+        value = (word >> 16).to(gl.int16).to(TYPE, bitcast=True).to(gl.float32)
+    return value
 
 
 @gluon.jit
@@ -62,6 +66,12 @@ def masked(word, MASK: gl.constexpr, FLIPS: gl.constexpr):
     """(word & MASK) ^ FLIPS in each half, in one instruction."""
     operands = [word, MASK * 0x10001, FLIPS * 0x10001]
     return gl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, gl.int32, True, 1)
+
+
+@gluon.jit
+def opaque(word):
+    """Itself, but the compiler cannot take apart how it was made."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], gl.int32, True, 1)
 
 
 @gluon.jit

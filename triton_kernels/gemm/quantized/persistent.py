@@ -8,16 +8,16 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from ...common.signals import wait_for_previous_kernel
-from ..gluon_internals import tma_load
+from ..gluon_internals import as_matrices, tma_load
 from ..hopper import ring as rings
 from ..hopper.ring import Shared, all_groups, lanes
 from ..ordered import COUNTERS, clear_counters, counters_after
 from ..schedule import Place, check_offsets, count_tiles, locate, span
 from .load import code_buffers, code_places, copy_codes, copy_row_scales, row_buffers
-from .multiply import fetch, finished, multiply_chunk, new_sums
+from .multiply import fetch, in_last_unit, in_next_unit, left_operand, new_sums, right_operand
 from .store import clear_tile, store_tile
 from .tables import entry_buffers, request_entries, share_entries
 
@@ -39,8 +39,26 @@ def _steps(s, C: gl.constexpr):
 
 
 @gluon.jit
+def _load_rows(src, buffers, full, stage, ragged_size, place, done, C: gl.constexpr):
+    """A tile of two parts takes the second only if the group has rows there."""
+    PART: gl.constexpr = src.block_type.shape[0]
+    PARTS: gl.constexpr = C.rows // PART
+    LINES: gl.constexpr = C.depth // buffers.shape[2]
+    parts = as_matrices(buffers, buffers.shape[0] * PARTS, PART, buffers.shape[2])
+    takes_both = PARTS == 2 and place.size - place.row > PART
+    if takes_both:
+        mbarrier.expect(full, 2 * LINES * src.block_type.nbytes)
+    else:
+        mbarrier.expect(full, LINES * src.block_type.nbytes)
+    for i in gl.static_range(LINES):
+        at = (done * LINES + i) * ragged_size + place.start + place.row
+        for j in gl.static_range(PARTS):
+            part = parts.index((stage * LINES + i) * PARTS + j)
+            tma_load(src, [at + j * PART, 0], full, part, j == 0 or takes_both)
+
+
+@gluon.jit
 def _produce(t, src, s, ragged_size, ring, rows, codes, W: gl.constexpr, C: gl.constexpr, D: gl.constexpr):
-    CHUNKS: gl.constexpr = C.depth // rows[0].shape[2]
     tile_ends = count_tiles(t, s, ragged_size, all_groups(C), D)
     place = locate(t, s, ragged_size, tile_ends, gl.program_id(0), D)
     taken = counters_after(t.src.data, ragged_size, s.dense_size)
@@ -55,10 +73,7 @@ def _produce(t, src, s, ragged_size, ring, rows, codes, W: gl.constexpr, C: gl.c
             if done == gl.maximum(_steps(s, C) - NOTICE, 0):  # As one thread's value, it is not waited for here.
                 ticket = gl.atomic_add(taken + threads, threads + 1, threads == 0, sem="relaxed")
             stage, first_row = step % C.stages, place.start + place.row
-            mbarrier.expect(ring.full.index(stage), CHUNKS * src.block_type.nbytes)
-            for i in gl.static_range(CHUNKS):
-                at = (done * CHUNKS + i) * ragged_size + first_row
-                tma_load(src, [at, 0], ring.full.index(stage), rows[0].index(stage * CHUNKS + i))
+            _load_rows(src, rows[0], ring.full.index(stage), stage, ragged_size, place, done, C)
             copy_row_scales(rows[1], stage, t, ragged_size, first_row, done * C.depth, s.dense_size, C)
             for i in gl.static_range(len(codes)):
                 copy_codes(codes[i], stage, places[i], done * C.depth, s.dense_size, W)
@@ -82,31 +97,64 @@ def _request_first(t, s, place, W: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
+def _share_span(t, s, place, entries, requested, k, W: gl.constexpr, C: gl.constexpr):
+    """If a span starts at depth k, its entries are shared. It gives those that are requested from then on."""
+    if (k & (W.span - 1) == 0) & (k < s.dense_size):
+        share_entries(entries, requested, W, C)
+        if k + W.span < s.dense_size:
+            requested = request_entries(t, s, place, k + W.span, W, C)
+    return requested
+
+
+@gluon.jit
+def _fetch_step(ring, buffers, first, done, W: gl.constexpr, C: gl.constexpr):
+    gl.assume(first + done >= 0)  # Dividing it by the stages then takes half the instructions.
+    rings.wait_until_full(ring, first + done, C)
+    return fetch(buffers[1], buffers[2], (first + done) % C.stages, done & (W.span // C.depth - 1), C)
+
+
+@gluon.jit
+def _multiply(t, s, ring, buffers, place, first, requested, ROWS: gl.constexpr, W: gl.constexpr, C: gl.constexpr):
+    """The sums of the tile that starts at the ring's `first` step. The next step is fetched while products run.
+
+    They are waited for before the loop goes round, or the assembler would wait for each. Decoding further ahead gains
+    nothing: it holds more of the stages, and leaves fewer loads in flight.
+    """
+    rows, _, entries = buffers
+    sums, steps = new_sums(ROWS, W, C)[1], _steps(s, C)
+    requested = _share_span(t, s, place, entries, requested, 0, W, C)
+    fetched = _fetch_step(ring, buffers, first, 0, W, C)
+    for done in range(steps):
+        gl.assume(first + done >= 0)
+        stage, next_k = (first + done) % C.stages, (done + 1) * C.depth
+        for i in gl.static_range(C.depth // C.chunk):
+            if i > 1:  # The registers hold two decoded chunks.
+                sums = warpgroup_mma_wait(1, deps=(sums,))
+            left = left_operand(fetched, i, ROWS, W, C)
+            sums = warpgroup_mma(left, right_operand(rows, stage, i, ROWS, C), sums, is_async=True)
+            if i == 1:
+                requested = _share_span(t, s, place, entries, requested, next_k, W, C)
+        fetched = _fetch_step(ring, buffers, first, gl.minimum(done + 1, steps - 1), W, C)
+        sums = in_next_unit(warpgroup_mma_wait(0, deps=(sums,)), rows, stage, next_k, s.dense_size, W)
+        mbarrier.arrive(ring.empty.index(stage), pred=done + 1 < steps)
+    result = in_last_unit(sums.to(gl.float32), rows, (first + steps - 1) % C.stages, W)
+    rings.release(ring, first + steps - 1, C)
+    return result
+
+
+@gluon.jit
 def _tile(
     t, s, ragged_size, ring, buffers, place, count, requested,
     INDEX: gl.constexpr, ROWS: gl.constexpr, W: gl.constexpr, C: gl.constexpr,
 ):  # fmt: skip
     """With the fewest rows that cover what is left of the group. It gives the next tile, and its first entries."""
-    rows, codes, entries = buffers
     if W.least_rows < ROWS and place.size - place.row <= ROWS // 2:
         following, requested = _tile(t, s, ragged_size, ring, buffers, place, count, requested, INDEX, ROWS // 2, W, C)
     else:
-        sums, step = new_sums(ROWS, W, C), count * _steps(s, C)
-        for done in range(_steps(s, C)):
-            step_in_span = done & (W.span // C.depth - 1)
-            if step_in_span == 0:
-                share_entries(entries, requested, W, C)
-                if done * C.depth + W.span < s.dense_size:
-                    requested = request_entries(t, s, place, done * C.depth + W.span, W, C)
-            rings.wait_until_full(ring, step + done, C)
-            stage = (step + done) % C.stages
-            fetched = fetch(codes, entries, stage, step_in_span, C)
-            for i in gl.static_range(C.depth // rows[0].shape[2]):
-                sums = multiply_chunk(sums, fetched, rows, stage, i, W, C)
-            rings.release(ring, step + done, C)
+        sums = _multiply(t, s, ring, buffers, place, count * _steps(s, C), requested, ROWS, W, C)
         following = _own_place(ring, count + 1, INDEX, C)
         requested = _request_first(t, s, following, W, C)
-        store_tile(finished(sums, W), t, s, ragged_size, place, W, C)
+        store_tile(sums, t, s, ragged_size, place, W, C)
     return following, requested
 
 
@@ -135,7 +183,7 @@ def _consume(t, s, ragged_size, ring, rows, codes, entries, INDEX: gl.constexpr,
 
 @gluon.jit(do_not_specialize=["ragged_size"])
 def quantized_persistent(t, src, s, ragged_size, W: gl.constexpr, C: gl.constexpr, D: gl.constexpr):
-    PRODUCER_REGISTERS: gl.constexpr = 56 if C.rows * C.width * (1 + (W.period > 0)) >= 128 * 128 else 88
+    PRODUCER_REGISTERS: gl.constexpr = 56 if C.rows * C.width >= 128 * 128 else 88
     ring = Ring(
         rings.barriers(C.stages, 1 + 128),  # TMA arrives, and each of the producer's threads.
         rings.barriers(C.stages, 2),

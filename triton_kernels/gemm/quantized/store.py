@@ -93,8 +93,8 @@ def store_tile(sums, t, s, ragged_size, place, W: gl.constexpr, C: gl.constexpr)
     TYPE: gl.constexpr = t.dst.dtype.element_ty
     SUMS: gl.constexpr = sums.type.layout
     rows, columns = _rows(place, across(sums.shape[1], SUMS)), _columns(s, place, SUMS, W, C)
-    if R.scales == "":
-        sums *= R.gain
+    if R.final_gain != 1.0:
+        sums *= R.final_gain
     if R.final_scales != "":
         bits = look_up(
             t.weights.second_scales, s.weights.further[0], place.group, columns.indices, 0 * columns.indices,

@@ -11,16 +11,16 @@ from ...common.codes import e4m3_values, e8m0_values
 from ...common.elementary import ROUNDER
 from ..gluon_internals import as_plain_words
 from ..ordered import ROUND
+from ..rounding import FRACTION
 from . import pairs
 from .decode import shift_for
 from .layouts import across, along_rows, own_words, weight_columns
 
-ROUNDED_DEPTH = gl.constexpr(256)  # So many weights share a scale once they are rounded to s8.
-
 
 @gluon.constexpr_function
 def _load_into_word(bits):
-    return f"ld.global.u{bits} $0, [$1];"
+    """L2 takes the whole line, which holds the entries of the next spans."""
+    return f"ld.global.L2::128B.u{bits} $0, [$1];"
 
 
 @gluon.jit
@@ -105,14 +105,20 @@ def _values(found, TYPE: gl.constexpr, ABSENT: gl.constexpr, BLOCK: gl.constexpr
 
 
 @gluon.jit
+def _rough_inverse(x):
+    """Within an ulp, and infinite for a subnormal."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, True, 1)
+
+
+@gluon.jit
 def _for_floats(scales, zero_points, offsets, R: gl.constexpr, TYPE: gl.constexpr):
     """Words of two of TYPE: the scale and what to add to a field, then perhaps the scale's rest and the offset."""
     if R.float_offsets != "":
         # Whole steps of the offset become a zero point, which is subtracted exactly. Little is left to be rounded.
-        nearest = gl.minimum(gl.maximum(-gl.fdiv(offsets, scales), R.least), R.greatest)
+        nearest = gl.minimum(gl.maximum(-offsets * _rough_inverse(scales), R.least), R.greatest)
         zero_points = nearest + ROUNDER - ROUNDER
         offsets = gl.fma(zero_points, scales, offsets)
-    scales *= R.gain
+    scales *= R.gain / R.final_gain
     words = (pairs.pack(scales, shift_for(zero_points, R, TYPE), TYPE),)
     if R.has_long_scales:
         words += (pairs.pack(scales - pairs.upper(words[0], TYPE), offsets, TYPE),)
@@ -120,20 +126,14 @@ def _for_floats(scales, zero_points, offsets, R: gl.constexpr, TYPE: gl.constexp
 
 
 @gluon.jit
-def _for_bytes(scales, zero_points, R: gl.constexpr):
-    """For 4-bit codes that are rounded to s8: words of two s16, a factor and an addend, and the scale of the s8.
+def _for_bytes(scales, zero_points, units):
+    """For 4-bit codes that are rounded to s8: words of two s16, a factor and an addend.
 
-    code * factor + addend is 256 times the s8, plus a half for rounding.
+    16 * code * factor + addend is 256 times the s8, plus a half for rounding.
     """
-    COUNT: gl.constexpr = ROUNDED_DEPTH // R.depth
-    reaches = gl.abs(scales) * gl.maximum(zero_points, R.greatest - zero_points)
-    reaches = reaches.to(gl.int32, bitcast=True).reshape((scales.shape[0], scales.shape[1] // COUNT, COUNT))
-    units = gl.max(reaches, 2)[:, :, None].to(gl.float32, bitcast=True) * (1.0 / 127.0)  # As an integer, NaN is on top.
-    inverses = gl.fdiv(256.0, gl.maximum(units, 2.0**-118)).broadcast_to(reaches.shape).reshape(scales.shape)
-    factors = gl.fma(scales, gl.convert_layout(inverses, scales.type.layout, assert_trivial=True), ROUNDER)
-    addends = gl.fma(ROUNDER - factors, zero_points, ROUNDER + 128.0)
-    word = pairs.pick_bytes(addends.to(gl.int32, bitcast=True), factors.to(gl.int32, bitcast=True), 0x5410)
-    return word, units.broadcast_to(reaches.shape).reshape(scales.shape).to(gl.int32, bitcast=True)
+    factors = gl.fma(scales, _rough_inverse(units) * FRACTION, ROUNDER)
+    addends = gl.fma(gl.fma(factors, -16.0, 16.0 * ROUNDER), zero_points, ROUNDER + 128.0)
+    return (pairs.pick_bytes(addends.to(gl.int32, bitcast=True), factors.to(gl.int32, bitcast=True), 0x5410),)
 
 
 @gluon.jit
@@ -143,7 +143,7 @@ def prepared(values, R: gl.constexpr, TYPE: gl.constexpr):
     if TYPE.primitive_bitwidth == 16:
         words = _for_floats(scales * second_scales, zero_points, offsets * offset_scales, R, TYPE)
     elif R.bits == 4:
-        words = _for_bytes(scales, zero_points, R)
+        words = _for_bytes(scales, zero_points, second_scales)
     else:
         words = (scales.to(gl.int32, bitcast=True),)
     return words

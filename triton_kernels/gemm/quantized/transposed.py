@@ -1,7 +1,7 @@
 """The sums of a tile whose 4-bit codes run along its columns, as they do in the product that carries a gradient back.
 
 A pair of codes now comes from two neighbouring depths, each with its own scale. A thread holds 16 bits of both, which
-are four of its columns. src is read as it lies.
+are four of its columns. src is read as it lies, a line at each step.
 """
 
 import triton.language as tl
@@ -91,11 +91,11 @@ def _copy(codes, rows, stage, t, s, ragged_size, place, k, C: gl.constexpr):
     buffer = as_matrices(codes, C.stages, C.depth, UNITS).index(stage)
     copy_to_shared(buffer, pointers, wanted, cache_modifier=".cg")
 
-    stacked = down(C.depth // CHUNK * ROWS, LAYOUT)
-    own = gl.minimum(place.start + place.row + stacked % ROWS, ragged_size - 1).to(gl.int64)
-    depths = k + stacked // ROWS * CHUNK + lanes
-    buffer = as_matrices(rows, C.stages, C.depth // CHUNK * ROWS, CHUNK).index(stage)
-    copy_to_shared(buffer, t.src.data + own * s.src.data.outer + depths, depths < s.dense_size, cache_modifier=".cg")
+    LINE: gl.constexpr = along_rows(C.depth, 8, C.warps)
+    own = gl.minimum(place.start + place.row + down(ROWS, LINE), ragged_size - 1).to(gl.int64)
+    depths = k + across(C.depth, LINE)
+    pointers = t.src.data + own * s.src.data.outer + depths
+    copy_to_shared(rows.index(stage), pointers, depths < s.dense_size, cache_modifier=".cg")
     async_copy.commit_group()
 
 

@@ -113,6 +113,7 @@ class Options:
     precision: str
     imprecise_depth: int | None
     stepwise: bool  # Each step's product is added to the sums in f32, by the kernel itself.
+    prefetches_weights: bool
     exact: bool
     gate: GateOptions | None
     steps: tuple[str | int, ...]
@@ -127,6 +128,11 @@ class Options:
     def width(self) -> int:
         """The weights' columns in a tile."""
         return self.columns * self.strips
+
+    @property
+    def chunk(self) -> int:
+        """The depth that the quantized kernel decodes and multiplies at once: four registers of each column."""
+        return int(512 // self.operand.primitive_bitwidth)
 
     @property
     def copies(self) -> bool:
@@ -205,6 +211,7 @@ def options(p: Product, tile: Tile, how: Arithmetic) -> Options:
         precision="tf32" if p.tf32 and how.operand is F32 and p.gpu.backend == "cuda" else "ieee",
         imprecise_depth=min(tile.depth, PROMOTION_DEPTH) if how.operand in FP8 and not how.scales_steps else None,
         stepwise=how.scales_steps,
+        prefetches_weights=False,
         exact=is_exact(p),
         gate=p.gate and gate_options(p.gate, p.dst.type),
         steps=steps,

@@ -153,11 +153,10 @@ def _decoder(factor: Factor, operand: DataType, scaled: str, has_ptx: bool) -> s
 def arithmetic(p: Product, *, tensor_cores: bool = True) -> Arithmetic:
     factors = p.src, p.weights.mT
     as_stored = tensor_cores and _multiplies_as_stored(p, factors)
-    to_bytes = p.ordered_src and (p.src.data.type, p.weights.data.type) == (S8, U4)
-    operand = S8 if to_bytes else p.weights.data.type if as_stored else _common_type(p, factors)
+    operand = S8 if p.rounds_weights else p.weights.data.type if as_stored else _common_type(p, factors)
 
     def side(factor: Factor) -> Side:
-        is_stored = as_stored or (to_bytes and factor is p.src)
+        is_stored = as_stored or (p.rounds_weights and factor is p.src)
         blocked = _scale_depth(factor) < WHOLE or bool(factor.further_tables)
         scaled = "" if not factor.scales else "finish" if not blocked else "step" if is_stored else "decode"
         decoder = _decoder(factor, operand, scaled, p.gpu.backend == "cuda")

@@ -33,6 +33,8 @@ def objections(kernel: GemmKernel, p: Product) -> Iterator[str]:
         yield f"{Reason.SCALES}: only a plain float src is quantized on the fly"
     if kernel is not QUANTIZED and p.is_ordered:
         yield f"{Reason.TAG}: rows are in the quantized kernel's order"
+    if kernel is not GLUON and p.dst_scales:
+        yield f"{Reason.SCALES}: it does not quantize its results"
     if kernel.is_gluon and _compile_failures and (cause := _compile_failures.get(_variant(kernel, p))):
         yield f"{Reason.ISA}: this Triton failed to compile it: {cause}"
 
@@ -84,13 +86,13 @@ def _variant(kernel: GemmKernel, given: Product) -> Hashable:
     """What a Gluon kernel is compiled for. The number of rows is no part of it."""
     p = staged(given, kernel.stages).launched
     stages = p.ragged_k, p.gather, p.gate, bool(p.saved), bool(p.bias), tuple(step.alg for step in p.chain)
-    return kernel.name, p.gpu, kernel.tile(p), arithmetic.arithmetic(p), p.dst.type, stages, given.is_ordered
+    return kernel.name, p.gpu, kernel.tile(p), arithmetic.arithmetic(p), p.dst.type, stages, given.has_one_kernel
 
 
 def _with_fallback(kernel: GemmKernel, p: Product) -> Multiply:
     """Gluon is experimental. Where a release of Triton does not compile our kernel, the next best takes over.
 
-    No other knows ordered rows, so such a product raises `Unimplemented`, and its layer must be planned anew.
+    A product that no other can take raises `Unimplemented`, and its layer must be planned anew.
     """
     from triton import TritonError
 
@@ -104,7 +106,7 @@ def _with_fallback(kernel: GemmKernel, p: Product) -> Multiply:
         except torch.OutOfMemoryError:  # A RuntimeError, as the compiler's own failures are.
             raise
         except (TritonError, ImportError, RuntimeError) as error:
-            if p.is_ordered:
+            if p.has_one_kernel:
                 raise Unimplemented(_give_up(kernel, p, error)) from error
             multiply = plan_step("product", p, [each for each in IMPLEMENTATIONS if each.name != kernel.name]).run
             multiply(t)  # If this fails too, the fault was not Gluon's, and nothing is remembered.

@@ -14,6 +14,8 @@ from .tma import as_stored, shared_objections
 
 EDGE = 64
 """The kernel moves squares of this size, or 128 bytes of K."""
+QUANTIZED_BLOCK = 128
+"""So many of a row's results share a scale, if the kernel quantizes them."""
 
 
 def _objections(p: Product) -> Iterator[str]:
@@ -36,6 +38,8 @@ def _objections(p: Product) -> Iterator[str]:
         yield f"{Reason.STRIDES}: gathered rows are no multiple of 16 elements long and apart"
     if p.gate and p.strips == 2 and not p.gate.interleaved and p.sizes.n % EDGE:
         yield f"{Reason.SHAPE}: the gate's halves are no multiple of {EDGE} columns wide"
+    if p.dst_scales and (p.strips != 2 or p.sizes.n % EDGE or _tile(p).columns != QUANTIZED_BLOCK):
+        yield f"{Reason.SCALES}: it quantizes only a gate's results, in whole strips and wide tiles"
 
 
 def _tile(p: Product) -> Tile:
@@ -58,7 +62,9 @@ def _plan(p: Product, tile: Tile) -> Multiply:
     new_counter = Spec.dense((1,), S32, p.device).allocator()
     clear_counter = Launch(clear, (1,), p.device, num_warps=1, **p.gpu.launch_arguments)
     # fp8 sums need more bits than tensor cores keep, and Triton has no s8 instruction as wide as a tile.
-    c = dataclasses.replace(options(p, tile, how), stepwise=how.scales_steps or how.operand.bits == 8)
+    stepwise = how.scales_steps or how.operand.bits == 8
+    prefetches = p.mean_rows <= EDGE and how.operand.bits == 16 and how.weights.k_major and not p.ragged_k
+    c = dataclasses.replace(options(p, tile, how), stepwise=stepwise, prefetches_weights=prefetches)
     launch = bind(warp_specialized, p.gpu.processors, p, sizes(p, tile), c, maxnreg=168)
 
     def descriptors(spec: Spec, width: int, ragged: bool) -> TmaDescriptors:

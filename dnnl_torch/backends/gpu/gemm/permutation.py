@@ -18,7 +18,7 @@ from ....formats.stored import Stored
 from ....problems.factor import Factor
 from ..rounding import power_of_two
 from . import arithmetic
-from .product import Multiply, Product, Stage, Tensors, Tile
+from .product import Multiply, Product, Stage, Tensors, Tile, ordered_buffer
 
 MOST_SCATTERED = 1 << 21
 """Elements of src. More are gathered, which needs the inverse first, but writes whole lines."""
@@ -32,7 +32,7 @@ def _is_permuted(p: Product, dim: int) -> bool:
 
 
 def _plan_moves(
-    p: Product, dst: Spec, src: Spec, table_strides: tuple[int, int], scatters: bool
+    p: Product, dst: Spec, src: Spec, table_strides: tuple[int, int], scatters: bool, orders: bool = False
 ) -> Callable[..., None]:
     """It takes the call's `Tensors`, dst, src and the table."""
     from ....triton_kernels.gemm.permute import permute_rows
@@ -47,28 +47,34 @@ def _plan_moves(
     return bind(
         permute_rows, rows * math.ceil(width / depth), p, sizes(p, tile), options(p, tile, arithmetic.arithmetic(p)),
         dst_strides=dst.strides, src_strides=src.strides, table_strides=table_strides, width=width, SCATTERS=scatters,
-        HOLDS_ROW=holds_row, id_strides=p.ids and (*p.ids.strides, p.ids.shape[1]),
+        HOLDS_ROW=holds_row, ORDERED=orders, id_strides=p.ids and (*p.ids.strides, p.ids.shape[1]),
     )  # fmt: skip
 
 
-def _with_permuted_src(p: Product) -> Product | None:
+def with_permuted_src(p: Product) -> Product | None:
     if not _is_permuted(p, -2) or p.dynamic:
         return None
     rows = Spec.dense((p.rows, p.sizes.k), p.src.data.type, p.device)
     return dataclasses.replace(p, src=Factor(rows), weights=p.weights._replace(permutation=None), gather=0)
 
 
-def _permuting_src(p: Product, rest: Product, multiply: Multiply) -> Multiply:
+def is_scattered(rows: Spec) -> bool:
+    return rows.numel <= MOST_SCATTERED or rows.shape[1] > LONGEST_GATHERED
+
+
+def permuting_src(p: Product, rest: Product, multiply: Multiply) -> Multiply:
     from ....triton_kernels.gemm.permute import invert
     from ..launch import Launch
 
     assert p.weights.permutation
     (groups, k, _), strides = p.weights.data.shape, p.weights.permutation.strides[:2]
-    scatters = rest.src.data.numel <= MOST_SCATTERED or k > LONGEST_GATHERED
-    move = _plan_moves(p, rest.src.data, p.src.data, (strides[0], strides[1]) if scatters else (k, 1), scatters)
+    rows, scatters = rest.src.data, is_scattered(rest.src.data)
+    table_strides = (strides[0], strides[1]) if scatters else (k, 1)
+    move = _plan_moves(p, rows, p.src.data, table_strides, scatters, rest.ordered_src)
     bound = {"strides": strides, "width": k, "WIDTH": _PIECE, **p.gpu.launch_arguments}
     fill_inverse = Launch(invert, (groups * math.ceil(k / _PIECE),), p.device, **bound)
-    new_rows, new_inverse = rest.src.data.allocator(), Spec.dense((groups, k), S32, p.device).allocator()
+    new_rows = (ordered_buffer(rows) if rest.ordered_src else rows).allocator()
+    new_inverse = Spec.dense((groups, k), S32, p.device).allocator()
 
     def run(t: Tensors) -> None:
         rows, table = new_rows(), t.weights.permutation if scatters else new_inverse()
@@ -111,6 +117,6 @@ def _permuting_dst(p: Product, rest: Product, multiply: Multiply) -> Multiply:
 
 
 STAGES = (
-    Stage("permute_rows", _with_permuted_src, _permuting_src),
+    Stage("permute_rows", with_permuted_src, permuting_src),
     Stage("permute_rows", _with_permuted_dst, _permuting_dst),
 )

@@ -19,8 +19,8 @@ from ..device import Gpu, gpu_for
 NARROW = 32
 ROUND = 128
 """Ordered rows are as long as a multiple of this."""
-CHUNK_BITS = 512
-"""They lie in chunks of this size."""
+LINE_BITS = 1024
+"""They lie in lines of this size."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Product(GroupedGemm):
     ids: Spec | None = None  # If the offsets are moe's expert ids instead. Rows are then its slots, unsorted.
     ordered_src: bool = False  # It lies as triton_kernels/gemm/ordered.py describes, whatever its spec says.
     ordered_dst: bool = False
+    dst_scales: Spec | None = None  # [blocks, rows], if dst is quantized by blocks for the next product.
+    rounds_weights: bool = False  # To s8, as triton_kernels/gemm/rounding.py describes.
 
     @property
     def sizes(self) -> GemmSizes:
@@ -53,6 +55,11 @@ class Product(GroupedGemm):
     @property
     def is_ordered(self) -> bool:
         return self.ordered_src or self.ordered_dst
+
+    @property
+    def has_one_kernel(self) -> bool:
+        """Whether it hands rows to or from a neighbour in a way that only one kernel knows."""
+        return self.is_ordered or bool(self.dst_scales)
 
     @property
     def is_narrow(self) -> bool:
@@ -79,7 +86,7 @@ class Product(GroupedGemm):
 def ordered_buffer(rows: Spec) -> Spec:
     """Room for `rows` as ordered ones, and for a tile of 256 to read past their end."""
     count, depth = rows.shape
-    size = count * math.ceil(depth / ROUND) * ROUND + 256 * CHUNK_BITS // rows.type.bits
+    size = count * math.ceil(depth / ROUND) * ROUND + 256 * LINE_BITS // rows.type.bits
     return Spec.dense((size,), rows.type, rows.device)
 
 
@@ -96,6 +103,7 @@ class Tensors(NamedTuple):
     thin: Tensor | None = None
     factor: Tensor | None = None  # The product's `low_rank`.
     routing_weights: Tensor | None = None  # For a kernel that sums over each token's experts.
+    dst_scales: Tensor | None = None
 
 
 class Tile(NamedTuple):

@@ -35,7 +35,7 @@ def objections(p: Product) -> Iterator[str]:
         yield f"{Reason.STRIDES}: the runs of codes must not be empty, and be aligned to {ALIGNMENT} bytes"
     spans = (_matrix_span(part) for part in (codes, *p.weights.tables.values()))
     if not p.sizes.m or max(*spans, p.sizes.m * (p.sizes.k + ROUND) // 32) >= 1 << 31:
-        yield f"{Reason.SHAPE}: there are no rows, or a matrix's elements or src's chunks cannot be counted in 31 bits"
+        yield f"{Reason.SHAPE}: there are no rows, or a matrix's elements or src's lines cannot be counted in 31 bits"
     if p.sizes.groups > MAX_GROUPS_IN_A_WARP:
         yield f"{Reason.SHAPE}: there are {p.sizes.groups} groups, and {MAX_GROUPS_IN_A_WARP} is the most"
     if len(p.chain) > LONGEST_CHAIN:

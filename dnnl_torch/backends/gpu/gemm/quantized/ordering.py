@@ -6,20 +6,15 @@ import dataclasses
 import math
 
 from .....core.spec import Spec
-from .....core.types import FLOATS, S8, U4, U8
-from .....formats.format import WHOLE, Dynamic
+from .....core.types import FLOATS
 from .....formats.stored import Stored
 from .....problems.factor import Factor
 from .. import dynamic, permutation
 from ..arithmetic import arithmetic
 from ..product import Multiply, Product, Stage, Tensors, Tile, ordered_buffer
 from ..stages import staged
-from .readers import RUN, is_transposed
-
-ROUNDED_DEPTH = 256
-"""Where `w4a8` goes through 8-bit tensor cores: so deep a block of a row, or of a column, shares a scale."""
-FEWEST_ROUNDED_ROWS = 48
-"""Of a group. With fewer, reading the weights takes the time, and src is left in 16 bits."""
+from . import rounding
+from .readers import is_transposed
 
 
 def _gathered(p: Product) -> Product | None:
@@ -35,25 +30,15 @@ def _quantized(p: Product) -> Product | None:
     return rest and dataclasses.replace(rest, ordered_src=True)
 
 
-def _in_deep_blocks(p: Product) -> Product:
-    return dataclasses.replace(p, dynamic=Dynamic(S8, ROUNDED_DEPTH))
-
-
-def _with_rounded_weights(p: Product) -> Product | None:
-    format = p.weights.format
-    is_plain = not p.weights.further_tables and (not format.zero_points or format.zero_points.type is U8)
-    in_runs = all(table.block[0] % RUN == 0 and table.block[0] < WHOLE for table in format.tables.values())
-    suits = format.codes is U4 and is_plain and in_runs and p.mean_rows >= FEWEST_ROUNDED_ROWS
-    return _quantized(_in_deep_blocks(p)) if p.dynamic and suits else None
-
-
-def _rounding(p: Product, rest: Product, multiply: Multiply) -> Multiply:
-    return dynamic.quantizing(_in_deep_blocks(p), rest, multiply)
-
-
 def _ordered(p: Product) -> Product | None:
     gathered = _gathered(p) if p.src.data.type.bits == 16 else None
     return gathered and dataclasses.replace(gathered, ordered_src=True)
+
+
+def _permuted_in_order(p: Product) -> Product | None:
+    """One pass does both, where it holds whole rows."""
+    rest = permutation.with_permuted_src(p)
+    return _ordered(rest) if rest and not permutation.is_scattered(rest.src.data) else None
 
 
 def _ordering(p: Product, rest: Product, multiply: Multiply) -> Multiply:
@@ -74,8 +59,9 @@ def _ordering(p: Product, rest: Product, multiply: Multiply) -> Multiply:
 
 _ORDER = Stage("order_rows", _ordered, _ordering)
 STAGES = (
-    Stage("quantize_rows", _with_rounded_weights, _rounding),
+    *rounding.STAGES,
     dynamic.UNQUANTIZED,
+    Stage("permute_rows", _permuted_in_order, permutation.permuting_src),
     *permutation.STAGES,
     Stage("quantize_rows", _quantized, dynamic.quantizing),
     _ORDER,

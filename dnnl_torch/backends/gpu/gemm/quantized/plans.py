@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from .....core.spec import Spec
 from .....core.types import E4M3, F32
 from ..arithmetic import arithmetic
-from ..product import CHUNK_BITS, ROUND, Multiply, Product, Tile
+from ..product import LINE_BITS, ROUND, Multiply, Product, Tile
 from . import readers, tiles
-from .ordering import ROUNDED_DEPTH
 
 COUNTERS = 1024  # So many tiles can be cut along K.
+TMA_ROWS = 128  # A taller tile is loaded in parts, of which a group's last tile may skip some.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Schedule:
     reader: readers.Reader
     by_warpgroup: bool  # Hopper's instruction, or the one that every GPU has.
     least_rows: int
-    period: int  # Products are scaled and added in f32 after so much of K, or never if this is 0.
+    promotes: bool  # Each round's products are scaled and added in f32.
+    shifts_sums: bool  # From one block's unit to the next's, as triton_kernels/gemm/rounding.py describes.
     span: int
     orders_dst: bool
     is_persistent: bool
@@ -36,18 +37,14 @@ class Schedule:
         return not self.orders_dst
 
 
-def _period(p: Product) -> int:
+def _promotes(p: Product) -> bool:
     how = arithmetic(p)
-    if p.weights.data.type.bits < how.operand.bits == 8:
-        return ROUNDED_DEPTH
-    return ROUND if how.scales_steps or how.operand is E4M3 else 0
+    return (how.scales_steps and not p.rounds_weights) or how.operand is E4M3
 
 
 def _overlaps_steps(p: Product) -> bool:
     """Codes that need no decoding are multiplied from the very registers that the next step loads."""
-    return p.gpu.capability == 90 and not (
-        _period(p) or tiles.is_persistent(p) or p.src.data.type is p.weights.data.type
-    )
+    return p.gpu.capability == 90 and p.src.data.type.bits == 16 and not tiles.is_persistent(p)
 
 
 def _plan_persistent(p: Product, tile: Tile, schedule: Schedule) -> Multiply:
@@ -61,9 +58,9 @@ def _plan_persistent(p: Product, tile: Tile, schedule: Schedule) -> Multiply:
     launch = bind(
         quantized_persistent, p.gpu.processors, p, s, c, W=constants(schedule), D=constants(both), maxnreg=168
     )
-    chunk = CHUNK_BITS // p.src.data.type.bits
-    chunks = Spec.dense((math.ceil(k / ROUND) * ROUND // chunk * m, chunk), p.src.data.type, p.device)
-    src = TmaDescriptors(chunks, (tile.rows, chunk), gluon=True)
+    line = LINE_BITS // p.src.data.type.bits
+    lines = Spec.dense((math.ceil(k / ROUND) * ROUND // line * m, line), p.src.data.type, p.device)
+    src = TmaDescriptors(lines, (min(tile.rows, TMA_ROWS), line), gluon=True)
     return lambda t: launch(t, src(t.src.data))
 
 
@@ -96,7 +93,8 @@ def plan(p: Product, tile: Tile) -> Multiply:
         reader=readers.reader(p),
         by_warpgroup=p.gpu.capability == 90,
         least_rows=tiles.least_rows(p, tile),
-        period=_period(p),
+        promotes=_promotes(p),
+        shifts_sums=p.rounds_weights,
         span=tiles.span(p),
         orders_dst=p.ordered_dst,
         is_persistent=tiles.is_persistent(p),

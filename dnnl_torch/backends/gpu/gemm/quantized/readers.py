@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .....core.errors import Reason
 from .....core.spec import Spec
-from .....core.types import BF16, E4M3, E8M0, F4, F16, F32, S4, S8, U4, U8
+from .....core.types import BF16, E4M3, E8M0, F4, F16, F32, S4, S8, U4, U8, DataType
 from .....formats.format import WHOLE, Format
 from .....problems.factor import Factor
 from ..arithmetic import arithmetic
@@ -23,6 +23,7 @@ _ZERO_POINTS = {U4: (U8, S8), S4: (S8,), S8: (S8,), U8: (U8,), F4: (), E4M3: ()}
 
 _FRACTION_BITS = {F32: 23, F16: 10, BF16: 7, S8: 6, E4M3: 3, E8M0: 0}
 """For each type of scales that is read."""
+_MOST_SCALED_GAIN = 2.0**118  # e4m3's greatest number times this is finite in bf16.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Reader:
     least: int  # Of integer codes.
     greatest: int
     gain: float  # Codes come out of their fields divided by this.
+    final_gain: float  # The part of that which scales do not make up for, and the sums must.
     depth: int  # Of the blocks that have an entry each: a run, or half of one.
     scales: str
     zero_points: str
@@ -81,28 +83,40 @@ def as_stored(p: Product) -> Factor:
     return p.weights.mT if is_transposed(p) else p.weights
 
 
+def _gain(codes: DataType, operand: DataType, scales: DataType | None) -> float:
+    """f4's bits make subnormal bf16. Only scales of e4m3's small range leave room to mend that too."""
+    if operand is not BF16:
+        return 1.0
+    return 2.0**126 if (codes, scales) == (F4, E4M3) else 1.0 if codes.is_float else 64.0
+
+
 def reader(p: Product) -> Reader:
     weights, how = as_stored(p), arithmetic(p)
     format, codes, operand = weights.format, weights.data.type, how.operand
     read = {name: table for name, table in format.tables.items() if name != "scales" or how.weights.scaled != "finish"}
     second = read.get("second_scales")
     is_final = second and second.block[0] == WHOLE and "float_offsets" not in read and not is_transposed(p)
-    final = read.pop("second_scales") if is_final else None
+    final = second if is_final else None
+    if final and not p.rounds_weights:
+        del read["second_scales"]
     depth = RUN // 2 if any(each % RUN for each in _depths(format)) else RUN
     differing = {name: table.block[0] for name, table in read.items() if table.block[0] % (2 * depth)}
     is_long = "scales" in read and _FRACTION_BITS[read["scales"].type] > _FRACTION_BITS.get(operand, 0)
     has_long_scales = operand.bits == 16 and (is_long or "second_scales" in read or "float_offsets" in read)
     least = -(1 << codes.bits - 1) if codes in (S4, S8) else 0
+    scales = read["scales"].type if "scales" in read else None
+    gain = _gain(codes, operand, None if has_long_scales else scales)
     return Reader(
         bits=codes.bits,
         is_float=codes.is_float,
         least=least,
         greatest=least + (1 << codes.bits) - 1,
-        gain=64.0 if operand is BF16 and not codes.is_float else 1.0,
+        gain=gain,
+        final_gain=gain if scales is None else max(gain / _MOST_SCALED_GAIN, 1.0),
         depth=depth,
         **{name: read[name].type.name if name in read else "" for name in _TABLES},
         final_scales=final.type.name if final else "",
         has_long_scales=has_long_scales,
         has_twins=all(_has_twins(weights.tables[name], block, depth) for name, block in differing.items()),
-        words=2 if has_long_scales or (codes.bits, operand) == (4, S8) else 1 if read else 0,
+        words=2 if has_long_scales else 1 if read else 0,
     )

@@ -32,8 +32,9 @@ def _likely_tiles(p: Product, rows: int, columns: int) -> int:
 def is_persistent(p: Product) -> bool:
     """For many rows. With middling ones it is chosen where blocks of their own would leave a thin second wave."""
     waves = _likely_tiles(p, 128, 256 // p.strips) / p.gpu.processors
-    suits = p.mean_rows > 32 or (p.mean_rows > 16 and waves < 1.5 and p.src.data.type.bits == 16)
-    return p.gpu.capability == 90 and not is_transposed(p) and suits and waves > 0.6
+    suits = p.mean_rows > 32 or (p.mean_rows > 16 and waves < 1.5)
+    decodes = p.src.data.type is not p.weights.data.type
+    return p.gpu.capability == 90 and decodes and not is_transposed(p) and suits and waves > 0.6
 
 
 def _best(p: Product) -> Tile:
@@ -41,14 +42,12 @@ def _best(p: Product) -> Tile:
     rows = power_of_two(min(max(2 * p.mean_rows, 16), p.sizes.m), 8, 128)
     if is_transposed(p):
         return Tile(min(max(rows, 16), 128 if p.gpu.capability == 90 else 64), 128, 64, 4, 5)
-    is_bytes = p.src.data.type.bits == 8  # There are then two sets of sums, and room for half the columns.
-    if is_persistent(p):
-        return Tile(128, 64, 256, 4, 4) if is_bytes else Tile(128, 128, 128, 4, 4)
+    if is_persistent(p):  # Rows of bytes leave room for a taller tile, in which a decoded weight serves more of them.
+        return Tile(256, 64, 128, 4, 5) if p.rounds_weights else Tile(128, 128, 128, 4, 4)
+    is_bytes = p.src.data.type is p.weights.data.type  # There may be two sets of sums, and room for half the columns.
     if rows <= 32:  # Bound by reading the weights: narrow tiles, with long runs of each column, four to a processor.
         return Tile(rows, 64, 256 if is_bytes else 1024 // p.weights.data.type.bits, 4, 3 if rows <= 16 else 2)
-    if is_bytes:
-        return Tile(64, 64, 256, 4, 2) if p.weights.data.type.bits == 4 else Tile(64, 64, 128, 4, 4)
-    return Tile(64, 128, 128, 4, 3)
+    return Tile(64, 64, 128, 4, 4) if is_bytes else Tile(64, 128, 128, 4, 3)
 
 
 def _spare_bytes(p: Product) -> int:
@@ -56,9 +55,9 @@ def _spare_bytes(p: Product) -> int:
     barriers = 1024
     if not is_persistent(p):
         return barriers
-    row_scales = 4096 if p.src.data.type.bits == 8 else 0
+    shifts = 5120 if p.rounds_weights else 0
     saves_pairs = p.saved and p.gate and p.gate.interleaved
-    return barriers + row_scales + 1024 * (32 if p.dst.type.bits != 16 else 16 if saves_pairs else 8)
+    return barriers + shifts + 1024 * (32 if p.dst.type.bits != 16 else 16 if saves_pairs else 8)
 
 
 def tile(p: Product) -> Tile:
@@ -72,11 +71,11 @@ def tile(p: Product) -> Tile:
 
 def least_rows(p: Product, tile: Tile) -> int:
     """At a group's end a tile halves its rows while they cover it, down to this. Each size is compiled apart."""
-    return max(tile.rows // (4 if is_persistent(p) and p.mean_rows <= 64 else 2), 8)
+    return max(tile.rows // (4 if is_persistent(p) and (p.mean_rows <= 64 or tile.rows > 128) else 2), 8)
 
 
 def slices(p: Product, tile: Tile) -> int:
     """Of K, so that the blocks fill the processors."""
     room = p.gpu.processors * 256 // (tile.columns * p.strips)
     wanted = min(int(_WAVES * room / _likely_tiles(p, tile.rows, tile.columns)), p.sizes.k // SHORTEST_SLICE)
-    return 1 if is_transposed(p) else max(wanted, 1)
+    return 1 if is_transposed(p) or p.rounds_weights else max(wanted, 1)
