@@ -330,6 +330,24 @@ def test_a_warm_call_is_still_seen_by_modes_and_the_tracer(call):
     assert "dnnl_torch::" in str(torch.jit.trace(call.function, tuple(inputs), check_trace=False).graph)
 
 
+def test_a_mode_that_pytorchs_guards_overlook_sees_a_warm_call():
+    """They overlook every mode on autograd's own threads, where a GPU's backward pass runs."""
+
+    class Overlooked(Recorder):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+    call, counts = PUBLIC["moe"], []
+    inputs = call.inputs(train=True)
+    outcome(call.function, inputs)
+    for mode in (Overlooked, Recorder):
+        with mode() as recorder:
+            outcome(call.function, inputs)
+        counts.append(recorder.count)
+    assert counts == [2, 2]
+
+
 def test_a_warm_call_follows_autocast_s_type():
     inputs = PUBLIC["moe"].inputs(dtype=torch.bfloat16)
     for dtype in (torch.bfloat16, torch.float16) * 2:

@@ -28,6 +28,7 @@ Overload: TypeAlias = torch._ops.OpOverload
 DispatchKeys: TypeAlias = _C.DispatchKeySet
 
 _in_function_mode, _is_profiling = _C._is_torch_function_mode_enabled, _C._autograd._profiler_enabled
+_count_dispatch_modes = _C._len_torch_dispatch_stack
 in_autocast = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 without_subclass_functions = _C.DisableTorchFunctionSubclass
@@ -43,20 +44,21 @@ def any_requires_grad(*values: object) -> bool:
 
 
 def has_listener() -> bool:
-    """Whether a function mode, the profiler or forward-mode autograd has to see calls. No dispatch key shows these."""
-    return _in_function_mode() or _is_profiling() or forward_ad._current_level >= 0
+    """Whether a mode, the profiler or forward-mode autograd has to see calls. A `matcher` may not notice these."""
+    return bool(_in_function_mode() or _count_dispatch_modes() or _is_profiling() or forward_ad._current_level >= 0)
 
 
 def has_interceptor() -> bool:
     """Whether a dispatch mode, a transform or the tracer has to see calls. Each adds a dispatch key to every tensor."""
-    return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing())
+    return bool(_count_dispatch_modes() or _C._are_functorch_transforms_active() or _C._is_tracing())
 
 
 def matcher(tensor: Tensor) -> Callable[[object], bool]:
     """Tells whether another tensor is like this one, in a tenth of the time that Python would take.
 
     That means its class, type, device, shape, strides and need for a gradient, and the dispatch keys that it has on
-    the current thread. So a matcher that was made with no interceptor and no autocast matches nothing under one.
+    the current thread. So a matcher that was made with no interceptor and no autocast matches nothing under one. The
+    exception is a dispatch mode, whose keys are ignored on autograd's own threads, or if the mode asks for that.
     """
     return _GUARDS.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
@@ -114,7 +116,7 @@ def wrapper_subclass(
 
 
 def in_dispatch_mode() -> bool:
-    return bool(_C._len_torch_dispatch_stack())
+    return bool(_count_dispatch_modes())
 
 
 def tracking_versions() -> contextlib.AbstractContextManager[object]:
