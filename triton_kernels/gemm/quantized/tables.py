@@ -44,10 +44,14 @@ def values_of(bits, TYPE: gl.constexpr):
     elif TYPE == "e8m0":
         values = e8m0_values(bits & 0xFF)
     elif TYPE == "f8_e4m3":
+        CODE: gl.constexpr = "{ .reg .b16 low, high; mov.b32 {low, high}, $1; cvt.rn.f16x2.e4m3x2 $0, low; }"
+        values = values_of(gl.inline_asm_elementwise(CODE, "=r,r", [bits], gl.uint32, True, 1), "f16")
+    elif TYPE == "f8_e4m3 as bytes":
         values = e4m3_values(bits)
+    elif TYPE == "s8":
+        values = gl.inline_asm_elementwise("cvt.rn.f32.s8 $0, $1;", "=r,r", [bits], gl.float32, True, 1)
     else:  # As the low bits of 2^23, which spares a slow conversion.
-        BIAS: gl.constexpr = 128 if TYPE == "s8" else 0
-        values = ((bits & 0xFF) ^ (0x4B000000 + BIAS)).to(gl.float32, bitcast=True) - (2.0**23 + BIAS)
+        values = (bits & 0xFF | 0x4B000000).to(gl.float32, bitcast=True) - 2.0**23
     return values
 
 
@@ -115,8 +119,8 @@ def _for_floats(scales, zero_points, offsets, R: gl.constexpr, TYPE: gl.constexp
     """Words of two of TYPE: the scale and what to add to a field, then perhaps the scale's rest and the offset."""
     if R.float_offsets != "":
         # Whole steps of the offset become a zero point, which is subtracted exactly. Little is left to be rounded.
-        nearest = gl.minimum(gl.maximum(-offsets * _rough_inverse(scales), R.least), R.greatest)
-        zero_points = nearest + ROUNDER - ROUNDER
+        nearest = gl.fma(-offsets, _rough_inverse(scales), ROUNDER)
+        zero_points = gl.minimum(gl.maximum(nearest, ROUNDER + R.least), ROUNDER + R.greatest) - ROUNDER
         offsets = gl.fma(zero_points, scales, offsets)
     scales *= R.gain / R.final_gain
     words = (pairs.pack(scales, shift_for(zero_points, R, TYPE), TYPE),)

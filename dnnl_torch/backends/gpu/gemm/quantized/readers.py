@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .....core.errors import Reason
 from .....core.spec import Spec
 from .....core.types import BF16, E4M3, E8M0, F4, F16, F32, S4, S8, U4, U8, DataType
-from .....formats.format import WHOLE, Format
+from .....formats.format import WHOLE, Format, Table
 from .....problems.factor import Factor
 from ..arithmetic import arithmetic
 from ..product import Product
@@ -90,6 +90,12 @@ def _gain(codes: DataType, operand: DataType, scales: DataType | None) -> float:
     return 2.0**126 if (codes, scales) == (F4, E4M3) else 1.0 if codes.is_float else 64.0
 
 
+def _type_name(p: Product, table: Table | None) -> str:
+    if table is None:
+        return ""
+    return f"{E4M3} as bytes" if table.type is E4M3 and not p.gpu.has_fp8 else table.type.name
+
+
 def reader(p: Product) -> Reader:
     weights, how = as_stored(p), arithmetic(p)
     format, codes, operand = weights.format, weights.data.type, how.operand
@@ -114,8 +120,8 @@ def reader(p: Product) -> Reader:
         gain=gain,
         final_gain=gain if scales is None else max(gain / _MOST_SCALED_GAIN, 1.0),
         depth=depth,
-        **{name: read[name].type.name if name in read else "" for name in _TABLES},
-        final_scales=final.type.name if final else "",
+        **{name: _type_name(p, read.get(name)) for name in _TABLES},
+        final_scales=_type_name(p, final),
         has_long_scales=has_long_scales,
         has_twins=all(_has_twins(weights.tables[name], block, depth) for name, block in differing.items()),
         words=2 if has_long_scales else 1 if read else 0,
