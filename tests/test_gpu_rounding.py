@@ -6,6 +6,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import dnnl_torch as dt
+from dnnl_torch.backends.gpu.gemm.product import Product, Tensors
+from dnnl_torch.backends.gpu.gemm.quantized import rounding
+from dnnl_torch.core.spec import spec_of
+from dnnl_torch.formats.stored import Stored
+from dnnl_torch.layout.packed import stored
+from dnnl_torch.problems.factor import Factor, describe_factor, logical_data
 from tests.targets import DEVICES, HAS_TRITON
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -54,3 +61,25 @@ def test_a_block_has_the_finest_unit_that_holds_it_and_keeps_sums_within_s32(wid
     values = codes * by_code
     assert ((values - F.pad(src, (0, codes.shape[1] - width))).abs() <= 0.5001 * by_code).all()
     assert (127 * values.abs().sum(1) <= 2**31 * units.amin(1)).all()
+
+
+def column_units(weights):
+    src, dst = (torch.zeros(4, size, dtype=torch.float16, device=DEVICE) for size in weights.shape[1:])
+    specs, found = stored(weights).map(spec_of), []
+    factor = describe_factor("weights", specs, logical_data(specs, "weights"))
+    product = Product(Factor(spec_of(src)), factor, None, spec_of(dst))
+    rounding.STAGES[0].around(product, product, found.append)(Tensors(dst, Stored(src), stored(weights), None))
+    return found[0].weights.second_scales.cpu()
+
+
+@pytest.mark.parametrize("block", [32, 96])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.uint8], ids=["f16", "e8m0"])
+def test_a_columns_unit_takes_its_farthest_weight_to_the_edge_of_s8(dtype, block):
+    exponents, zero_points = torch.randint(-9, 3, (2, 1152 // block, 70)), torch.randint(16, (2, 1152 // block, 70))
+    scales = exponents + 127 if dtype is torch.uint8 else -exponents.exp2()
+    tables = {"scales": scales.to(DEVICE, dtype), "zero_points": zero_points.to(DEVICE, torch.uint8)}
+    codes = torch.zeros(1152 * 70, dtype=torch.uint8, device=DEVICE)
+    weights = dt.Packed.from_buffer(codes, (2, 1152, 70), "u4", "acb", block=(block, 1), **tables)
+    farthest = (exponents.exp2() * zero_points.maximum(15 - zero_points)).amax(1, keepdim=True)
+    steps = farthest / column_units(weights)
+    assert steps.min() > 126.5 and steps.max() < 126.8

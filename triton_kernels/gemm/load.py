@@ -17,7 +17,7 @@ def _rows(pointer, strides, group, outer):
 
 
 @triton.jit
-def _typed(loaded, TYPE: tl.constexpr):
+def typed(loaded, TYPE: tl.constexpr):
     """A GPU with no fp8 is given e4m3 as bytes."""
     return e4m3_values(loaded.to(tl.int32)) if TYPE == "f8_e4m3" and loaded.dtype.is_uint8() else loaded
 
@@ -32,7 +32,7 @@ def _load_codes(data, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
         rows = rows.to(tl.pointer_type(tl.int32))
     pointers = rows[:, None] + inner.to(tl.int64)[None, :] * strides.inner
     mask = outer_mask[:, None] if EVEN else outer_mask[:, None] & (inner < (end - first) // UNIT)[None, :]
-    return _typed(tl.load(pointers + tl.cast(first // UNIT, tl.int64) * strides.inner, mask, 0.0), SIDE.stored)
+    return typed(tl.load(pointers + tl.cast(first // UNIT, tl.int64) * strides.inner, mask, 0.0), SIDE.stored)
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def load_tile(factor, strides, region, INNER: tl.constexpr, EVEN: tl.constexpr, 
     scales = None
     if SIDE.scaled == "decode":
         scales = load_runs(factor.scales, strides.scales, region, INNER, EVEN, SIDE.scale_block)
-        scales = _typed(scales, SIDE.stored_scales)
+        scales = typed(scales, SIDE.stored_scales)
     zero_points = None
     if factor.zero_points is not None:
         zero_points = load_runs(factor.zero_points, strides.zero_points, region, INNER, EVEN, SIDE.zero_block)
@@ -107,4 +107,4 @@ def load_scales(factor, strides, group, indices, k, mask, SIDE: tl.constexpr):
     """As f32, the scales of these rows of src or columns of weights at depth k."""
     pointers = entry_pointers(factor.scales, strides.scales, group, indices, SIDE.scale_block)
     entries = tl.load(pointers + entry_offset(strides.scales, k, SIDE.scale_block), mask, 0.0)
-    return scale_values(_typed(entries, SIDE.stored_scales))
+    return scale_values(typed(entries, SIDE.stored_scales))

@@ -11,20 +11,15 @@ import triton.language as tl
 from ..common.convert import widen
 from ..common.elementary import ROUNDER, ratio
 from ..common.signals import wait_for_previous_kernel
-from .decode import spread
+from .decode import scale_values, spread
 from .dynamic import magnitudes, row_of_copy
-from .load import load_runs
+from .load import load_runs, typed
 from .ordered import COUNTERS, ROUND, RUN, clear_counters, padded, pointers_into
 
 BLOCK = tl.constexpr(256)
 FRACTION = tl.constexpr(16)  # A block's scale is a whole number of such parts of its column's unit.
 NO_SHIFT = tl.constexpr(32)  # A sum is shifted to the right from the upper half of 64 bits, and so can go either way.
 MOST_HALVINGS = tl.constexpr(16)
-
-
-@triton.jit
-def _by_run(table, strides, region, SHARED_BY: tl.constexpr, C: tl.constexpr):
-    return spread(widen(load_runs(table, strides, region, C.depth, C.even_k, SHARED_BY)), C.depth // RUN)
 
 
 @triton.jit
@@ -37,9 +32,13 @@ def column_units(t, units, s, columns, C: tl.constexpr):
     largest = tl.zeros((C.rows, C.depth // RUN), tl.int32)
     for k in range(0, s.dense_size, C.depth):
         region = group, own, own < columns, k, s.dense_size
-        scales, reaches = _by_run(t.weights.scales, s.weights.scales, region, C.weights.scale_block, C), 15.0
+        scales = load_runs(t.weights.scales, s.weights.scales, region, C.depth, C.even_k, C.weights.scale_block)
+        scales, reaches = spread(scale_values(typed(scales, C.weights.stored_scales)), C.depth // RUN), 15.0
         if t.weights.zero_points is not None:
-            zeros = _by_run(t.weights.zero_points, s.weights.zero_points, region, C.weights.zero_block, C)
+            zeros = load_runs(
+                t.weights.zero_points, s.weights.zero_points, region, C.depth, C.even_k, C.weights.zero_block
+            )
+            zeros = spread(widen(zeros), C.depth // RUN)
             reaches = tl.maximum(zeros, 15.0 - zeros)
         largest = tl.maximum(largest, magnitudes(scales * ratio(reaches, 127.0 - reaches * (0.5 / FRACTION), True)))
     least = magnitudes(tl.full((), 2.0**-118, tl.float32))  # Its reciprocal is finite.
