@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import dnnl_torch as dt
 
 FEW = 4
+MOST_ROUNDS = 50
 
 
 def seconds(model: nn.Module, prompt: Tensor, count: int) -> float:
@@ -29,5 +30,8 @@ def seconds(model: nn.Module, prompt: Tensor, count: int) -> float:
 def rate(model: nn.Module, prompt: Tensor, count: int, rounds: int = 3) -> float:
     """Tokens a second, from the extra time that a call takes to make `count` more of them."""
     seconds(model, prompt, FEW)
-    extra = [seconds(model, prompt, FEW + count) - seconds(model, prompt, FEW) for _ in range(rounds)]
+    extra: list[float] = []
+    # For a tiny model, noise can exceed the difference. More rounds then find its sign.
+    while len(extra) < rounds or (statistics.median(extra) <= 0 and len(extra) < MOST_ROUNDS):
+        extra.append(seconds(model, prompt, FEW + count) - seconds(model, prompt, FEW))
     return len(prompt) * count / statistics.median(extra)
