@@ -84,7 +84,7 @@ def quotient_by_few(a, b):
     Both sides are first scaled by a power of two, so that neither the reciprocal nor the remainder underflows.
     """
     exponent = tl.minimum((b.to(tl.int32, bitcast=True) >> 23) & 255, 252)
-    scale = _power_of_two(126 - exponent)
+    scale = power_of_two(126 - exponent)
     divisor = tl.abs(b) * scale
     # Negated, so that a zero keeps its sign.
     dividend, reciprocal = a * (copy_sign(scale, b) * -1.0), tl.div_rn(-1.0, divisor)
@@ -94,7 +94,7 @@ def quotient_by_few(a, b):
 
 
 @triton.jit
-def _power_of_two(n):
+def power_of_two(n):
     return ((n + 127) << 23).to(tl.float32, bitcast=True)
 
 
@@ -115,7 +115,7 @@ def exp(x, FAST: tl.constexpr):
         y = root * root
     else:
         n, m = _reduce(clamp(x, -105.0, 89.0))
-        y = (1.0 + m) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+        y = (1.0 + m) * power_of_two(n >> 1) * power_of_two(n - (n >> 1))
     return y
 
 
@@ -127,7 +127,7 @@ def expm1(x, FAST: tl.constexpr):
         y = tl.where(tl.abs(x) < 0.125, series, tl.exp2(x * LOG2_E) - 1.0)
     else:
         n, m = _reduce(maximum(x, -20.0))
-        scale = _power_of_two(n)
+        scale = power_of_two(n)
         y = tl.fma(m, scale, scale - 1.0)
     return y
 

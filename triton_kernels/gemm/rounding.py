@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..common.convert import widen
-from ..common.elementary import ROUNDER, ratio
+from ..common.elementary import ROUNDER, power_of_two, ratio
 from ..common.signals import wait_for_previous_kernel
 from .decode import scale_values, spread
 from .dynamic import magnitudes, row_of_copy
@@ -59,11 +59,6 @@ def _halvings(x):
     return largest, tl.minimum(tl.maximum(binades, 0), MOST_HALVINGS)
 
 
-@triton.jit
-def _power_of_two(exponents):
-    return (exponents + 127 << 23).to(tl.float32, bitcast=True)
-
-
 @triton.jit(do_not_specialize=["count"])
 def round_rows(
     codes, units, src, routing, strides, count, width,
@@ -82,13 +77,13 @@ def round_rows(
     unit, last = largest * (1.0 / 127.0), (width - 1) // BLOCK
     boost = tl.where(largest < 2.0**-60, 2.0**64, 1.0)  # Or the inverse could overflow.
     inverse = 127.0 / tl.maximum(largest * boost, 2.0**-100)
-    values = tl.fma(x * (boost * _power_of_two(halvings))[:, :, None], inverse[:, :, None], ROUNDER)
+    values = tl.fma(x * (boost * power_of_two(halvings))[:, :, None], inverse[:, :, None], ROUNDER)
     values = values.to(tl.int32, bitcast=True).to(tl.int8)
     # A word of 4-bit codes gives codes 0, 1, 4 and 5 in one register, and the others in the next.
     values = values.reshape((ROWS * BLOCKS * BLOCK // ROUND, 4, 4, 2, 2, 2)).permute((0, 2, 4, 1, 3, 5))
     following = tl.gather(halvings, tl.minimum(blocks + 1, last).broadcast_to(halvings.shape), 1)
     shifts = (halvings - following + NO_SHIFT).to(tl.float32, bitcast=True)
-    entries = tl.where(blocks == last, unit * _power_of_two(-halvings), shifts)
+    entries = tl.where(blocks == last, unit * power_of_two(-halvings), shifts)
     for choice in tl.static_range(COPIES):
         copies = row_of_copy(routing, count, rows, choice, COPIES)
         tl.store(units + blocks.to(tl.int64) * count + copies, entries, blocks <= last)

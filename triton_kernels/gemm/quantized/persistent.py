@@ -22,6 +22,7 @@ from .store import clear_tile, store_tile
 from .tables import entry_buffers, request_entries, share_entries
 
 NOTICE = gl.constexpr(3)  # So many steps before the end of a tile, the producer asks for its next.
+PRODUCER_REGISTERS = gl.constexpr(56)  # The consumers share the rest.
 
 
 class Ring(NamedTuple):
@@ -183,7 +184,6 @@ def _consume(t, s, ragged_size, ring, rows, codes, entries, INDEX: gl.constexpr,
 
 @gluon.jit(do_not_specialize=["ragged_size"])
 def quantized_persistent(t, src, s, ragged_size, W: gl.constexpr, C: gl.constexpr, D: gl.constexpr):
-    PRODUCER_REGISTERS: gl.constexpr = 56 if C.rows * C.width >= 128 * 128 else 88
     ring = Ring(
         rings.barriers(C.stages, 1 + 128),  # TMA arrives, and each of the producer's threads.
         rings.barriers(C.stages, 2),

@@ -29,12 +29,16 @@ def _likely_tiles(p: Product, rows: int, columns: int) -> int:
     return min(p.sizes.groups, p.sizes.m) * math.ceil(p.mean_rows / rows) * column_tiles(p, columns)
 
 
+def _is_undecoded(p: Product) -> bool:
+    """Whether tensor cores take the codes as they are."""
+    return p.src.data.type is p.weights.data.type
+
+
 def is_persistent(p: Product) -> bool:
     """For many rows. With middling ones it is chosen where blocks of their own would leave a thin second wave."""
     waves = _likely_tiles(p, 128, 256 // p.strips) / p.gpu.processors
     suits = p.mean_rows > 32 or (p.mean_rows > 16 and waves < 1.5)
-    decodes = p.src.data.type is not p.weights.data.type
-    return p.gpu.capability == 90 and decodes and not is_transposed(p) and suits and waves > 0.6
+    return p.gpu.capability == 90 and not (_is_undecoded(p) or is_transposed(p)) and suits and waves > 0.6
 
 
 def _best(p: Product) -> Tile:
@@ -44,7 +48,7 @@ def _best(p: Product) -> Tile:
         return Tile(min(max(rows, 16), 128 if p.gpu.capability == 90 else 64), 128, 64, 4, 5)
     if is_persistent(p):  # Rows of bytes leave room for a taller tile, in which a decoded weight serves more of them.
         return Tile(256, 64, 128, 4, 5) if p.rounds_weights else Tile(128, 128, 128, 4, 4)
-    is_bytes = p.src.data.type is p.weights.data.type  # There may be two sets of sums, and room for half the columns.
+    is_bytes = _is_undecoded(p)  # There may be two sets of sums, and room for half the columns.
     if rows <= 32:  # Bound by reading the weights: narrow tiles, with long runs of each column, four to a processor.
         return Tile(rows, 64, 256 if is_bytes else 1024 // p.weights.data.type.bits, 4, 3 if rows <= 16 else 2)
     return Tile(64, 64, 128, 4, 4) if is_bytes else Tile(64, 128, 128, 4, 3)
