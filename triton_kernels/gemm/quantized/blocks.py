@@ -15,7 +15,7 @@ from .layouts import across, down
 from .load import code_buffers, code_places, copy_codes, copy_row_scales, copy_rows, row_buffers
 from .multiply import add_product, fetch, finished, in_last_unit, in_next_unit, left_operand, new_sums
 from .store import clear_tile, store_tile
-from .tables import entry_buffers, request_entries, share_entries
+from .tables import entry_buffers, request_entries, start_span
 from .transposed import multiply_transposed
 
 
@@ -43,9 +43,7 @@ def _multiply(t, s, ragged_size, place, k_start, k_end, ROWS: gl.constexpr, W: g
     for k in range(k_start, k_end, C.depth):
         step_in_span = ((k - k_start) & (W.span - 1)) // C.depth
         if step_in_span == 0:
-            share_entries(entries, requested, W, C)
-            if k + W.span < k_end:
-                requested = request_entries(t, s, place, k + W.span, W, C)
+            requested = start_span(t, s, place, entries, requested, k, k_end, W, C)
         async_copy.wait_group(C.stages - 2)
         fetched = fetch(codes, entries, stage, step_in_span, C)
         for i in gl.static_range(C.depth // C.chunk):

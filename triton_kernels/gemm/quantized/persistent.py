@@ -19,7 +19,7 @@ from ..schedule import Place, check_offsets, count_tiles, locate, span
 from .load import code_buffers, code_places, copy_codes, copy_row_scales, row_buffers
 from .multiply import fetch, in_last_unit, in_next_unit, left_operand, new_sums, right_operand
 from .store import clear_tile, store_tile
-from .tables import entry_buffers, request_entries, share_entries
+from .tables import entry_buffers, request_entries, start_span
 
 NOTICE = gl.constexpr(3)  # So many steps before the end of a tile, the producer asks for its next.
 PRODUCER_REGISTERS = gl.constexpr(56)  # The consumers share the rest.
@@ -98,12 +98,9 @@ def _request_first(t, s, place, W: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _share_span(t, s, place, entries, requested, k, W: gl.constexpr, C: gl.constexpr):
-    """If a span starts at depth k, its entries are shared. It gives those that are requested from then on."""
+def _start_any_span(t, s, place, entries, requested, k, W: gl.constexpr, C: gl.constexpr):
     if (k & (W.span - 1) == 0) & (k < s.dense_size):
-        share_entries(entries, requested, W, C)
-        if k + W.span < s.dense_size:
-            requested = request_entries(t, s, place, k + W.span, W, C)
+        requested = start_span(t, s, place, entries, requested, k, s.dense_size, W, C)
     return requested
 
 
@@ -123,7 +120,7 @@ def _multiply(t, s, ring, buffers, place, first, requested, ROWS: gl.constexpr, 
     """
     rows, _, entries = buffers
     sums, steps = new_sums(ROWS, W, C)[1], _steps(s, C)
-    requested = _share_span(t, s, place, entries, requested, 0, W, C)
+    requested = _start_any_span(t, s, place, entries, requested, 0, W, C)
     fetched = _fetch_step(ring, buffers, first, 0, W, C)
     for done in range(steps):
         gl.assume(first + done >= 0)
@@ -134,7 +131,7 @@ def _multiply(t, s, ring, buffers, place, first, requested, ROWS: gl.constexpr, 
             left = left_operand(fetched, i, ROWS, W, C)
             sums = warpgroup_mma(left, right_operand(rows, stage, i, ROWS, C), sums, is_async=True)
             if i == 1:
-                requested = _share_span(t, s, place, entries, requested, next_k, W, C)
+                requested = _start_any_span(t, s, place, entries, requested, next_k, W, C)
         fetched = _fetch_step(ring, buffers, first, gl.minimum(done + 1, steps - 1), W, C)
         sums = in_next_unit(warpgroup_mma_wait(0, deps=(sums,)), rows, stage, next_k, s.dense_size, W)
         mbarrier.arrive(ring.empty.index(stage), pred=done + 1 < steps)

@@ -169,7 +169,7 @@ def entry_buffers(W: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def share_entries(buffers, requested, W: gl.constexpr, C: gl.constexpr):
+def _share_entries(buffers, requested, W: gl.constexpr, C: gl.constexpr):
     R: gl.constexpr = W.reader
     B: gl.constexpr = C.weights
     if R.words > 0:
@@ -186,6 +186,15 @@ def share_entries(buffers, requested, W: gl.constexpr, C: gl.constexpr):
         for i in gl.static_range(R.words):
             by_step = words[i].reshape((C.width, STEPS, COUNT)).permute((1, 0, 2)).reshape((STEPS * C.width, COUNT))
             as_plain_words(buffers[i], STEPS * C.width, COUNT).store(by_step)
+
+
+@gluon.jit
+def start_span(t, s, place, buffers, requested, k, k_end, W: gl.constexpr, C: gl.constexpr):
+    """Share the entries of the span from depth k. It gives those that are requested from then on."""
+    _share_entries(buffers, requested, W, C)
+    if k + W.span < k_end:
+        requested = request_entries(t, s, place, k + W.span, W, C)
+    return requested
 
 
 @gluon.jit
