@@ -15,7 +15,7 @@ from ..core.errors import InvalidArguments
 from ..core.request import Explained, Explanation, Kernel, current_request
 from ..core.types import FLOAT_DTYPES
 from ..layout.packed import Packed
-from . import decode, shortcuts
+from . import decode, linear_adapters, shortcuts
 from .internals import experts_restorer
 from .projections import Projection, layers_of
 from .quantizer import METHOD
@@ -59,6 +59,7 @@ def optimize(model: Model) -> Model:
         if _logger.isEnabledFor(logging.INFO):
             _logger.info("%r", _explanation(inner, experts + others))
         undo.pop_all()
+    linear_adapters.mark(inner)
     return model
 
 

@@ -16,16 +16,18 @@ from ..layout.packed import Packed
 from .adapters import dequantize, in_floats, joined, keyword_for
 from .experts import Factors
 from .host.placement import conversion_for
+from .linear_adapters import add_update, is_bare, narrows
 from .offloading import was_taken_over
 from .projections import layers_of
 from .torch_internals import Conversion, patch_conversions
 
 
 def patch() -> None:
-    """Each patch leaves a layer to PEFT unless its experts run on "dnnl" or its weight is a `Packed`."""
+    """Each patch leaves a layer to PEFT unless it is optimized, has experts on "dnnl", or holds a `Packed`."""
     if not hasattr(ParamWrapper, "get_delta_factors"):  # Older releases may lay the factors out in another way.
         return
     ParamWrapper.forward = _passing_factors(ParamWrapper.forward)
+    Linear.forward = _narrowing_factors(Linear.forward)
     patch_conversions(ParamWrapper, _converting_like_the_base)
     for kind in (Embedding, Linear, ParamWrapper):
         kind.merge = _merging_in_floats(kind.merge)
@@ -61,6 +63,21 @@ def _passing_factors(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if active := [_factors(self, name) for name in self.active_adapters if name in self.lora_A]:
             kwargs[keyword] = joined(active)
         return self.base_layer(x, *args, **kwargs)
+
+    return forward
+
+
+def _narrowing_factors(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For one plain adapter, on a call with no further arguments."""
+
+    @functools.wraps(own)
+    def forward(self: Linear, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        is_plain = not (args or kwargs or self.lora_variant or self.disable_adapters or self.merged)
+        if is_plain and narrows(base := self.base_layer, x):
+            match [name for name in self.active_adapters if name in self.lora_A]:
+                case [name] if is_bare(a := self.lora_A[name]) and is_bare(b := self.lora_B[name]):
+                    return add_update(base(x), self.lora_dropout[name](x), a.weight, b.weight, self.scaling[name])
+        return own(self, x, *args, **kwargs)
 
     return forward
 
