@@ -137,6 +137,15 @@ def test_w4a8_rounds_rows_in_blocks_so_that_an_outlier_spoils_only_its_own(gpu, 
     assert ((multiply_in_bytes(src, weights, sizes, form) - wanted).norm(dim=0) < 0.015 * wanted.norm(dim=0)).all()
 
 
+def test_w4a8_keeps_each_weight_within_a_step_of_its_column_however_its_blocks_differ(gpu):
+    """Rows with a single 1 read the rounded weights out."""
+    sizes = 10 ** torch.randint(-2, 2, (1, 36, 512)).float().repeat_interleave(32, 1)
+    weights = dt.quantize((torch.randn(1, 1152, 512) * sizes).cuda(), "w4a8")
+    values = values_of(weights)[0].cpu()
+    errors = multiply_in_bytes(torch.eye(1152, dtype=F16), weights, [1152]) - values
+    assert (errors.abs() <= values.abs().amax(0) / 120).all()
+
+
 def test_w4a8_sums_do_not_overflow_where_all_terms_agree_and_the_unit_falls(gpu):
     src = torch.ones(1100, 16384, dtype=BF16)
     src[::2, -256:], src[1::4, 256:] = 2.0**-40, 2.0**-9
