@@ -162,6 +162,14 @@ def test_a_folder_of_files_is_refused_with_the_name_of_one():
         hf.load(FOLDER)
 
 
+def test_a_token_outside_the_vocabulary_is_ignored(tmp_path):
+    metadata, tensors = sample()
+    ids = {"padding": 2**32 - 1, "bos": 0, "eos": 5, "eot": tensors["token_embd.weight"].shape[0]}
+    metadata |= {f"tokenizer.ggml.{role}_token_id": token for role, token in ids.items()}
+    config = hf.load(write(tmp_path / "model.gguf", metadata, tensors)).config
+    assert (config.pad_token_id, config.bos_token_id, config.eos_token_id) == (None, 0, 5)
+
+
 def retyped(tensors, name):
     tensors[name] = tensors[name]._replace(type=tensors[name].type._replace(name="new"))
 

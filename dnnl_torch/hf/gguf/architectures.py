@@ -73,6 +73,11 @@ class _Header(NamedTuple):
             return {"rope_parameters": {"rope_type": "default", "rope_theta": rope["rope_theta"]}}
         return {"rope_parameters": rope | {"rope_type": kind}}
 
+    def token(self, role: str, vocabulary: int) -> int | None:
+        """llama.cpp ignores an id outside the vocabulary, so files that have one are in use."""
+        token = self.values.get(f"tokenizer.ggml.{role}_token_id")
+        return token if isinstance(token, int) and 0 <= token < vocabulary else None
+
     def has(self, name: str) -> bool:
         return any(name in key for key in self.contents.tensors)
 
@@ -195,13 +200,14 @@ def describe(contents: Contents) -> tuple[Architecture, PreTrainedConfig]:
         )
     if (embedding := contents.tensors.get("token_embd.weight")) is None:
         raise InvalidArguments("the GGUF file lacks token_embd.weight")
-    ends = (header.values.get(f"tokenizer.ggml.{each}_token_id") for each in ("eos", "eot", "eom"))
+    vocabulary = embedding.shape[0]
+    ends = (header.token(each, vocabulary) for each in ("eos", "eot", "eom"))
     eos = [token for token in dict.fromkeys(ends) if token is not None]
     settings = header.required(**_REQUIRED) | {
-        "vocab_size": embedding.shape[0],
+        "vocab_size": vocabulary,
         "tie_word_embeddings": "output.weight" not in contents.tensors,
-        "bos_token_id": header.values.get("tokenizer.ggml.bos_token_id"),
-        "pad_token_id": header.values.get("tokenizer.ggml.padding_token_id"),
+        "bos_token_id": header.token("bos", vocabulary),
+        "pad_token_id": header.token("padding", vocabulary),
         "eos_token_id": eos[0] if len(eos) == 1 else eos or None,
         "dtype": "bfloat16",
     }
