@@ -11,6 +11,8 @@ from tests.tiny_models import some_tokens, tiny_pair
 
 peft = pytest.importorskip("peft")
 
+from peft.utils.hotswap import prepare_model_for_compiled_hotswap  # noqa: E402
+
 from dnnl_torch import hf  # noqa: E402
 from dnnl_torch.hf import linear_adapters  # noqa: E402
 
@@ -86,6 +88,8 @@ LEFT_TO_PEFT = {  # Options of LoraConfig, and a change to the adapted model
     "a hook": ({}, lambda model: layer_of(model).lora_A.default.register_forward_hook(lambda m, x, y: 2 * y)),
     "a replaced forward": ({}, _replace_forward),
     "two adapters": ({}, _two_adapters),
+    "ready for hotswapping": ({}, prepare_model_for_compiled_hotswap),
+    "a learned scale": ({}, lambda model: layer_of(model).set_scale("default", torch.ones(1, requires_grad=True))),
     "disabled": ({}, lambda model: model.base_model.disable_adapter_layers()),
     "merged": ({}, lambda model: model.merge_adapter()),
 }

@@ -76,7 +76,8 @@ def _narrowing_factors(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if is_plain and narrows(base := self.base_layer, x):
             match [name for name in self.active_adapters if name in self.lora_A]:
                 case [name] if is_bare(a := self.lora_A[name]) and is_bare(b := self.lora_B[name]):
-                    return add_update(base(x), self.lora_dropout[name](x), a.weight, b.weight, self.scaling[name])
+                    if not isinstance(scale := self.scaling[name], Tensor):  # Hotswapping keeps it on the device.
+                        return add_update(base(x), self.lora_dropout[name](x), a.weight, b.weight, scale)
         return own(self, x, *args, **kwargs)
 
     return forward
