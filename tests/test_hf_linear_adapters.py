@@ -34,11 +34,10 @@ def layer_of(model):
     return model.get_submodule("base_model.model.model.layers.0.self_attn.q_proj")
 
 
-def result_and_saved_types(layer, x, **options):
+def result_and_saved_types(layer, x):
     types = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: types.add(tensor.dtype) or tensor, lambda same: same):
-        torch.manual_seed(0)
-        return layer(x, **options), types
+        return layer(x), types
 
 
 ORDERS = {

@@ -67,18 +67,23 @@ def _passing_factors(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return forward
 
 
-def _narrowing_factors(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For one plain adapter, on a call with no further arguments."""
+def _plain_adapter(layer: Linear) -> str | None:
+    """The name of the one adapter that acts on the layer, if it only adds a product of its factors times a number."""
+    if layer.lora_variant or layer.disable_adapters or layer.merged:
+        return None
+    match [name for name in layer.active_adapters if name in layer.lora_A]:
+        case [name] if is_bare(layer.lora_A[name]) and is_bare(layer.lora_B[name]):
+            return None if isinstance(layer.scaling[name], Tensor) else name  # Hotswapping keeps it on the device.
+    return None
 
+
+def _narrowing_factors(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(own)
     def forward(self: Linear, x: Tensor, *args: object, **kwargs: object) -> Tensor:
-        is_plain = not (args or kwargs or self.lora_variant or self.disable_adapters or self.merged)
-        if is_plain and narrows(base := self.base_layer, x):
-            match [name for name in self.active_adapters if name in self.lora_A]:
-                case [name] if is_bare(a := self.lora_A[name]) and is_bare(b := self.lora_B[name]):
-                    if not isinstance(scale := self.scaling[name], Tensor):  # Hotswapping keeps it on the device.
-                        return add_update(base(x), self.lora_dropout[name](x), a.weight, b.weight, scale)
-        return own(self, x, *args, **kwargs)
+        if args or kwargs or not narrows(self.base_layer, x) or (name := _plain_adapter(self)) is None:
+            return own(self, x, *args, **kwargs)
+        a, b = self.lora_A[name].weight, self.lora_B[name].weight
+        return add_update(self.base_layer(x), self.lora_dropout[name](x), a, b, self.scaling[name])
 
     return forward
 
